@@ -1,0 +1,138 @@
+//! The OpenTelemetry GenAI semantic conventions (v1.41), from the host's `llm.*` facts.
+
+mod attributes;
+mod events;
+mod messages;
+
+use serde::Deserialize;
+use spanloom_plugin::{Enrich, Entry, Name, Result, Span, SpanMut, TraceMut, Value, export};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Genai {
+    /// `gen_ai.provider.name`, for spans that do not name their provider.
+    provider: Option<String>,
+    /// Whether to write `gen_ai.usage.*`. Off when the engine's own spans carry it.
+    usage: bool,
+    /// Whether to export the content that the host recorded.
+    content: bool,
+    /// Whether to add the older names that TensorRT-LLM and vLLM use.
+    legacy_names: bool,
+}
+
+/// A span's `llm.*` facts, fetched in one call.
+struct Facts(Vec<Entry>);
+
+export!(Genai: Enrich, Name; prefixes = ["llm."]);
+
+impl Default for Genai {
+    fn default() -> Self {
+        Self {
+            provider: None,
+            usage: true,
+            content: true,
+            legacy_names: false,
+        }
+    }
+}
+
+impl Enrich for Genai {
+    fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
+        for span in trace.spans_with("llm.") {
+            let facts = Facts(span.facts().entries("llm."));
+            events::add(span, &facts);
+            self.describe(span, facts);
+        }
+        Ok(())
+    }
+}
+
+impl Name for Genai {
+    fn name(&mut self, span: Span<'_>) -> Option<String> {
+        let facts = span.facts();
+        let operation = attributes::operation(&facts.text("llm.operation")?).to_owned();
+        Some(match facts.text("llm.request.model") {
+            Some(model) if !model.is_empty() => format!("{operation} {model}"),
+            _ => operation,
+        })
+    }
+}
+
+impl Genai {
+    fn describe(&self, span: SpanMut<'_>, facts: Facts) {
+        let mut out = Vec::with_capacity(facts.0.len() + 8);
+        if let Some(operation) = facts.text("llm.operation") {
+            attributes::of_request(*span, operation, &facts, self, &mut out);
+        }
+        if self.content {
+            messages::write(&facts, &mut out);
+        }
+        // Back ends add up usage over nested spans, so the outermost one speaks for the rest.
+        let usage = self.usage
+            && !(span.ancestors()).any(|outer| !outer.facts().entries("llm.usage.").is_empty());
+        attributes::renamed(facts, usage, self, &mut out);
+        span.attributes().set_all(&out);
+    }
+}
+
+impl Facts {
+    fn get(&self, key: &str) -> Option<&Value> {
+        let entry = self.0.iter().find(|entry| entry.key == key)?;
+        Some(&entry.value)
+    }
+
+    fn text(&self, key: &str) -> Option<&str> {
+        self.get(key)?.as_text()
+    }
+
+    fn instant(&self, key: &str) -> Option<u64> {
+        self.get(key)?.as_int()?.try_into().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use spanloom_plugin::testing::{TestTrace, configure};
+
+    use super::*;
+
+    fn chat(span: SpanMut<'_>) {
+        span.set_fact("llm.operation", "chat");
+        span.set_fact("llm.request.model", "m");
+        span.set_fact("llm.usage.input_tokens", 7);
+    }
+
+    #[test]
+    fn of_nested_spans_only_the_outermost_carries_usage() {
+        let trace = TestTrace::new("agent");
+        let first = trace.root().add_child("first", 0, 1);
+        let second = trace.root().add_child("second", 1, 2);
+        let attempt = first.add_child("route", 0, 1).add_child("attempt", 0, 1);
+        [first, second, attempt].into_iter().for_each(chat);
+
+        trace.enrich(&mut Genai::default()).unwrap();
+
+        let usage = |span: SpanMut<'_>| span.attributes().int("gen_ai.usage.input_tokens");
+        assert_eq!([first, second, attempt].map(usage), [Some(7), Some(7), None]);
+    }
+
+    #[test]
+    fn usage_can_be_left_to_the_engine_under_both_names() {
+        let trace = TestTrace::new("POST");
+        chat(trace.root());
+        let mut genai: Genai = configure(r#"{"usage":false,"legacy_names":true}"#).unwrap();
+        trace.enrich(&mut genai).unwrap();
+        trace.name(&mut genai);
+        assert_eq!(trace.root().attributes().entries("gen_ai.usage."), []);
+        assert_eq!(trace.root().name(), "chat m");
+    }
+
+    #[test]
+    fn a_span_that_never_ended_has_no_end_to_end_latency() {
+        let trace = TestTrace::new("POST");
+        chat(trace.root());
+        trace.root().set_attribute("spanloom.unfinished", true);
+        trace.enrich(&mut Genai::default()).unwrap();
+        assert_eq!(trace.root().attributes().entries("gen_ai.latency."), []);
+    }
+}

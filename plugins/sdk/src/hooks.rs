@@ -1,0 +1,66 @@
+//! One trait for each hook.
+
+use crate::{Output, Span, Trace, TraceMut};
+
+/// Any error. The host logs its text and counts a failure.
+pub type Error = Box<dyn std::error::Error>;
+
+/// What a hook returns.
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Adds, changes and removes data.
+pub trait Enrich {
+    /// Edits a finished trace. After an error or a panic, none of the edits is kept.
+    fn enrich(&mut self, trace: TraceMut<'_>) -> Result;
+}
+
+/// Names spans. It runs after the same plugin's [`Enrich`].
+pub trait Name {
+    /// Returns the span's new name, or `None` to leave it.
+    fn name(&mut self, span: Span<'_>) -> Option<String>;
+}
+
+/// An output format, used as `--output NAME=PATH`.
+pub trait Format {
+    /// What the host writes around and between traces.
+    fn framing(&self) -> Framing {
+        Framing::default()
+    }
+
+    /// Writes one trace. After an error or a panic, none of its bytes is kept.
+    fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result;
+
+    /// The last call, when the output closes.
+    fn finish(&mut self, _out: &mut Output<'_>) -> Result {
+        Ok(())
+    }
+}
+
+/// The bytes that make a document out of formatted traces. The default is none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Framing {
+    /// Before the first trace.
+    pub prefix: Vec<u8>,
+    /// Between two traces.
+    pub separator: Vec<u8>,
+    /// After the last trace. The host keeps it at the end of the file while the file grows.
+    pub suffix: Vec<u8>,
+}
+
+impl Framing {
+    /// For a JSON array, `Framing::new("[", ",", "]")`.
+    pub fn new(prefix: &str, separator: &str, suffix: &str) -> Self {
+        Self {
+            prefix: prefix.into(),
+            separator: separator.into(),
+            suffix: suffix.into(),
+        }
+    }
+}
+
+pub(crate) fn names(plugin: &mut impl Name, trace: Trace<'_>) -> Vec<(u32, String)> {
+    trace
+        .spans()
+        .filter_map(|span| Some((span.index(), plugin.name(span)?)))
+        .collect()
+}
