@@ -1,0 +1,81 @@
+//! A tracing host for AI inference.
+//!
+//! Requests record neutral facts. Off their thread, sandboxed WebAssembly plugins turn the facts
+//! into span names and attributes, and outputs export or format the result. No failure of a
+//! plugin, a collector or a disk reaches a request.
+//!
+//! ```
+//! use std::time::Duration;
+//! use spanloom::{Host, SpanContext, llm::Operation};
+//!
+//! # let traceparent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+//! let host = Host::builder().output("waterfall", "-").build()?;
+//! let tracer = host.tracer();
+//!
+//! let span = tracer.request("request").parent(SpanContext::parse(traceparent, None)).start();
+//! span.llm_request(Operation::Chat).model("smollm2").max_tokens(40);
+//! span.child("tokenize").start().end();
+//! span.llm_usage().input_tokens(41).output_tokens(8);
+//! span.end();
+//!
+//! host.shutdown(Duration::from_secs(30))?;
+//! assert_eq!(host.stats().outputs[0].delivered, 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The host logs through the [`log`] crate.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cli` (default) | the `spanloom` binary, and with it `proxy` and `http` |
+//! | `http` | the module `http`: a tower layer that traces inference traffic |
+//! | `proxy` | the module `proxy`: a reverse proxy around that layer |
+//! | `otel-0_33` | adapters for the OpenTelemetry SDK, version 0.33 |
+
+// Parts of the core exist for the optional modules, and the default build checks for dead code.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "see above"))]
+
+// Imports point up this list, which is the order of the pipeline.
+mod error;
+mod support;
+
+mod config;
+mod model;
+mod sampling;
+mod tensor;
+
+mod record;
+
+mod otlp;
+mod plugin;
+
+mod output;
+
+mod host;
+
+#[cfg(feature = "http")]
+mod wire;
+
+#[cfg(feature = "http")]
+pub mod http;
+#[cfg(feature = "proxy")]
+pub mod proxy;
+
+pub use error::Error;
+pub use host::{Builder, Host, OutputStats, PluginStats, Stats, Unflushed};
+pub use model::{SpanContext, SpanId, SpanKind, TraceId};
+pub use record::{RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, llm};
+pub use sampling::Level;
+pub use tensor::{DataType, TensorRole};
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

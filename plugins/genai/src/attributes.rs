@@ -30,7 +30,10 @@ pub(crate) fn of_request(
             Some("api.anthropic.com") => "anthropic",
             _ => SELF_HOSTED,
         });
-    out.push(Entry::new("gen_ai.operation.name", operation(operation_fact)));
+    out.push(Entry::new(
+        "gen_ai.operation.name",
+        operation(operation_fact),
+    ));
     out.push(Entry::new("gen_ai.provider.name", provider));
     if let Some(address) = address {
         out.push(Entry::new("server.address", address));

@@ -113,7 +113,10 @@ mod tests {
         trace.enrich(&mut Genai::default()).unwrap();
 
         let usage = |span: SpanMut<'_>| span.attributes().int("gen_ai.usage.input_tokens");
-        assert_eq!([first, second, attempt].map(usage), [Some(7), Some(7), None]);
+        assert_eq!(
+            [first, second, attempt].map(usage),
+            [Some(7), Some(7), None]
+        );
     }
 
     #[test]

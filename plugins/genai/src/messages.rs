@@ -68,7 +68,10 @@ enum Arguments<'a> {
 
 pub(crate) fn write(facts: &Facts, out: &mut Vec<Entry>) {
     if let Some(content) = facts.text("llm.request.system") {
-        out.extend(json("gen_ai.system_instructions", &[Part::Text { content }]));
+        out.extend(json(
+            "gen_ai.system_instructions",
+            &[Part::Text { content }],
+        ));
     }
     if let Some(recorded) = read(facts, "llm.request.messages") {
         let messages: Vec<_> = recorded.iter().map(|m| message(m, None)).collect();
@@ -106,11 +109,13 @@ fn message<'a>(recorded: &'a Recorded, finish_reason: Option<&'a str>) -> Messag
         (None, text) => parts.extend(text.map(|content| Part::Text { content })),
     }
     parts.extend((recorded.media.iter()).map(|modality| Part::Omitted { modality }));
-    parts.extend(recorded.tool_calls.iter().map(|call| Part::ToolCall {
-        id: call.id.as_deref(),
-        name: &call.name,
-        arguments: serde_json::from_str(&call.arguments)
-            .map_or(Arguments::Text(&call.arguments), Arguments::Json),
+    parts.extend(recorded.tool_calls.iter().map(|call| {
+        Part::ToolCall {
+            id: call.id.as_deref(),
+            name: &call.name,
+            arguments: serde_json::from_str(&call.arguments)
+                .map_or(Arguments::Text(&call.arguments), Arguments::Json),
+        }
     }));
     Message {
         role: &recorded.role,

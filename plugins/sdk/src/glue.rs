@@ -64,7 +64,11 @@ pub fn configured<P: DeserializeOwned>(json: &str) -> Result<P, String> {
 }
 
 #[cfg(target_arch = "wasm32")]
-#[allow(missing_docs, non_snake_case, reason = "modules are found by trait name")]
+#[allow(
+    missing_docs,
+    non_snake_case,
+    reason = "modules are found by trait name"
+)]
 mod wasm {
     use std::marker::PhantomData;
 

@@ -119,7 +119,11 @@ mod tests {
         root.set_fact("llm.usage.output_tokens", 9);
         root.set_fact("llm.time.first_chunk", 0.5);
         let second = root.add_child("attempt", 250 * MS, 1000 * MS);
-        second.add_child("a name that is far too long to fit", 500 * MS, 500 * MS + 1500);
+        second.add_child(
+            "a name that is far too long to fit",
+            500 * MS,
+            500 * MS + 1500,
+        );
         let first = root.add_child("attempt", 0, 250 * MS);
         first.set_status(StatusCode::Error, "HTTP 503");
 

@@ -15,11 +15,17 @@ pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     }
     notes.extend(error(span).map(|note| (Style::Error, note)));
     for mark in span.attributes().entries("spanloom.") {
-        notes.push((Style::Warning, format!("{}: {}", mark.key, show(&mark.value))));
+        notes.push((
+            Style::Warning,
+            format!("{}: {}", mark.key, show(&mark.value)),
+        ));
     }
     if attributes {
         for entry in span.attributes().entries("") {
-            notes.push((Style::Dim, format!("{} = {}", entry.key, show(&entry.value))));
+            notes.push((
+                Style::Dim,
+                format!("{} = {}", entry.key, show(&entry.value)),
+            ));
         }
     }
     notes
@@ -32,13 +38,24 @@ fn known(span: Span<'_>, fact: &str, attribute: &str) -> Option<Value> {
 
 pub(crate) fn first_token(span: Span<'_>) -> Option<f64> {
     (span.facts().get("llm.time.first_chunk"))
-        .or_else(|| known(span, "llm.time.first_token", "gen_ai.latency.time_to_first_token"))?
+        .or_else(|| {
+            known(
+                span,
+                "llm.time.first_token",
+                "gen_ai.latency.time_to_first_token",
+            )
+        })?
         .as_double()
         .filter(|&seconds| seconds >= 0.0)
 }
 
 fn output_tokens(span: Span<'_>) -> Option<i64> {
-    known(span, "llm.usage.output_tokens", "gen_ai.usage.output_tokens")?.as_int()
+    known(
+        span,
+        "llm.usage.output_tokens",
+        "gen_ai.usage.output_tokens",
+    )?
+    .as_int()
 }
 
 fn route(span: Span<'_>) -> Option<String> {
@@ -81,7 +98,10 @@ fn latency(span: Span<'_>) -> Option<String> {
 
 /// Tokens after the first, over the time after the first.
 fn speed(span: Span<'_>) -> Option<String> {
-    let (tokens, seconds) = (output_tokens(span)? - 1, span.seconds() - first_token(span)?);
+    let (tokens, seconds) = (
+        output_tokens(span)? - 1,
+        span.seconds() - first_token(span)?,
+    );
     // Under a millisecond the answer came in one piece, and the quotient means nothing.
     (tokens > 0 && seconds > 1e-3).then(|| format!("{:.1} tok/s", tokens as f64 / seconds))
 }
@@ -113,7 +133,11 @@ fn error(span: Span<'_>) -> Option<String> {
 
 fn show(value: &Value) -> String {
     fn list<T: ToString>(items: &[T]) -> String {
-        items.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
+        items
+            .iter()
+            .map(T::to_string)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
     match value {
         Value::Text(text) | Value::Other(text) => text.clone(),

@@ -116,7 +116,19 @@ pub(crate) fn utc(unix_nanos: u64) -> String {
         year += 1;
     }
     let mut month = 1;
-    for days in [31, 28 + u64::from(leap(year)), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
+    for days in [
+        31,
+        28 + u64::from(leap(year)),
+        31,
+        30,
+        31,
+        30,
+        31,
+        31,
+        30,
+        31,
+        30,
+    ] {
         if day < days {
             break;
         }

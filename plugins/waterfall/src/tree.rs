@@ -44,7 +44,12 @@ pub(crate) fn rows(trace: Trace<'_>) -> Vec<Row<'_>> {
                 _ => ("├─ ", "│  "),
             };
             let below = if depth < MAX_DEPTH { below } else { "" };
-            stack.push((child, depth + 1, indent.clone() + branch, indent.clone() + below));
+            stack.push((
+                child,
+                depth + 1,
+                indent.clone() + branch,
+                indent.clone() + below,
+            ));
         }
     }
     rows

@@ -1,0 +1,96 @@
+//! `spanloom demo`: recorded exchanges, replayed through the real proxy and plugins.
+
+mod replay;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use spanloom::Host;
+use spanloom::proxy::Proxy;
+use tokio::net::TcpListener;
+
+use self::replay::Recording;
+use crate::options::Options;
+use crate::serve;
+
+macro_rules! recordings {
+    ($($name:literal),* $(,)?) => {
+        [$(include_str!(concat!("../../../../recordings/", $name, ".json"))),*]
+    };
+}
+
+const RECORDINGS: &[&str] = &recordings![
+    "llm/chat",
+    "llm/chat_stream_usage",
+    "llm/completions_stream",
+    "llm/embeddings",
+    "llm/responses_stream",
+    "llm/messages_stream",
+    "llm/error_400_bad_messages",
+];
+
+const OPENING: &str = "\
+This is a replay. No model is running: exchanges recorded from a real llama.cpp server
+go through the real proxy and plugins, at their recorded pace.
+";
+
+const CLOSING: &str = "
+To trace your own server, run this and point your client at http://127.0.0.1:4400/v1:
+
+    spanloom proxy --upstream http://127.0.0.1:8080";
+
+#[derive(clap::Args)]
+pub(crate) struct Demo {
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Demo {
+    pub(crate) fn run(self) -> Result<()> {
+        // With outputs of the user's, stdout may be a document that has no place for prose.
+        let own_output = self.options.output.is_empty();
+        let say = |text: &str| match own_output {
+            true => drop(writeln!(io::stdout(), "{text}")),
+            false => drop(writeln!(io::stderr(), "{text}")),
+        };
+        let builder = self.options.builder();
+        let host = if own_output {
+            builder.output("waterfall", "-")
+        } else {
+            builder
+        }
+        .build()?;
+
+        say(OPENING);
+        let runtime = tokio::runtime::Runtime::new()?;
+        for recording in RECORDINGS {
+            runtime.block_on(play(&host, serde_json::from_str(recording)?))?;
+        }
+        // An answer's last byte can reach the client just before its span ends.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        serve::finish(&host);
+        say(CLOSING);
+        Ok(())
+    }
+}
+
+async fn play(host: &Host, recording: Recording) -> Result<()> {
+    let bind = async || {
+        TcpListener::bind("127.0.0.1:0")
+            .await
+            .context("cannot listen on loopback")
+    };
+    let (upstream, listener) = (bind().await?, bind().await?);
+    let proxy = Proxy::new(host, &format!("http://{}", upstream.local_addr()?))?;
+    let address = listener.local_addr()?;
+    tokio::spawn(recording.response.serve(upstream));
+
+    let mut asked = Ok(());
+    proxy
+        .serve(listener, async {
+            asked = recording.request.send(address).await
+        })
+        .await?;
+    asked
+}

@@ -1,0 +1,230 @@
+//! Every setting and its default. `docs/configuration.md` describes them.
+//!
+//! The types are also `Serialize`, because their defaults are the list of known keys.
+
+pub(crate) mod env;
+mod layers;
+mod units;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+pub(crate) use layers::Layers;
+use serde::{Deserialize, Serialize};
+pub(crate) use units::{Size, Time};
+
+use crate::sampling::{Level, level};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Declares a table of settings, each with its default beside it.
+macro_rules! settings {
+    ($($(#[$outer:meta])* $name:ident {
+        $($(#[$inner:meta])* $field:ident: $type:ty $(= $default:expr)?,)*
+    })*) => {$(
+        $(#[$outer])*
+        #[derive(Clone, Debug, Deserialize, Serialize)]
+        #[serde(default, expecting = "a table of settings")]
+        pub(crate) struct $name {
+            $($(#[$inner])* pub(crate) $field: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: settings!(@default $($default)?),)* }
+            }
+        }
+    )*};
+    (@default) => { Default::default() };
+    (@default $default:expr) => { $default };
+}
+
+settings! {
+    Config {
+        /// The attributes of this process, such as `service.name`.
+        resource: toml::Table,
+        sampling: Sampling,
+        record: Record,
+        queue: Queue,
+        http: Http,
+        proxy: Proxy,
+        cache: Cache,
+        plugins: IndexMap<String, Plugin>,
+        outputs: IndexMap<String, Output>,
+    }
+
+    Sampling {
+        #[serde(deserialize_with = "level::deserialize", serialize_with = "units::unset")]
+        level: Option<Level>,
+        rate: Option<u32>,
+        count: i64 = -1,
+        ratio: Option<f64>,
+        log_frequency: u32,
+        parent: Parent,
+        detail: u8 = 3,
+        keep: Keep,
+        models: IndexMap<String, Rule>,
+    }
+
+    /// One model's settings. What is left out follows the global ones.
+    Rule {
+        #[serde(deserialize_with = "level::deserialize", serialize_with = "units::unset")]
+        level: Option<Level>,
+        rate: Option<u32>,
+        count: Option<i64>,
+        log_frequency: Option<u32>,
+    }
+
+    Keep {
+        errors: bool,
+        slower_than: Option<Time>,
+        non_finite: bool,
+    }
+
+    Record {
+        content: bool,
+        max_value_size: Size = Size(256 * KIB),
+        max_trace_size: Size = Size(2 * MIB),
+        max_trace_age: Time = Time(Duration::from_secs(30 * 60)),
+        max_open_traces: usize = 65_536,
+    }
+
+    Queue {
+        max_traces: usize = 8192,
+        max_size: Size = Size(64 * MIB),
+        workers: usize = 1,
+    }
+
+    Http {
+        max_body_size: Size = Size(16 * MIB),
+        max_buffered_size: Size = Size(256 * MIB),
+        other_routes: bool = true,
+        skip_paths: Vec<String> = HEALTH_CHECKS.map(String::from).into(),
+    }
+
+    Proxy {
+        ca_file: Option<PathBuf>,
+        upstream_http2: bool,
+        connect_timeout: Time = Time(Duration::from_secs(10)),
+        /// Under the five seconds after which llama.cpp and uvicorn close an idle connection. A
+        /// request that is sent as they do so fails.
+        idle_timeout: Time = Time(Duration::from_secs(4)),
+        drain_timeout: Time = Time(Duration::from_secs(20)),
+    }
+
+    Cache {
+        enabled: bool = true,
+        dir: Option<PathBuf>,
+    }
+
+    Plugin {
+        enabled: bool = true,
+        path: Option<PathBuf>,
+        sha256: Option<String>,
+        order: i32,
+        on_error: OnError,
+        /// The grant of content. Built-ins have it unless told otherwise.
+        content: Option<bool>,
+        headers: Vec<String>,
+        timeout: Time = Time(Duration::from_millis(100)),
+        max_memory: Size = Size(64 * MIB),
+        max_transfer: Size = Size(8 * MIB),
+        config: toml::Table,
+    }
+
+    Output {
+        /// The output's own name, if left out.
+        kind: Option<String>,
+        target: String,
+        max_queue_traces: usize = 65_536,
+        max_queue_size: Size = Size(64 * MIB),
+        batch_delay: Time = Time(Duration::from_millis(500)),
+        max_batch_spans: usize = 512,
+        timeout: Time = Time(Duration::from_secs(10)),
+        json: bool,
+        gzip: bool,
+        headers_env: Option<String>,
+        headers_file: Option<PathBuf>,
+        ca_file: Option<PathBuf>,
+        client_cert_file: Option<PathBuf>,
+        client_key_file: Option<PathBuf>,
+        /// Whether an HTTP target that has a path is used without adding `/v1/traces`.
+        exact_url: bool,
+    }
+}
+
+const HEALTH_CHECKS: [&str; 10] = [
+    "/health",
+    "/healthz",
+    "/health_generate",
+    "/live",
+    "/livez",
+    "/ready",
+    "/readyz",
+    "/ping",
+    "/metrics",
+    "/grpc.health.v1.Health/Check",
+];
+
+/// What a caller's `traceparent` means for sampling.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Parent {
+    /// Its sampled flag decides.
+    #[default]
+    Follow,
+    /// Its flag is ignored.
+    Ignore,
+    /// Any parent forces a trace, as in Triton.
+    Force,
+}
+
+/// What happens to a trace on which a plugin failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum OnError {
+    #[default]
+    Skip,
+    Drop,
+}
+
+impl Output {
+    pub(crate) fn kind<'a>(&'a self, name: &'a str) -> &'a str {
+        self.kind.as_deref().unwrap_or(name)
+    }
+}
+
+impl Config {
+    /// Refuses the numbers that would make the host drop everything, or take all memory at once.
+    fn check(&self) -> Result<(), String> {
+        let within = |key: &str, value: usize, max: usize| match (1..=max).contains(&value) {
+            true => Ok(()),
+            false => Err(format!("{key} is {value}; it must be from 1 to {max}")),
+        };
+        within(
+            "record.max_open_traces",
+            self.record.max_open_traces,
+            1 << 22,
+        )?;
+        within(
+            "record.max_trace_size",
+            self.record.max_trace_size.0,
+            1 << 30,
+        )?;
+        within(
+            "record.max_value_size",
+            self.record.max_value_size.0,
+            1 << 30,
+        )?;
+        within("queue.max_traces", self.queue.max_traces, 1 << 22)?;
+        within("queue.workers", self.queue.workers, 256)?;
+        for (name, output) in &self.outputs {
+            let key = |key| format!("outputs.{name}.{key}");
+            within(&key("max_queue_traces"), output.max_queue_traces, 1 << 30)?;
+            within(&key("max_batch_spans"), output.max_batch_spans, 1 << 20)?;
+        }
+        Ok(())
+    }
+}

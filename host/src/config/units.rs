@@ -1,0 +1,69 @@
+//! Sizes and times, as people write them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// Bytes: a number, or text such as `"16MiB"`.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Size(pub(crate) usize);
+
+/// Text such as `"250ms"` or `"10m"`. A bare number is refused, since its unit is a guess.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Time(pub(crate) Duration);
+
+/// Adding more than this to a clock's reading could overflow it.
+const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+
+fn written<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    Ok(match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => text.trim().into(),
+        other => other.to_string(),
+    })
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let text = written(input)?;
+        let number = text.trim_end_matches(char::is_alphabetic);
+        let unit = match &*text[number.len()..].to_ascii_lowercase() {
+            "" | "b" => 1.0,
+            "kb" => 1e3,
+            "mb" => 1e6,
+            "gb" => 1e9,
+            "kib" => 1024.0,
+            "mib" => 1024f64.powi(2),
+            "gib" => 1024f64.powi(3),
+            _ => f64::NAN,
+        };
+        match number.trim().parse::<f64>().map(|number| number * unit) {
+            Ok(bytes @ 0.0..1e15) => Ok(Self(bytes as usize)),
+            _ => Err(de::Error::custom(format!(
+                "`{text}` is not a size; write one such as 65536, \"64KiB\" or \"16MiB\""
+            ))),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let text = written(input)?;
+        match humantime::parse_duration(&text) {
+            Ok(time) => Ok(Self(time.min(MAX_TIME))),
+            Err(_) => Err(de::Error::custom(format!(
+                "`{text}` is not a time; write one with its unit, such as \"250ms\" or \"10s\""
+            ))),
+        }
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
+/// For a setting of which only the key needs listing.
+pub(super) fn unset<T, S: Serializer>(_: &T, output: S) -> Result<S::Ok, S::Error> {
+    output.serialize_none()
+}

@@ -1,0 +1,165 @@
+//! Configures a host and starts it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::worker::Pipeline;
+use super::{Host, Running, housekeeper};
+use crate::Error;
+use crate::config::{self, Config, Layers};
+use crate::model::{Origin, Value};
+use crate::output::{self, Custom};
+use crate::plugin::{Engine, PluginSet};
+use crate::record::Recorder;
+use crate::sampling::Sampler;
+use crate::support::budget::Budget;
+use crate::support::thread;
+
+/// The settings of a [`Host`]. Each method is also a flag of the `spanloom` command.
+///
+/// A later setting replaces an earlier one, and all replace the `OTEL_*` variables. Mistakes are
+/// reported by [`build`](Self::build).
+#[derive(Default)]
+#[must_use = "nothing starts until `build`"]
+pub struct Builder {
+    sources: Sources,
+    exporters: Vec<(String, Custom)>,
+}
+
+/// Where settings and plugins come from.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Sources {
+    steps: Vec<Step>,
+    plugins: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    File(PathBuf),
+    Set(String, String),
+    Output(String, String),
+}
+
+impl Builder {
+    /// Reads settings from a TOML file. Paths in it are relative to its folder.
+    pub fn config_file(self, path: impl AsRef<Path>) -> Self {
+        self.step(Step::File(path.as_ref().into()))
+    }
+
+    /// Sets one setting, as in `set("sampling.rate", 100)`. The value is read as TOML where that
+    /// suits the key, and otherwise as text.
+    pub fn set(self, key: &str, value: impl fmt::Display) -> Self {
+        self.step(Step::Set(key.into(), value.to_string()))
+    }
+
+    /// Adds an output: `otlp-grpc` or `otlp-http` with a URL, or `otlp-json` or a formatter's name
+    /// with a path (`-` is stdout).
+    ///
+    /// Its own settings are under `outputs.KIND`, or `outputs.KIND-2` for the second of a kind.
+    pub fn output(self, kind: &str, target: impl fmt::Display) -> Self {
+        self.step(Step::Output(kind.into(), target.to_string()))
+    }
+
+    /// Loads a plugin, after the built-in ones. Its settings are under `plugins.NAME`.
+    pub fn plugin(mut self, path: impl AsRef<Path>) -> Self {
+        self.sources.plugins.push(path.as_ref().into());
+        self
+    }
+
+    /// Adds any exporter of the OpenTelemetry SDK as an output, with its queue's settings under
+    /// `outputs.NAME`. It runs in a tokio runtime of the host's. A batch that it fails is dropped.
+    #[cfg(feature = "otel-0_33")]
+    pub fn exporter(
+        mut self,
+        name: &str,
+        exporter: impl opentelemetry_sdk::trace::SpanExporter + 'static,
+    ) -> Self {
+        self.exporters.push((name.into(), output::custom(exporter)));
+        self
+    }
+
+    /// Checks the settings, compiles the plugins, opens the outputs and starts the threads.
+    pub fn build(self) -> Result<Host, Error> {
+        thread::run("start", || start(self.sources, self.exporters))
+    }
+
+    fn step(mut self, step: Step) -> Self {
+        self.sources.steps.push(step);
+        self
+    }
+}
+
+impl Sources {
+    fn config(&self, has_exporter: bool) -> Result<Config, String> {
+        let mut layers = Layers::default();
+        for step in &self.steps {
+            match step {
+                Step::File(path) => layers.file(path)?,
+                Step::Set(key, value) => layers.set(key, value)?,
+                Step::Output(kind, target) => drop(layers.output(kind, target)),
+            }
+        }
+        config::env::resolve(&layers, has_exporter)
+    }
+}
+
+fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Error> {
+    let config = sources
+        .config(!exporters.is_empty())
+        .map_err(Error::Config)?;
+    let (sampler, origin) = (Sampler::new(&config.sampling)?, origin(&config)?);
+    let engine = Engine::new(&config.cache)?;
+    let plugins = PluginSet::load(&engine, &config, &sources.plugins)?;
+    let lanes = output::start(&config, &plugins, exporters)?;
+
+    let (recorder, jobs) = Recorder::new(&config, sampler, origin);
+    recorder.request_headers.store(Arc::new(plugins.headers()));
+    let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, config.queue.workers)?;
+    Ok(Host(Arc::new(Running {
+        housekeeper: housekeeper::start(pipeline.clone())?,
+        body_budget: Budget::new(config.http.max_buffered_size.0),
+        config,
+        pipeline,
+        stopped: Mutex::new(None),
+    })))
+}
+
+fn origin(config: &Config) -> Result<Origin, Error> {
+    let (name, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
+    let mut origin = Origin {
+        scope_name: name.into(),
+        scope_version: version.into(),
+        ..Origin::default()
+    };
+    origin.resource.set("service.name", name);
+    origin.resource.set("telemetry.sdk.name", name);
+    origin.resource.set("telemetry.sdk.language", "rust");
+    origin.resource.set("telemetry.sdk.version", version);
+    for (key, value) in &config.resource {
+        let value = match value {
+            toml::Value::String(text) => Value::Text(text.clone()),
+            // These are text by convention, however much they look like numbers.
+            other if key.starts_with("service.") => Value::Text(other.to_string()),
+            toml::Value::Integer(number) => Value::Int(*number),
+            toml::Value::Float(number) => Value::Double(*number),
+            toml::Value::Boolean(boolean) => Value::Bool(*boolean),
+            other => Value::Texts(other.clone().try_into().map_err(|_| {
+                Error::Config(format!(
+                    "resource.{key} must be text, a number, a boolean or a list of texts"
+                ))
+            })?),
+        };
+        origin.resource.set(key, value);
+    }
+    Ok(origin)
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A plugin's configuration may hold a secret.
+        f.debug_struct("Builder").finish_non_exhaustive()
+    }
+}

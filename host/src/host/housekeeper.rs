@@ -1,0 +1,79 @@
+//! Does for request threads what they must not do themselves: ends traces that are too old, and
+//! logs what was lost.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use super::worker::Pipeline;
+use crate::Error;
+use crate::support::thread;
+
+const PERIOD: Duration = Duration::from_secs(1);
+const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
+
+/// How much of each kind the log has told of.
+#[derive(Default)]
+pub(super) struct Reported {
+    losses: [AtomicU64; 3],
+    ignored_context: AtomicBool,
+}
+
+pub(super) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
+    let period = PERIOD.min(
+        pipeline
+            .recorder
+            .limits
+            .max_trace_age
+            .0
+            .max(super::worker::POLL),
+    );
+    let handle = thread::spawn("housekeeper", move || {
+        let mut quiet_until = Instant::now();
+        while !pipeline.is_stopped() {
+            pipeline.recorder.expire();
+            if Instant::now() >= quiet_until && report(&pipeline) {
+                quiet_until = Instant::now() + QUIET_AFTER_REPORT;
+            }
+            std::thread::park_timeout(period);
+        }
+    })?;
+    Ok(handle.thread().clone())
+}
+
+/// Logs what is new, and says whether anything was.
+pub(super) fn report(pipeline: &Pipeline) -> bool {
+    let (recorder, reported) = (&pipeline.recorder, &pipeline.reported);
+    if recorder.ignored_context.load(Relaxed) && !reported.ignored_context.swap(true, Relaxed) {
+        log::warn!(
+            "a request brought a `traceparent` while tracing is off; its context is passed on and \
+             nothing is recorded (set `sampling.level` to trace it)"
+        );
+    }
+    let counters = &recorder.intake.counters;
+    let losses = [
+        (
+            &counters.queue_full,
+            "traces were dropped because the queue was full; raise `queue.workers` or its limits, or sample less",
+        ),
+        (
+            &counters.too_many_open,
+            "requests were not recorded because too many traces were open; raise `record.max_open_traces`",
+        ),
+        (
+            &counters.late_spans,
+            "spans were not recorded because their trace had gone on; keep a span open until its children start",
+        ),
+    ];
+    let mut any = false;
+    for ((counter, what), reported) in losses.into_iter().zip(&reported.losses) {
+        let total = counter.get();
+        let new = total.saturating_sub(reported.fetch_max(total, Relaxed));
+        if new > 0 {
+            log::warn!("{new} {what}");
+            any = true;
+        }
+    }
+    any
+}

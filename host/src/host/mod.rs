@@ -1,0 +1,151 @@
+//! The host: it puts the pipeline together, and owns its threads.
+
+mod builder;
+mod housekeeper;
+mod stats;
+mod worker;
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+pub use builder::Builder;
+use parking_lot::Mutex;
+pub use stats::{OutputStats, PluginStats, Stats};
+use worker::Pipeline;
+
+use crate::config::Config;
+use crate::record::{Job, Tracer};
+use crate::support::budget::Budget;
+
+/// How long dropping the last [`Host`] waits for its outputs.
+const DROP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A running pipeline: sampling, plugins and outputs.
+///
+/// It has its own threads, so it needs no async runtime and works inside any. Clones share one
+/// pipeline. Dropping the last one is a [`shutdown`](Self::shutdown) with five seconds' time.
+#[derive(Clone)]
+pub struct Host(Arc<Running>);
+
+struct Running {
+    config: Config,
+    pipeline: Arc<Pipeline>,
+    body_budget: Arc<Budget>,
+    housekeeper: Thread,
+    /// Held during a shutdown, and set after one.
+    stopped: Mutex<Option<Result<(), Unflushed>>>,
+}
+
+/// A flush or a shutdown ran out of time.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{traces} traces had not reached an output in time")]
+#[non_exhaustive]
+pub struct Unflushed {
+    /// How many traces were left: those before the outputs, and those of the output with the most.
+    pub traces: u64,
+}
+
+impl Host {
+    /// Starts from the defaults and the `OTEL_*` variables.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// What starts traces.
+    pub fn tracer(&self) -> Tracer {
+        Tracer(self.0.pipeline.recorder.clone())
+    }
+
+    /// The counters, now.
+    pub fn stats(&self) -> Stats {
+        Stats::of(&self.0.pipeline)
+    }
+
+    /// Blocks until every trace that is complete now has been delivered or dropped.
+    pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
+        let (pipeline, deadline) = (&self.0.pipeline, deadline(timeout));
+        let before_outputs = pipeline.drain(deadline);
+        let flushes: Vec<_> = pipeline.lanes.iter().map(|lane| lane.flush()).collect();
+        unflushed(
+            before_outputs,
+            flushes.iter().map(|flush| flush.wait(deadline)),
+        )
+    }
+
+    /// Stops recording, sends on the traces that are open as partial ones, and closes the outputs.
+    /// It blocks for at most `timeout`. A second call only repeats the result.
+    pub fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
+        self.0.shutdown(timeout)
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// For the copies of bodies, over all listeners.
+    #[cfg(feature = "http")]
+    pub(crate) fn body_budget(&self) -> Arc<Budget> {
+        self.0.body_budget.clone()
+    }
+}
+
+impl Running {
+    fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
+        let mut stopped = self.stopped.lock();
+        let shut_down = || {
+            let (pipeline, deadline) = (&self.pipeline, deadline(timeout));
+            let queue = &pipeline.recorder.intake.queue;
+            pipeline.recorder.close(|| {
+                while queue.is_full() && Instant::now() < deadline {
+                    std::thread::sleep(worker::POLL);
+                }
+            });
+            // Outputs keep a share of the time, so that files are finished whatever happens.
+            let before_outputs = pipeline.drain(deadline - timeout.min(DROP_TIMEOUT) / 10);
+            pipeline.lanes.iter().for_each(|lane| lane.close(deadline));
+            pipeline.stop();
+            for _ in 0..self.config.queue.workers {
+                // A full queue wakes the workers just as well.
+                let _ = queue.try_send(Job::Stop);
+            }
+            self.housekeeper.unpark();
+            housekeeper::report(pipeline);
+            unflushed(
+                before_outputs,
+                pipeline.lanes.iter().map(|lane| lane.join(deadline)),
+            )
+        };
+        stopped.get_or_insert_with(shut_down).clone()
+    }
+}
+
+fn deadline(timeout: Duration) -> Instant {
+    // `Duration::MAX` is a fair way to say "no limit", and would overflow.
+    Instant::now() + timeout.min(Duration::from_secs(1 << 30))
+}
+
+fn unflushed(before_outputs: u64, in_outputs: impl Iterator<Item = u64>) -> Result<(), Unflushed> {
+    match before_outputs + in_outputs.max().unwrap_or(0) {
+        0 => Ok(()),
+        traces => Err(Unflushed { traces }),
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.stopped.get_mut().is_none()
+            && let Err(error) = self.shutdown(DROP_TIMEOUT)
+        {
+            log::warn!("{error}");
+        }
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,168 @@
+//! Workers: from the queue, through the plugins, to every output.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use crossbeam_channel::Receiver;
+
+use super::housekeeper::Reported;
+use crate::Error;
+use crate::model::{Span, Trace};
+use crate::output::Lane;
+use crate::plugin::{Chain, PluginSet};
+use crate::record::{Job, Recorder};
+use crate::support::tally::Counter;
+use crate::support::thread;
+
+/// How long a worker that has run out of work waits before it blocks. Waking a blocked thread
+/// would cost the request a system call, several times the cost of recording it.
+pub(super) const POLL: Duration = Duration::from_millis(1);
+const POLLS_BEFORE_BLOCKING: u32 = 20;
+
+pub(super) struct Pipeline {
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) plugins: ArcSwap<PluginSet>,
+    pub(super) lanes: Vec<Arc<Lane>>,
+    pub(super) counters: Counters,
+    pub(super) reported: Reported,
+    progress: Vec<Progress>,
+    stopped: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct Counters {
+    /// Tentative traces that no keep rule kept.
+    pub(super) not_kept: Counter,
+    pub(super) withheld: Counter,
+    pub(super) partial: Counter,
+    pub(super) without_usage: Counter,
+}
+
+/// One worker's.
+#[derive(Default)]
+struct Progress {
+    taken: Counter,
+    done: Counter,
+}
+
+impl Pipeline {
+    pub(super) fn start(
+        recorder: Arc<Recorder>,
+        jobs: &Receiver<Job>,
+        plugins: PluginSet,
+        lanes: Vec<Arc<Lane>>,
+        workers: usize,
+    ) -> Result<Arc<Self>, Error> {
+        let pipeline = Arc::new(Self {
+            recorder,
+            plugins: ArcSwap::from_pointee(plugins),
+            lanes,
+            counters: Counters::default(),
+            reported: Reported::default(),
+            progress: (0..workers).map(|_| Progress::default()).collect(),
+            stopped: AtomicBool::new(false),
+        });
+        for worker in 0..workers {
+            let (pipeline, jobs) = (pipeline.clone(), jobs.clone());
+            thread::spawn("worker", move || {
+                pipeline.work(&jobs, &pipeline.progress[worker])
+            })?;
+        }
+        Ok(pipeline)
+    }
+
+    fn work(&self, jobs: &Receiver<Job>, progress: &Progress) {
+        let mut chain = Chain::new(&self.plugins.load());
+        while !self.is_stopped() {
+            let trace = match next(jobs) {
+                Job::Stop => return,
+                Job::Recorded(slot, weight) => {
+                    progress.taken.bump();
+                    self.recorder.finish(slot, weight)
+                }
+            };
+            if let Some(trace) = trace {
+                self.process(trace, &mut chain);
+            }
+            progress.done.bump();
+        }
+    }
+
+    fn process(&self, mut trace: Trace, chain: &mut Chain) {
+        (trace.spans.iter_mut().flat_map(|span| &mut span.tensors)).for_each(|t| t.examine());
+        if trace.ticket.tentative && !self.recorder.sampler.keep.keeps(&trace) {
+            return self.counters.not_kept.bump();
+        }
+        self.counters.partial.add(trace.partial.is_some().into());
+        self.counters.without_usage.add(lacks_usage(&trace).into());
+        let Some(trace) = chain.run(trace) else {
+            return self.counters.withheld.bump();
+        };
+
+        // An output that cannot show tensor data must not hold on to it while it is stalled.
+        let (weight, trace) = (trace.weight(), Arc::new(trace));
+        let mut light = None;
+        for lane in &self.lanes {
+            let trace = match lane.reads_tensors || trace.tensor_bytes() == 0 {
+                true => &trace,
+                false => light.get_or_insert_with(|| Arc::new(without_tensor_data(&trace))),
+            };
+            lane.offer(trace, weight);
+        }
+    }
+
+    /// Traces that workers have finished with.
+    pub(super) fn done(&self) -> u64 {
+        self.progress.iter().map(|worker| worker.done.get()).sum()
+    }
+
+    /// Waits until what is queued now has reached the outputs, and returns how much has not.
+    pub(super) fn drain(&self, deadline: Instant) -> u64 {
+        let wait = |done: &dyn Fn() -> bool| {
+            while !done() && !self.is_stopped() && Instant::now() < deadline {
+                std::thread::sleep(POLL);
+            }
+        };
+        let queued = self.recorder.intake.counters.queued.get();
+        wait(&|| self.done() >= queued);
+        // Later traces may have overtaken one that a slow worker still has.
+        for worker in &self.progress {
+            let taken = worker.taken.get();
+            wait(&|| worker.done.get() >= taken);
+        }
+        queued.saturating_sub(self.done())
+    }
+
+    pub(super) fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stopped.load(Relaxed)
+    }
+}
+
+fn next(jobs: &Receiver<Job>) -> Job {
+    for _ in 0..POLLS_BEFORE_BLOCKING {
+        match jobs.try_recv() {
+            Ok(job) => return job,
+            Err(_) => std::thread::sleep(POLL),
+        }
+    }
+    jobs.recv().unwrap_or(Job::Stop)
+}
+
+/// Whether an LLM answered and nobody said how many tokens that took.
+fn lacks_usage(trace: &Trace) -> bool {
+    let answered = |span: &Span| !span.failed() && span.facts.get("llm.operation").is_some();
+    trace.spans.iter().any(answered)
+        && !trace.spans.iter().any(|s| s.facts.has_prefix("llm.usage."))
+}
+
+fn without_tensor_data(trace: &Trace) -> Trace {
+    let mut trace = trace.clone();
+    (trace.spans.iter_mut().flat_map(|span| &mut span.tensors)).for_each(|t| t.data = None);
+    trace
+}

@@ -1,0 +1,35 @@
+//! A tower layer that traces inference traffic.
+//!
+//! Each request gets one span, which ends with the answer's last byte. The bodies of
+//! `/v1/chat/completions`, `/v1/completions`, `/v1/embeddings`, `/v1/responses` and `/v1/messages`
+//! are read for facts as they pass, and are neither changed nor held up.
+//!
+//! The request's extensions get a [`SpanHandle`](crate::SpanHandle), and its `traceparent` is
+//! rewritten to name the span, so a handler that forwards the headers continues the trace.
+//!
+//! ```
+//! use axum::{Extension, Router, routing::post};
+//! use spanloom::{Host, SpanHandle, http::TraceLayer};
+//!
+//! async fn chat(Extension(span): Extension<SpanHandle>) -> &'static str {
+//!     let _routing = span.child("choose a replica").start();
+//!     "{}"
+//! }
+//!
+//! let host = Host::builder().build()?;
+//! let app: Router = Router::new()
+//!     .route("/v1/chat/completions", post(chat))
+//!     .layer(TraceLayer::new(&host));
+//! # Ok::<(), spanloom::Error>(())
+//! ```
+
+mod body;
+mod future;
+mod headers;
+mod layer;
+mod watch;
+
+pub use body::TracedBody;
+pub use future::ResponseFuture;
+pub use headers::{extract, inject};
+pub use layer::{Trace, TraceLayer};

@@ -1,0 +1,226 @@
+//! A trace as one `ExportTraceServiceRequest` in OTLP/JSON, with every value whole.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use serde::{Serialize, Serializer};
+
+use super::any_value::AsJson;
+use crate::model::{self, Origin, SpanId, SpanKind, Status, Table, Trace, TraceId, Value};
+
+/// OTLP's span flags, above the W3C ones.
+pub(super) const KNOWS_IF_REMOTE: u32 = 0x100;
+pub(super) const REMOTE: u32 = 0x200;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Request<'a> {
+    resource_spans: Vec<ResourceSpans<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ResourceSpans<'a> {
+    resource: Attributes<'a>,
+    scope_spans: [ScopeSpans<'a>; 1],
+    #[serde(skip_serializing_if = "str::is_empty")]
+    schema_url: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ScopeSpans<'a> {
+    scope: Scope<'a>,
+    spans: Vec<Span<'a>>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    schema_url: &'a str,
+}
+
+#[derive(Serialize)]
+struct Scope<'a> {
+    name: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    version: &'a str,
+    #[serde(flatten)]
+    attributes: Attributes<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Span<'a> {
+    trace_id: Text<TraceId>,
+    span_id: Text<SpanId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent_span_id: Option<Text<SpanId>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_state: Option<&'a str>,
+    flags: u32,
+    name: &'a str,
+    kind: u8,
+    start_time_unix_nano: Text<u64>,
+    end_time_unix_nano: Text<u64>,
+    #[serde(flatten)]
+    attributes: Attributes<'a>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    events: Vec<Event<'a>>,
+    #[serde(skip_serializing_if = "is_zero")]
+    dropped_events_count: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    links: Vec<Link<'a>>,
+    #[serde(skip_serializing_if = "is_zero")]
+    dropped_links_count: u32,
+    status: SpanStatus<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Event<'a> {
+    time_unix_nano: Text<u64>,
+    name: Cow<'a, str>,
+    #[serde(flatten)]
+    attributes: Attributes<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Link<'a> {
+    trace_id: Text<TraceId>,
+    span_id: Text<SpanId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_state: Option<&'a str>,
+    flags: u8,
+    #[serde(flatten)]
+    attributes: Attributes<'a>,
+}
+
+#[derive(Serialize)]
+struct SpanStatus<'a> {
+    #[serde(skip_serializing_if = "is_zero")]
+    code: u32,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    message: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Attributes<'a> {
+    #[serde(serialize_with = "pairs")]
+    attributes: Cow<'a, Table>,
+    #[serde(skip_serializing_if = "is_zero")]
+    dropped_attributes_count: u32,
+}
+
+/// Ids and 64-bit numbers are strings in OTLP/JSON.
+struct Text<T>(T);
+
+pub(crate) fn write_json_line(trace: &Trace) -> Vec<u8> {
+    let runs = trace
+        .spans
+        .chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
+    let resource_spans = runs.map(|run| {
+        let spans = run.iter().map(|one| span(trace, one)).collect();
+        resource_spans(&run[0].origin, spans)
+    });
+    let resource_spans = resource_spans.collect();
+    // Nothing here can fail to serialise, nor can a `Vec` fail to take it.
+    let mut line = serde_json::to_vec(&Request { resource_spans }).unwrap_or_default();
+    line.push(b'\n');
+    line
+}
+
+fn resource_spans<'a>(origin: &'a Origin, spans: Vec<Span<'a>>) -> ResourceSpans<'a> {
+    ResourceSpans {
+        resource: attributes(Cow::Borrowed(&origin.resource)),
+        schema_url: &origin.resource_schema,
+        scope_spans: [ScopeSpans {
+            scope: Scope {
+                name: &origin.scope_name,
+                version: &origin.scope_version,
+                attributes: attributes(Cow::Borrowed(&origin.scope)),
+            },
+            schema_url: &origin.scope_schema,
+            spans,
+        }],
+    }
+}
+
+fn span<'a>(trace: &Trace, span: &'a model::Span) -> Span<'a> {
+    let event = |time, name, table| Event {
+        time_unix_nano: Text(trace.unix_nanos(time)),
+        name,
+        attributes: attributes(table),
+    };
+    let events = (span.events.iter())
+        .map(|e| event(e.time, Cow::from(&e.name), Cow::Borrowed(&e.attributes)));
+    let tensors = (span.tensors.iter().map(|tensor| tensor.event()))
+        .map(|e| event(e.time, e.name.into(), Cow::Owned(e.attributes)));
+    let link = |link: &'a model::Link| Link {
+        trace_id: Text(link.context.trace_id),
+        span_id: Text(link.context.span_id),
+        trace_state: link.context.tracestate(),
+        flags: link.context.flags,
+        attributes: attributes(Cow::Borrowed(&link.attributes)),
+    };
+    Span {
+        trace_id: Text(trace.id),
+        span_id: Text(span.id),
+        parent_span_id: span.parent_id.map(Text),
+        trace_state: span.trace_state.as_deref(),
+        flags: u32::from(span.flags)
+            | KNOWS_IF_REMOTE
+            | if span.remote_parent { REMOTE } else { 0 },
+        name: &span.name,
+        kind: match span.kind {
+            SpanKind::Internal => 1,
+            SpanKind::Server => 2,
+            SpanKind::Client => 3,
+            SpanKind::Producer => 4,
+            SpanKind::Consumer => 5,
+        },
+        start_time_unix_nano: Text(trace.unix_nanos(span.start)),
+        end_time_unix_nano: Text(trace.unix_nanos(span.end)),
+        attributes: attributes(Cow::Borrowed(&span.attributes)),
+        events: events.chain(tensors).collect(),
+        dropped_events_count: span.dropped_events,
+        links: span.links.iter().map(link).collect(),
+        dropped_links_count: span.dropped_links,
+        status: SpanStatus {
+            code: match span.status {
+                Status::Unset => 0,
+                Status::Ok => 1,
+                Status::Error(_) => 2,
+            },
+            message: span.status.message(),
+        },
+    }
+}
+
+fn attributes(table: Cow<'_, Table>) -> Attributes<'_> {
+    Attributes {
+        dropped_attributes_count: table.dropped,
+        attributes: table,
+    }
+}
+
+fn pairs<S: Serializer>(table: &Table, out: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Pair<'a> {
+        key: &'a str,
+        value: AsJson<'a, Value>,
+    }
+    out.collect_seq(table.entries.iter().map(|entry| Pair {
+        key: &entry.key,
+        value: AsJson(&entry.value),
+    }))
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+impl<T: Display> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(&self.0)
+    }
+}

@@ -1,0 +1,9 @@
+//! OTLP's forms of a trace.
+
+mod any_value;
+mod json_writer;
+mod span_data;
+
+pub(crate) use any_value::value_from_json;
+pub(crate) use json_writer::write_json_line;
+pub(crate) use span_data::{Converter, MAX_SPAN_WEIGHT};

@@ -1,0 +1,123 @@
+//! An OTLP output's URL, headers and certificates.
+
+use http::Uri;
+use http::header::{HeaderMap, HeaderName, HeaderValue, USER_AGENT};
+
+use crate::config::{self, env};
+use crate::support::{text, tls, url};
+
+const TRACES_PATH: &str = "/v1/traces";
+
+/// Adds `/v1/traces` to a base URL that lacks it. With `exact`, any path is left as it is.
+pub(super) fn http_url(target: &str, exact: bool) -> Result<Uri, String> {
+    let given = url::parse(target)?;
+    let path = given.path().trim_end_matches('/');
+    if exact && !path.is_empty() {
+        return Ok(given);
+    }
+    let base = url::shown(&given);
+    let base = base.strip_suffix(TRACES_PATH).unwrap_or(&base);
+    let query = given
+        .query()
+        .map_or(String::new(), |query| format!("?{query}"));
+    url::parse(&format!("{base}{TRACES_PATH}{query}"))
+}
+
+pub(super) fn connector(
+    settings: &config::Output,
+    target: &Uri,
+    alpn: &[&str],
+) -> Result<tls::Connector, String> {
+    let identity = match (&settings.client_cert_file, &settings.client_key_file) {
+        (Some(certificate), Some(key)) => Some((&**certificate, &**key)),
+        (None, None) => None,
+        _ => return Err("set both `client_cert_file` and `client_key_file`, or neither".into()),
+    };
+    let ca = settings.ca_file.as_deref();
+    tls::connector(
+        target,
+        tls::Files { ca, identity },
+        alpn,
+        settings.timeout.0,
+    )
+}
+
+/// This output's own headers. No error quotes a value.
+pub(super) fn headers(settings: &config::Output) -> Result<HeaderMap, String> {
+    let mut headers = HeaderMap::new();
+    let agent = concat!("spanloom/", env!("CARGO_PKG_VERSION"));
+    headers.insert(USER_AGENT, HeaderValue::from_static(agent));
+    if let Some(variable) = &settings.headers_env {
+        let text = env::var(variable)
+            .ok_or_else(|| format!("its headers are in {variable}, which is not set; set it"))?;
+        (env::pairs(&text).and_then(|pairs| add(&mut headers, pairs)))
+            .map_err(|problem| format!("{variable}: {problem}"))?;
+    }
+    if let Some(path) = &settings.headers_file {
+        let text = text::read_file(path).map_err(|error| error.to_string());
+        (text.and_then(|text| add(&mut headers, lines(&text)?)))
+            .map_err(|problem| format!("{}: {problem}", path.display()))?;
+    }
+    Ok(headers)
+}
+
+/// `Name: value` or `name=value` on each line that is not empty or a comment.
+fn lines(text: &str) -> Result<Vec<(String, String)>, String> {
+    let lines = text.lines().map(str::trim).zip(1..);
+    (lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')))
+        .map(|(line, number)| match line.split_once([':', '=']) {
+            Some((name, value)) => Ok((name.trim().into(), value.trim().into())),
+            None => Err(format!(
+                "line {number} is not a header; write `Name: value`"
+            )),
+        })
+        .collect()
+}
+
+fn add(headers: &mut HeaderMap, pairs: Vec<(String, String)>) -> Result<(), String> {
+    for ((name, value), number) in pairs.into_iter().zip(1..) {
+        let (Ok(name), Ok(mut value)) = (HeaderName::try_from(name), HeaderValue::try_from(value))
+        else {
+            return Err(format!(
+                "header {number} has a character that HTTP does not allow; remove it"
+            ));
+        };
+        value.set_sensitive(true);
+        headers.insert(name, value);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_base_url_gets_the_path_exactly_once() {
+        for (target, exact, expected) in [
+            ("http://h:1", false, "http://h:1/v1/traces"),
+            ("http://h:1/", false, "http://h:1/v1/traces"),
+            ("http://h:1/v1/traces", false, "http://h:1/v1/traces"),
+            ("http://h:1/v1/traces/", false, "http://h:1/v1/traces"),
+            ("https://h/otlp/?k=v", false, "https://h/otlp/v1/traces?k=v"),
+            ("http://h:1/custom", true, "http://h:1/custom"),
+            ("http://h:1", true, "http://h:1/v1/traces"),
+        ] {
+            assert_eq!(http_url(target, exact).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_headers_file_reads_either_way() {
+        let read = lines("# keys\r\nAuthorization: Basic YQ==\r\n\r\nx-team = a:b\r\n").unwrap();
+        let read: Vec<_> = read
+            .iter()
+            .map(|(name, value)| (&**name, &**value))
+            .collect();
+        assert_eq!(read, [("Authorization", "Basic YQ=="), ("x-team", "a:b")]);
+        assert_eq!(
+            lines("\nhunter2").unwrap_err(),
+            "line 2 is not a header; write `Name: value`"
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! The WIT's generated types, and their conversions to and from the model's.
+
+pub(crate) use exports::spanloom::plugin::formatting::Framing;
+pub(super) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
+pub(super) use spanloom::plugin::{host, logging, types};
+
+use crate::model::{SpanKind, Status, TraceId, Value};
+
+// No plugin needs to have this world: each of its exports is looked up by itself.
+wasmtime::component::bindgen!({
+    path: "wit",
+    inline: "
+        package spanloom:host;
+        world everything {
+            include spanloom:plugin/enricher@1.0.0;
+            include spanloom:plugin/namer@1.0.0;
+            include spanloom:plugin/formatter@1.0.0;
+        }
+    ",
+    world: "spanloom:host/everything",
+    imports: { default: trappable },
+    additional_derives: [PartialEq],
+});
+
+/// Converts between two enums whose cases have the same fields.
+macro_rules! mirror {
+    ($ours:ty, $theirs:ty { $($our:ident = $their:ident $(($field:ident))?),* }) => {
+        impl From<$ours> for $theirs {
+            fn from(value: $ours) -> Self {
+                type Ours = $ours;
+                match value { $(Ours::$our $(($field))? => Self::$their $(($field))?),* }
+            }
+        }
+
+        impl From<$theirs> for $ours {
+            fn from(value: $theirs) -> Self {
+                type Theirs = $theirs;
+                match value { $(Theirs::$their $(($field))? => Self::$our $(($field))?),* }
+            }
+        }
+    };
+}
+
+mirror!(Value, types::Value {
+    Text = Text(v), Bool = Boolean(v), Int = Int(v), Double = Double(v), Bytes = Bytes(v),
+    Texts = Texts(v), Bools = Booleans(v), Ints = Ints(v), Doubles = Doubles(v), Other = Other(v)
+});
+
+mirror!(SpanKind, types::SpanKind {
+    Internal = Internal, Server = Server, Client = Client, Producer = Producer, Consumer = Consumer
+});
+
+impl From<&Status> for types::StatusCode {
+    fn from(status: &Status) -> Self {
+        match status {
+            Status::Unset => Self::Unset,
+            Status::Ok => Self::Ok,
+            Status::Error(_) => Self::Error,
+        }
+    }
+}
+
+impl From<TraceId> for types::TraceId {
+    fn from(id: TraceId) -> Self {
+        let (high, low) = ((id.0.get() >> 64) as u64, id.0.get() as u64);
+        Self { high, low }
+    }
+}

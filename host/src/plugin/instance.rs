@@ -1,0 +1,152 @@
+//! One running copy of a plugin, and the calls into it.
+
+use std::sync::Arc;
+
+use wasmtime::component::Resource;
+use wasmtime::{Store, Trap, UpdateDeadline};
+
+use super::bindings::{Framing, enrichment, formatting, naming, plugin};
+use super::call::{Call, Sandbox, Subject};
+use super::engine::TICK;
+use super::limiter::Limiter;
+use super::load::Code;
+use super::profile::Profile;
+use crate::support::text;
+
+/// Starting may mean starting an interpreter, so it gets this many times a call's timeout.
+const START_TIMEOUTS: u32 = 20;
+
+pub(super) enum Failure {
+    /// The plugin returned an error. The instance is sound.
+    Refused(String),
+    /// It trapped or met a limit. The instance cannot be used again.
+    Trapped(String),
+}
+
+pub(super) struct Instance {
+    store: Store<Sandbox>,
+    plugin: plugin::Guest,
+    enrichment: Option<enrichment::Guest>,
+    naming: Option<naming::Guest>,
+    formatting: Option<formatting::Guest>,
+}
+
+impl Failure {
+    pub(super) fn cause(&self) -> &str {
+        let (Self::Refused(cause) | Self::Trapped(cause)) = self;
+        cause
+    }
+}
+
+impl From<wasmtime::Error> for Failure {
+    fn from(error: wasmtime::Error) -> Self {
+        Self::Trapped(match error.downcast_ref() {
+            Some(Trap::StackOverflow) => "it overflowed its stack".into(),
+            Some(Trap::UnreachableCodeReached) => "it panicked or aborted".into(),
+            _ => text::printable(&error.root_cause().to_string()),
+        })
+    }
+}
+
+fn answer<T>(answer: wasmtime::Result<Result<T, String>>) -> Result<T, Failure> {
+    answer?.map_err(|error| Failure::Refused(text::printable(&error)))
+}
+
+/// A store has one call at a time, so a handle needs to identify nothing.
+fn lent<T: 'static>() -> Resource<T> {
+    Resource::new_borrow(0)
+}
+
+impl Instance {
+    /// The caller keeps the engine ticking, here and in every other call.
+    pub(super) fn new(code: &Code, profile: &Arc<Profile>) -> Result<Self, Failure> {
+        let sandbox = Sandbox {
+            profile: profile.clone(),
+            limiter: Limiter::new(profile.settings.max_memory.0),
+            call: Call::default(),
+        };
+        let mut store = Store::new(&code.engine.wasm, sandbox);
+        store.limiter(|sandbox| &mut sandbox.limiter);
+        store.epoch_deadline_callback(|mut store| {
+            store.data_mut().call.spend_time(TICK)?;
+            Ok(UpdateDeadline::Continue(1))
+        });
+        let mut call = Call::new(profile, Subject::None);
+        call.timeout *= START_TIMEOUTS;
+        begin(&mut store, call);
+
+        let instance = code.pre.instantiate(&mut store)?;
+        macro_rules! hook {
+            ($hook:ident) => {
+                (code
+                    .$hook
+                    .as_ref()
+                    .map(|hook| hook.load(&mut store, &instance)))
+                .transpose()?
+            };
+        }
+        Ok(Self {
+            plugin: code.plugin.load(&mut store, &instance)?,
+            enrichment: hook!(enrichment),
+            naming: hook!(naming),
+            formatting: hook!(formatting),
+            store,
+        })
+    }
+
+    pub(super) fn describe(&mut self) -> Result<plugin::Description, Failure> {
+        Ok(self.plugin.call_describe(&mut self.store)?)
+    }
+
+    pub(super) fn configure(&mut self, json: &str) -> Result<(), Failure> {
+        answer(self.plugin.call_configure(&mut self.store, json))
+    }
+
+    /// Runs `hook` with `call` as its subject and limits, and hands `call` back.
+    pub(super) fn run<T>(
+        &mut self,
+        call: &mut Call,
+        hook: impl FnOnce(&mut Self) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        begin(&mut self.store, std::mem::take(call));
+        let result = hook(self);
+        *call = std::mem::take(&mut self.store.data_mut().call);
+        result
+    }
+
+    pub(super) fn enrich_and_name(&mut self) -> Result<(), Failure> {
+        if let Some(hook) = &self.enrichment {
+            answer(hook.call_enrich(&mut self.store, lent(), lent()))?;
+        }
+        if let Some(hook) = &self.naming {
+            for (span, name) in answer(hook.call_name(&mut self.store, lent()))? {
+                self.store.data_mut().call.rename(span, name)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn frame(&mut self) -> Result<Framing, Failure> {
+        Ok(formatter(&self.formatting)?.call_frame(&mut self.store)?)
+    }
+
+    pub(super) fn format(&mut self) -> Result<(), Failure> {
+        answer(formatter(&self.formatting)?.call_format(&mut self.store, lent(), lent()))
+    }
+
+    pub(super) fn finish(&mut self) -> Result<(), Failure> {
+        answer(formatter(&self.formatting)?.call_finish(&mut self.store, lent()))
+    }
+}
+
+fn formatter(hook: &Option<formatting::Guest>) -> Result<&formatting::Guest, Failure> {
+    (hook.as_ref()).ok_or_else(|| Failure::Refused("it is not a formatter".into()))
+}
+
+fn begin(store: &mut Store<Sandbox>, call: Call) {
+    // This bounds what one host call's arguments can make the host allocate, before any of our
+    // own code sees them.
+    store.set_hostcall_fuel((1 << 20) + 2 * call.size);
+    store.set_epoch_deadline(1);
+    store.data_mut().call = call;
+}

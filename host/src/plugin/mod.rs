@@ -1,0 +1,24 @@
+//! Loading plugins, and running them in their sandbox.
+
+mod bindings;
+mod builtin;
+mod cache;
+mod call;
+mod chain;
+mod edits;
+mod engine;
+mod instance;
+mod limiter;
+mod load;
+mod profile;
+mod reads;
+mod runner;
+mod set;
+
+pub(crate) use bindings::Framing;
+pub(crate) use call::Terminal;
+pub(crate) use chain::Chain;
+pub(crate) use engine::Engine;
+pub(crate) use load::Plugin;
+pub(crate) use runner::Runner;
+pub(crate) use set::PluginSet;

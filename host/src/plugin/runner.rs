@@ -1,0 +1,133 @@
+//! Runs one plugin on one thread, and recovers from its failures.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::bindings::Framing;
+use super::call::{Call, Subject, Terminal};
+use super::instance::{Failure, Instance};
+use super::load::Plugin;
+use crate::config::OnError;
+use crate::model::Trace;
+
+/// Traps in a row after which a plugin is left alone for a while. One bad trace costs only itself.
+const PATIENCE: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Runner {
+    pub(crate) plugin: Arc<Plugin>,
+    instance: Option<Instance>,
+    traps_in_a_row: u32,
+    paused_until: Option<Instant>,
+}
+
+impl Runner {
+    pub(crate) fn new(plugin: Arc<Plugin>) -> Self {
+        Self {
+            plugin,
+            instance: None,
+            traps_in_a_row: 0,
+            paused_until: None,
+        }
+    }
+
+    /// Returns the trace with all of the plugin's edits and `true`, or with none and `false`.
+    pub(super) fn edit(&mut self, trace: Trace) -> (Option<Trace>, bool) {
+        let mut call = Call::new(&self.plugin.profile, Subject::Editable(trace));
+        let consequence = match self.plugin.profile.settings.on_error {
+            OnError::Skip => "the trace goes on without its edits",
+            OnError::Drop => "the trace is withheld",
+        };
+        let done = self
+            .run(&mut call, consequence, Instance::enrich_and_name)
+            .is_some();
+        (call.into_trace(done), done)
+    }
+
+    pub(crate) fn frame(&mut self) -> Option<Framing> {
+        let mut call = Call::new(&self.plugin.profile, Subject::None);
+        self.run(&mut call, "its output cannot open", Instance::frame)
+    }
+
+    pub(crate) fn format(&mut self, trace: &Arc<Trace>, terminal: Terminal) -> Option<Vec<u8>> {
+        let mut call = Call::new(&self.plugin.profile, Subject::Frozen(trace.clone()));
+        call.terminal = terminal;
+        self.run(&mut call, "the trace is not written", Instance::format)?;
+        Some(call.output)
+    }
+
+    pub(crate) fn finish(&mut self, terminal: Terminal) -> Option<Vec<u8>> {
+        let mut call = Call::new(&self.plugin.profile, Subject::None);
+        call.terminal = terminal;
+        self.paused_until = None;
+        self.run(&mut call, "its output has no ending", Instance::finish)?;
+        Some(call.output)
+    }
+
+    fn run<T>(
+        &mut self,
+        call: &mut Call,
+        consequence: &str,
+        hook: impl FnOnce(&mut Instance) -> Result<T, Failure>,
+    ) -> Option<T> {
+        let (plugin, started) = (&*self.plugin, Instant::now());
+        let record = &plugin.profile.record;
+        if self.paused_until.is_some_and(|until| started < until) {
+            record.skipped.bump();
+            return None;
+        }
+        let ticking = plugin.code.engine.ticking();
+        let result = match &mut self.instance {
+            Some(instance) => instance.run(call, hook),
+            // An instance that refuses the configuration that its twin took is of no use either.
+            none => (plugin
+                .start()
+                .map_err(|failure| Failure::Trapped(failure.cause().into())))
+            .and_then(|instance| none.insert(instance).run(call, hook)),
+        };
+        drop(ticking);
+        record.calls.bump();
+        record.nanos.add(started.elapsed().as_nanos() as u64);
+
+        (self.traps_in_a_row, self.paused_until) = match result {
+            Err(Failure::Trapped(_)) => {
+                self.instance = None;
+                let traps = self.traps_in_a_row.saturating_add(1);
+                (traps, pause(traps).map(|pause| Instant::now() + pause))
+            }
+            _ => (0, None),
+        };
+        result
+            .inspect_err(|failure| {
+                record.failures.bump();
+                let (name, cause) = (&plugin.profile.name, failure.cause());
+                let paused = pause(self.traps_in_a_row).map_or(String::new(), |pause| {
+                    format!(", and it is paused for {pause:?}")
+                });
+                let line = format_args!("plugin {name} failed: {cause}; {consequence}{paused}");
+                record.failure_lines.warn(line);
+            })
+            .ok()
+    }
+}
+
+fn pause(traps_in_a_row: u32) -> Option<Duration> {
+    let doublings = traps_in_a_row.checked_sub(PATIENCE)?.min(16);
+    Some((FIRST_PAUSE * (1 << doublings)).min(LONGEST_PAUSE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_begin_at_the_third_trap_and_double_up_to_a_limit() {
+        let millis = |traps| pause(traps).map(|pause| pause.as_millis());
+        let pauses = [0, 2, 3, 4, 5, u32::MAX].map(millis);
+        assert_eq!(
+            pauses,
+            [None, None, Some(100), Some(200), Some(400), Some(30_000)]
+        );
+    }
+}

@@ -1,0 +1,77 @@
+//! A reverse proxy with the [`TraceLayer`] in it: what `spanloom proxy` runs.
+//!
+//! ```no_run
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let host = spanloom::Host::builder().build()?;
+//! let proxy = spanloom::proxy::Proxy::new(&host, "http://127.0.0.1:8080")?;
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:4400").await?;
+//! proxy.serve(listener, std::future::pending()).await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod body;
+mod forward;
+mod hop;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tower_layer::Layer;
+
+use self::forward::Forward;
+use crate::http::{Trace, TraceLayer};
+use crate::support::{server, url};
+use crate::{Error, Host};
+
+/// Forwards HTTP/1.1 and HTTP/2 requests to one upstream, and traces them. Its settings are the
+/// host's, under `proxy` and `http`.
+pub struct Proxy {
+    service: Trace<Forward>,
+    upstream: http::Uri,
+    drain_timeout: Duration,
+}
+
+impl Proxy {
+    /// `upstream` is an `http` or `https` URL. A path in it is put before each request's.
+    pub fn new(host: &Host, upstream: &str) -> Result<Self, Error> {
+        let refused = |problem| Error::Config(format!("upstream: {problem}"));
+        let (upstream, settings) = (url::parse(upstream).map_err(refused)?, &host.config().proxy);
+        Ok(Self {
+            service: TraceLayer::new(host)
+                .layer(Forward::new(&upstream, settings).map_err(refused)?),
+            upstream,
+            drain_timeout: settings.drain_timeout.0,
+        })
+    }
+
+    /// Serves until `stop` is ready, and then lets open requests finish for `proxy.drain_timeout`.
+    /// It fails only if the upstream is the listener itself.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        if listener
+            .local_addr()
+            .is_ok_and(|own: SocketAddr| url::is_address(&self.upstream, own))
+        {
+            let upstream = url::shown(&self.upstream);
+            return Err(Error::Config(format!(
+                "the upstream {upstream} is the proxy's own address; listen on another port"
+            )));
+        }
+        server::serve(listener, self.service, stop, self.drain_timeout).await;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Proxy")
+            .field("upstream", &self.upstream)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns a sealed log into a trace, on a worker.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::Recorder;
+use super::clock::Anchor;
+use super::log::{Logged, Place, Step};
+use super::slot::{Header, Slot};
+use super::span::{Live, SpanHandle};
+use crate::model::{Entry, Event, Link, Span, SpanContext, Status, Table, Trace, Value, mark};
+
+pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
+    let recorded_steps = run_deferred(slot, recorder);
+    let mut state = slot.state.lock();
+    let header = state.header.take()?;
+    let anchor = Anchor::now();
+    let wall_offset = anchor.wall_offset();
+    let mut decoder = Decoder {
+        spans: Vec::with_capacity(state.spans as usize),
+        ended: Vec::with_capacity(state.spans as usize),
+        header: &header,
+        recorder,
+        anchor,
+    };
+    let log = &mut state.log;
+    for (number, (span, step)) in log.steps.drain(..).enumerate() {
+        decoder.apply(span, step, &log.text, number < recorded_steps);
+    }
+
+    let Decoder {
+        mut spans,
+        ended,
+        anchor,
+        ..
+    } = decoder;
+    let cut_at = header
+        .cut
+        .map_or(anchor.nanos, |(_, time)| anchor.nanos_of(time));
+    for (span, _) in spans.iter_mut().zip(ended).filter(|(_, ended)| !ended) {
+        span.end = cut_at.max(span.start);
+        span.attributes.set(mark::UNFINISHED, true);
+    }
+    let mut trace = Trace {
+        id: header.context.trace_id,
+        spans,
+        wall_offset,
+        partial: None,
+        ticket: header.ticket,
+    };
+    if let Some(reason) = header
+        .cut
+        .map(|cut| cut.0)
+        .or(log.overflowed.then_some("size"))
+    {
+        trace.mark_partial(reason);
+    }
+    Some(trace)
+}
+
+/// Does the work that was put off until now, and returns how many steps there were before it.
+fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
+    let mut state = slot.state.lock();
+    let steps = state.log.steps.len();
+    let deferred = std::mem::take(&mut state.log.deferred);
+    let Some(header) = state.header.as_ref().filter(|_| !deferred.is_empty()) else {
+        return steps;
+    };
+    let mut handle = SpanHandle {
+        context: Some(header.context.clone()),
+        live: Some(Live::new(
+            slot.clone(),
+            state.generation,
+            header.ticket.level,
+            u8::MAX,
+            recorder,
+        )),
+    };
+    drop(state);
+    for (span, work) in deferred {
+        if let Some(live) = &mut handle.live {
+            live.index = span;
+        }
+        // This work reads bodies that strangers wrote. A bug in it costs facts, not the trace.
+        if catch_unwind(AssertUnwindSafe(|| work(&handle))).is_err() {
+            handle.mark_truncated();
+        }
+    }
+    steps
+}
+
+struct Decoder<'a> {
+    spans: Vec<Span>,
+    ended: Vec<bool>,
+    header: &'a Header,
+    recorder: &'a Recorder,
+    anchor: Anchor,
+}
+
+impl Decoder<'_> {
+    /// What the program recorded itself (`recorded`) wins over what deferred work adds.
+    fn apply(&mut self, index: u32, step: Step, text: &str, recorded: bool) {
+        if let Step::Start {
+            id,
+            name,
+            kind,
+            time,
+        } = step
+        {
+            let (name, start) = (name.of(text).into(), self.anchor.nanos_of(time));
+            let span = match self.spans.get(index as usize) {
+                Some(parent) => parent.child(index, id, name, start),
+                None => Span {
+                    parent_id: self.header.parent_id,
+                    remote_parent: self.header.parent_id.is_some(),
+                    // A tentative trace that gets this far is exported as a sampled one.
+                    flags: self.header.context.flags | SpanContext::SAMPLED,
+                    trace_state: self.header.context.state.clone(),
+                    ..Span::new(id, name, start, self.recorder.origin.clone())
+                },
+            };
+            self.spans.push(Span { kind, ..span });
+            self.ended.push(false);
+            return;
+        }
+        let span = &mut self.spans[index as usize];
+        match step {
+            Step::Start { .. } => {}
+            Step::End(time) => {
+                span.end = self.anchor.nanos_of(time).max(span.start);
+                self.ended[index as usize] = true;
+            }
+            Step::Set {
+                place,
+                key,
+                value,
+                sensitive,
+            } => {
+                let table = match (place, span.events.last_mut()) {
+                    (Place::Fact, _) => &mut span.facts,
+                    (Place::Event, Some(event)) => &mut event.attributes,
+                    _ => &mut span.attributes,
+                };
+                let value = match value {
+                    Logged::Text(range) => range.of(text).into(),
+                    Logged::Time(time) => Value::Int(self.anchor.nanos_of(time) as i64),
+                    Logged::Owned(value) => value,
+                };
+                if recorded || table.get(key.of(text)).is_none() {
+                    table.put(Entry::new(key.of(text).into(), value, sensitive));
+                }
+            }
+            Step::Event { name, time } => {
+                (span.events).push(Event::new(name.of(text), self.anchor.nanos_of(time)));
+            }
+            Step::Name(name) => span.name = name.of(text).into(),
+            Step::Error(message) => span.status = Status::Error(message.of(text).into()),
+            Step::Link(context) => span.links.push(Link {
+                context: *context,
+                attributes: Table::default(),
+            }),
+            Step::Truncated => span.attributes.set(mark::TRUNCATED, true),
+        }
+    }
+}

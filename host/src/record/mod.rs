@@ -1,0 +1,21 @@
+//! Recording, on the request's thread.
+//!
+//! A request appends to a flat [`log`] in a pooled [`slot`], so that recording allocates nothing
+//! once the pool is warm. When its last span ends the slot is queued, and a worker turns the log
+//! into a trace ([`decode`]).
+
+mod clock;
+mod decode;
+pub mod llm;
+mod log;
+mod recorder;
+mod slot;
+mod span;
+mod start;
+mod value;
+
+pub use clock::Timestamp;
+pub(crate) use recorder::{Job, Recorder};
+pub use span::{Span, SpanHandle};
+pub use start::{RequestBuilder, SpanBuilder, Tracer};
+pub use value::Value;

@@ -1,0 +1,191 @@
+//! The pool of slots, and the queue from request threads to workers.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use crossbeam_channel::{Receiver, Sender};
+use crossbeam_queue::ArrayQueue;
+use parking_lot::Mutex;
+
+use super::Timestamp;
+use super::clock::Anchor;
+use super::log::Log;
+use super::slot::{Slot, State};
+use crate::config::{self, Config};
+use crate::model::{Origin, Trace};
+use crate::sampling::Sampler;
+use crate::support::budget::Budget;
+use crate::support::tally::Counter;
+
+/// What workers take from the queue.
+pub(crate) enum Job {
+    /// A sealed slot, and its weight.
+    Recorded(Arc<Slot>, usize),
+    Stop,
+}
+
+pub(crate) struct Recorder {
+    pub(crate) sampler: Sampler,
+    pub(crate) intake: Arc<Intake>,
+    pub(crate) limits: config::Record,
+    pub(crate) origin: Arc<Origin>,
+    /// The request headers that plugins are granted, in lower case.
+    pub(crate) request_headers: ArcSwap<Vec<String>>,
+    free: ArrayQueue<Arc<Slot>>,
+    /// Every slot there is, free or not: how traces that never end are found.
+    all: Mutex<Vec<Arc<Slot>>>,
+    pub(super) closed: AtomicBool,
+    /// A request brought a context while the level was OFF.
+    pub(crate) ignored_context: AtomicBool,
+}
+
+/// The part of the recorder that slots refer to.
+pub(crate) struct Intake {
+    pub(crate) queue: Sender<Job>,
+    pub(crate) queue_budget: Arc<Budget>,
+    pub(crate) counters: Counters,
+    recorder: Weak<Recorder>,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) not_sampled: Counter,
+    /// Traces begun, tentative ones too.
+    pub(crate) sampled: Counter,
+    pub(crate) too_many_open: Counter,
+    pub(crate) queued: Counter,
+    pub(crate) queue_full: Counter,
+    pub(crate) late_spans: Counter,
+}
+
+impl Recorder {
+    pub(crate) fn new(
+        config: &Config,
+        sampler: Sampler,
+        origin: Origin,
+    ) -> (Arc<Self>, Receiver<Job>) {
+        // The first reading calibrates the clock, which no request should wait for.
+        Timestamp::now();
+        let (queue, jobs) = crossbeam_channel::bounded(config.queue.max_traces);
+        let slots = config.record.max_open_traces + config.queue.max_traces + config.queue.workers;
+        let recorder = Arc::new_cyclic(|recorder| Self {
+            sampler,
+            intake: Arc::new(Intake {
+                queue,
+                queue_budget: Budget::new(config.queue.max_size.0),
+                counters: Counters::default(),
+                recorder: recorder.clone(),
+            }),
+            limits: config.record.clone(),
+            origin: Arc::new(origin),
+            request_headers: ArcSwap::default(),
+            free: ArrayQueue::new(slots),
+            all: Mutex::default(),
+            closed: AtomicBool::new(false),
+            ignored_context: AtomicBool::new(false),
+        });
+        (recorder, jobs)
+    }
+
+    /// A free slot, unless too many traces are open.
+    #[inline]
+    pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
+        self.intake.counters.sampled.bump();
+        self.free.pop().or_else(|| self.grow())
+    }
+
+    #[cold]
+    fn grow(&self) -> Option<Arc<Slot>> {
+        let mut all = self.all.lock();
+        let open = all.len().saturating_sub(self.intake.queue.len());
+        if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
+            self.intake.counters.too_many_open.bump();
+            return None;
+        }
+        let log = Log::new(self.limits.max_trace_size.0, self.limits.max_value_size.0);
+        let slot = Arc::new(Slot {
+            state: Mutex::new(State::new(log)),
+            intake: self.intake.clone(),
+        });
+        all.push(slot.clone());
+        Some(slot)
+    }
+
+    fn release(&self, slot: Arc<Slot>) {
+        slot.state.lock().reset();
+        // There is room for every slot that exists.
+        drop(self.free.push(slot));
+    }
+
+    /// Turns a queued slot into a trace, and frees it.
+    pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize) -> Option<Trace> {
+        self.intake.queue_budget.give_back(weight);
+        let trace = super::decode::decode(&slot, self);
+        self.release(slot);
+        trace
+    }
+
+    /// Sends on the traces that have been open for too long.
+    pub(crate) fn expire(&self) {
+        self.cut(self.limits.max_trace_age.0, "age", || ());
+    }
+
+    /// Records nothing more, and sends on the traces that are open. `make_room` is called before
+    /// each of them is queued.
+    pub(crate) fn close(&self, make_room: impl Fn()) {
+        self.closed.store(true, Relaxed);
+        self.cut(Duration::ZERO, "shutdown", make_room);
+    }
+
+    fn cut(&self, age: Duration, reason: &'static str, make_room: impl Fn()) {
+        let slots = match &*self.all.lock() {
+            all if all.len() == self.free.len() => return,
+            all => all.clone(),
+        };
+        let anchor = Anchor::now();
+        for slot in slots {
+            let mut guard = slot.state.lock();
+            let state = &mut *guard;
+            let Some(header) = state.header.as_mut().filter(|_| !state.sealed) else {
+                continue;
+            };
+            let open_for = anchor.nanos.saturating_sub(anchor.nanos_of(header.opened));
+            if Duration::from_nanos(open_for) >= age {
+                header.cut = Some((reason, Timestamp::now()));
+                let weight = state.seal();
+                drop(guard);
+                make_room();
+                self.intake.submit(slot, weight);
+            }
+        }
+    }
+}
+
+impl Intake {
+    /// Queues a sealed slot, or drops its trace. It never waits.
+    #[inline]
+    pub(super) fn submit(&self, slot: Arc<Slot>, weight: usize) {
+        if !self.queue_budget.take(weight) {
+            return self.refuse(slot);
+        }
+        match self.queue.try_send(Job::Recorded(slot, weight)) {
+            Ok(()) => self.counters.queued.bump(),
+            Err(refused) => {
+                self.queue_budget.give_back(weight);
+                if let Job::Recorded(slot, _) = refused.into_inner() {
+                    self.refuse(slot);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, slot: Arc<Slot>) {
+        self.counters.queue_full.bump();
+        if let Some(recorder) = self.recorder.upgrade() {
+            recorder.release(slot);
+        }
+    }
+}

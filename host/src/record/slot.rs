@@ -1,0 +1,70 @@
+//! The reusable home of one open trace.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Timestamp;
+use super::log::Log;
+use super::recorder::Intake;
+use crate::model::{SpanContext, SpanId};
+use crate::sampling::Ticket;
+
+pub(crate) struct Slot {
+    /// Held for a few instructions at a time, and only the spans of one request compete for it.
+    pub(super) state: Mutex<State>,
+    pub(super) intake: Arc<Intake>,
+}
+
+pub(super) struct State {
+    /// A handle works only while this has the value that it was made with. It changes when the
+    /// trace is sealed, so a handle that outlives its trace can never write into the next one.
+    pub(super) generation: u64,
+    /// Present from the start of the trace until it is decoded.
+    pub(super) header: Option<Header>,
+    pub(super) sealed: bool,
+    /// Spans that have not ended.
+    pub(super) open: u32,
+    pub(super) spans: u32,
+    pub(super) log: Log,
+}
+
+pub(super) struct Header {
+    /// The first span's.
+    pub(super) context: SpanContext,
+    pub(super) parent_id: Option<SpanId>,
+    pub(super) ticket: Ticket,
+    /// When recording began, whatever start the caller gave.
+    pub(super) opened: Timestamp,
+    /// Why and when it was sealed with spans still open.
+    pub(super) cut: Option<(&'static str, Timestamp)>,
+}
+
+impl State {
+    pub(super) fn new(log: Log) -> Self {
+        Self {
+            generation: 0,
+            header: None,
+            sealed: false,
+            open: 0,
+            spans: 0,
+            log,
+        }
+    }
+
+    /// Ends the recording, and returns its weight.
+    pub(super) fn seal(&mut self) -> usize {
+        self.generation += 1;
+        self.sealed = true;
+        self.log.weight()
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.generation += 1;
+        self.header = None;
+        self.sealed = false;
+        self.open = 0;
+        self.spans = 0;
+        self.log.clear();
+    }
+}

@@ -1,0 +1,326 @@
+//! What can be recorded on a span.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::log::{Log, Place, Step};
+use super::slot::Slot;
+use super::{Recorder, Timestamp, Value};
+use crate::model::SpanContext;
+use crate::sampling::Level;
+
+/// A span that ends when it is dropped. It derefs to a [`SpanHandle`], which does the recording.
+///
+/// It can move to another thread and outlive its parent: the trace is complete when its last span
+/// has ended. A span that is dropped by a panic ends with an error.
+#[derive(Debug)]
+#[must_use = "a span ends when it is dropped"]
+pub struct Span(pub(super) SpanHandle);
+
+/// Records on a span without keeping it open. Cloning it is cheap.
+///
+/// No method blocks, does I/O or fails. On a span that is not recorded, and once the trace is
+/// complete, they do nothing.
+#[derive(Clone, Default)]
+pub struct SpanHandle {
+    pub(super) context: Option<SpanContext>,
+    pub(super) live: Option<Live>,
+}
+
+#[derive(Clone)]
+pub(super) struct Live {
+    pub(super) slot: Arc<Slot>,
+    pub(super) generation: u64,
+    pub(super) index: u32,
+    /// The span itself is left out. `index` is that of its nearest recorded ancestor.
+    pub(super) skipped: bool,
+    pub(super) level: Level,
+    pub(super) detail: u8,
+    pub(super) content: bool,
+}
+
+impl Live {
+    /// For a trace's first span.
+    #[inline]
+    pub(super) fn new(
+        slot: Arc<Slot>,
+        generation: u64,
+        level: Level,
+        detail: u8,
+        recorder: &Recorder,
+    ) -> Self {
+        Self {
+            slot,
+            generation,
+            index: 0,
+            skipped: false,
+            level,
+            detail,
+            content: recorder.limits.content,
+        }
+    }
+}
+
+impl Span {
+    /// Ends the span now, as dropping it does.
+    #[inline]
+    pub fn end(self) {}
+
+    /// Ends the span at a time of the caller's.
+    pub fn end_at(mut self, time: impl Into<Timestamp>) {
+        if let Some(live) = self.0.live.take() {
+            end(live, time.into());
+        }
+    }
+
+    /// A handle that can be cloned and stored.
+    pub fn handle(&self) -> SpanHandle {
+        self.0.clone()
+    }
+}
+
+#[inline]
+fn end(live: Live, time: Timestamp) {
+    let mut state = live.slot.state.lock();
+    if state.generation != live.generation {
+        return;
+    }
+    if !live.skipped {
+        state.log.push(live.index, Step::End(time));
+    }
+    state.open -= 1;
+    if state.open == 0 && !state.sealed {
+        let weight = state.seal();
+        drop(state);
+        live.slot.intake.submit(live.slot.clone(), weight);
+    }
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.live.is_some() && std::thread::panicking() {
+            self.record_error("panic", "the thread panicked");
+        }
+        if let Some(live) = self.0.live.take() {
+            end(live, Timestamp::now());
+        }
+    }
+}
+
+impl Deref for Span {
+    type Target = SpanHandle;
+
+    #[inline]
+    fn deref(&self) -> &SpanHandle {
+        &self.0
+    }
+}
+
+impl SpanHandle {
+    /// Whether this span is recorded. Ask before doing work only to record its result.
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.recording().is_some()
+    }
+
+    /// Whether this span is recorded, and content with it (`record.content`).
+    #[inline]
+    pub fn records_content(&self) -> bool {
+        self.recording().is_some_and(|live| live.content)
+    }
+
+    /// What to send to another process, so that its spans hang under this one.
+    ///
+    /// A span that is not recorded passes on the context that it was given. There is none only if
+    /// the request brought none and tracing is off.
+    pub fn context(&self) -> Option<&SpanContext> {
+        self.context.as_ref()
+    }
+
+    /// Renames the span. Plugins may rename it again.
+    pub fn set_name(&self, name: &str) {
+        self.write(|log, span| {
+            if log.has_room(0) {
+                let name = log.name(span, name);
+                log.push(span, Step::Name(name));
+            }
+        });
+    }
+
+    /// Sets an attribute, which is exported as it is.
+    #[inline]
+    pub fn set_attribute<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
+        self.set(Place::Attribute, key, value, false);
+    }
+
+    /// Sets a fact, which plugins can read and which is not exported.
+    #[inline]
+    pub fn set_fact<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
+        self.set(Place::Fact, key, value, false);
+    }
+
+    /// Sets a fact that holds content. It is recorded only if `record.content` is on, and only
+    /// plugins granted content can read it.
+    pub fn set_content_fact<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
+        if self.records_content() {
+            self.set(Place::Fact, key, value, true);
+        }
+    }
+
+    /// Adds an event that happens now.
+    #[inline]
+    pub fn add_event(&self, name: &str) {
+        if self.is_recording() {
+            self.add_event_at(name, Timestamp::now(), []);
+        }
+    }
+
+    /// Adds an event with a time and attributes.
+    ///
+    /// ```
+    /// # use spanloom::{SpanHandle, Timestamp};
+    /// # let span = SpanHandle::default();
+    /// span.add_event_at("retry", Timestamp::now(), [("attempt", 2.into())]);
+    /// ```
+    #[inline]
+    pub fn add_event_at<'v, const N: usize>(
+        &self,
+        name: &str,
+        time: impl Into<Timestamp>,
+        attributes: [(&str, Value<'v>); N],
+    ) {
+        if !self.is_recording() {
+            return;
+        }
+        let time = time.into();
+        self.write(|log, span| {
+            if log.has_room_to_grow() {
+                let name = log.name(span, name);
+                log.push(span, Step::Event { name, time });
+                for (key, value) in attributes {
+                    log.set(span, Place::Event, key, value, false);
+                }
+            }
+        });
+    }
+
+    /// Links the span to another one, of any trace.
+    pub fn add_link(&self, context: &SpanContext) {
+        self.write(|log, span| {
+            if log.has_room_to_grow() {
+                let bytes = size_of::<SpanContext>() + context.tracestate().map_or(0, str::len);
+                log.push_heavy(span, Step::Link(context.clone().into()), bytes);
+            }
+        });
+    }
+
+    /// Marks the span as failed, with an `exception` event.
+    ///
+    /// `kind` becomes `error.type`, so it should be one of few values, such as `timeout`.
+    /// `message` is exported: for text that may echo a prompt, use
+    /// [`record_upstream_error`](Self::record_upstream_error).
+    pub fn record_error(&self, kind: &str, message: &str) {
+        self.fail(kind, message, None, None);
+    }
+
+    /// Like [`record_error`](Self::record_error), for a message that another server wrote. The
+    /// message is content, so it is recorded only if `record.content` is on.
+    pub fn record_upstream_error(&self, kind: &str, message: &str) {
+        self.fail(kind, kind, Some(message), None);
+    }
+
+    /// `summary` is the host's or the caller's own text, and `content` is someone else's.
+    pub(crate) fn fail(
+        &self,
+        kind: &str,
+        summary: &str,
+        content: Option<&str>,
+        time: Option<Timestamp>,
+    ) {
+        let content = content.filter(|_| self.records_content());
+        self.write(|log, span| {
+            if !log.has_room(0) {
+                return;
+            }
+            let (status, name) = (log.name(span, summary), log.name(span, "exception"));
+            log.push(span, Step::Error(status));
+            log.set(span, Place::Attribute, "error.type", kind.into(), false);
+            let time = time.unwrap_or_else(Timestamp::now);
+            log.push(span, Step::Event { name, time });
+            log.set(span, Place::Event, "exception.type", kind.into(), false);
+            let message = content.unwrap_or(summary).into();
+            log.set(
+                span,
+                Place::Event,
+                "exception.message",
+                message,
+                content.is_some(),
+            );
+        });
+    }
+
+    /// Leaves `work` to a worker, which runs it once the trace is complete. It does not replace
+    /// what was recorded before. The caller bounds the memory that `work` holds.
+    pub(crate) fn defer(&self, work: impl FnOnce(&SpanHandle) + Send + 'static) {
+        if self.is_recording() {
+            let work = Box::new(work);
+            self.write(|log, span| log.deferred.push((span, work)));
+        }
+    }
+
+    /// Records nothing, and passes `context` on.
+    pub(crate) fn passing(context: Option<SpanContext>) -> Self {
+        Self {
+            context,
+            live: None,
+        }
+    }
+
+    /// This reads the whole log, so it is for deferred work.
+    pub(crate) fn has_failed(&self) -> bool {
+        let failed = |log: &mut Log, span| {
+            (log.steps.iter()).any(|step| matches!(step, (of, Step::Error(_)) if *of == span))
+        };
+        self.write(failed).unwrap_or(false)
+    }
+
+    pub(crate) fn mark_truncated(&self) {
+        self.write(|log, span| {
+            if log.has_room(0) {
+                log.push(span, Step::Truncated);
+            }
+        });
+    }
+
+    #[inline]
+    fn set<'v>(&self, place: Place, key: &str, value: impl Into<Value<'v>>, sensitive: bool) {
+        if self.is_recording() {
+            // The caller's conversion runs before the lock is taken.
+            let value = value.into();
+            self.write(|log, span| log.set(span, place, key, value, sensitive));
+        }
+    }
+
+    #[inline]
+    pub(super) fn recording(&self) -> Option<&Live> {
+        self.live.as_ref().filter(|live| !live.skipped)
+    }
+
+    #[inline]
+    pub(super) fn write<T>(&self, edit: impl FnOnce(&mut Log, u32) -> T) -> Option<T> {
+        let live = self.recording()?;
+        let mut state = live.slot.state.lock();
+        (state.generation == live.generation).then(|| edit(&mut state.log, live.index))
+    }
+}
+
+impl fmt::Debug for SpanHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("SpanHandle"))
+            .field("context", &self.context)
+            .field("recording", &self.is_recording())
+            .finish()
+    }
+}

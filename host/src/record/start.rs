@@ -1,0 +1,284 @@
+//! Starting spans.
+
+use std::cell::Cell;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::log::Step;
+use super::slot::{Header, State};
+use super::span::Live;
+use super::{Recorder, Span, SpanHandle, Timestamp};
+use crate::model::{SpanContext, SpanId, SpanKind, TraceId};
+use crate::sampling::Decision;
+
+/// Starts traces. It comes from [`Host::tracer`](crate::Host::tracer), and cloning it is cheap.
+#[derive(Clone)]
+pub struct Tracer(pub(crate) Arc<Recorder>);
+
+/// The first span of a request, before it starts.
+#[derive(Debug)]
+#[must_use = "nothing is recorded until `start`"]
+pub struct RequestBuilder<'a> {
+    tracer: &'a Tracer,
+    name: &'a str,
+    kind: SpanKind,
+    start: Option<Timestamp>,
+    parent: Option<SpanContext>,
+    model: Option<&'a str>,
+}
+
+/// A child span, before it starts.
+#[derive(Debug)]
+#[must_use = "nothing is recorded until `start`"]
+pub struct SpanBuilder<'a> {
+    parent: &'a SpanHandle,
+    name: &'a str,
+    kind: SpanKind,
+    start: Option<Timestamp>,
+    detail: u8,
+}
+
+impl Tracer {
+    /// Prepares the first span of a request, of kind [`SpanKind::Server`].
+    #[inline]
+    pub fn request<'a>(&'a self, name: &'a str) -> RequestBuilder<'a> {
+        RequestBuilder {
+            tracer: self,
+            name,
+            kind: SpanKind::Server,
+            start: None,
+            parent: None,
+            model: None,
+        }
+    }
+
+    /// Whether some model has sampling settings of its own.
+    ///
+    /// If so, and the model's name is in the request's body, note the time, read the name, and
+    /// then start the request with [`RequestBuilder::model`] and [`RequestBuilder::at`].
+    pub fn needs_model(&self) -> bool {
+        self.0.sampler.needs_model()
+    }
+}
+
+impl<'a> RequestBuilder<'a> {
+    /// The context that the request brought, if it brought one.
+    #[inline]
+    pub fn parent(mut self, parent: impl Into<Option<SpanContext>>) -> Self {
+        self.parent = parent.into();
+        self
+    }
+
+    /// The model whose sampling settings apply. This does not record the name.
+    #[inline]
+    pub fn model(mut self, model: impl Into<Option<&'a str>>) -> Self {
+        self.model = model.into();
+        self
+    }
+
+    /// Another kind than [`SpanKind::Server`].
+    #[inline]
+    pub fn kind(mut self, kind: SpanKind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Another start than now.
+    #[inline]
+    pub fn at(mut self, start: impl Into<Timestamp>) -> Self {
+        self.start = Some(start.into());
+        self
+    }
+
+    /// Decides whether the request is recorded, and starts its span.
+    #[inline]
+    pub fn start(self) -> Span {
+        let recorder = &*self.tracer.0;
+        let (span_id, parent) = (SpanId::nonzero(random()), self.parent);
+        let trace_id = parent.as_ref().map_or_else(
+            || TraceId::nonzero(u128::from(random()) << 64 | u128::from(random())),
+            |parent| parent.trace_id,
+        );
+        let decision = match recorder.closed.load(Relaxed) {
+            true => Decision::NotChosen,
+            false => recorder
+                .sampler
+                .decide(trace_id, parent.as_ref(), self.model),
+        };
+        let unrecorded = |parent: Option<SpanContext>| {
+            let context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
+            not_recorded(Some(context))
+        };
+        let (ticket, detail) = match decision {
+            Decision::Record { ticket, detail } => (ticket, detail),
+            Decision::NotChosen => {
+                recorder.intake.counters.not_sampled.bump();
+                return unrecorded(parent);
+            }
+            Decision::Off => {
+                recorder.intake.counters.not_sampled.bump();
+                if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
+                    recorder.ignored_context.store(true, Relaxed);
+                }
+                return not_recorded(parent);
+            }
+        };
+        let Some(slot) = recorder.acquire() else {
+            return unrecorded(parent);
+        };
+
+        let parent_id = parent.as_ref().map(|parent| parent.span_id);
+        let mut context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
+        context.span_id = span_id;
+        context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!ticket.tentative);
+        let (opened, level) = (Timestamp::now(), ticket.level);
+        let mut state = slot.state.lock();
+        state.header = Some(Header {
+            context: context.clone(),
+            parent_id,
+            ticket,
+            opened,
+            cut: None,
+        });
+        state.open = 1;
+        push_start(
+            &mut state,
+            0,
+            span_id,
+            self.name,
+            self.kind,
+            self.start.unwrap_or(opened),
+        );
+        let generation = state.generation;
+        drop(state);
+        Span(SpanHandle {
+            context: Some(context),
+            live: Some(Live::new(slot, generation, level, detail, recorder)),
+        })
+    }
+}
+
+impl SpanHandle {
+    /// Prepares a span under this one, of kind [`SpanKind::Internal`].
+    #[inline]
+    pub fn child<'a>(&'a self, name: &'a str) -> SpanBuilder<'a> {
+        SpanBuilder {
+            parent: self,
+            name,
+            kind: SpanKind::Internal,
+            start: None,
+            detail: 0,
+        }
+    }
+}
+
+impl SpanBuilder<'_> {
+    /// Another kind than [`SpanKind::Internal`].
+    #[inline]
+    pub fn kind(mut self, kind: SpanKind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Another start than now.
+    #[inline]
+    pub fn at(mut self, start: impl Into<Timestamp>) -> Self {
+        self.start = Some(start.into());
+        self
+    }
+
+    /// How fine a detail the span is, from 1. A span above `sampling.detail` is left out, and its
+    /// children hang under the nearest span that is recorded.
+    #[inline]
+    pub fn detail(mut self, level: u8) -> Self {
+        self.detail = level;
+        self
+    }
+
+    /// Starts the span.
+    #[inline]
+    pub fn start(self) -> Span {
+        let mut context = self.parent.context.clone();
+        let Some(parent) = &self.parent.live else {
+            return not_recorded(context);
+        };
+        let mut state = parent.slot.state.lock();
+        if state.generation != parent.generation {
+            parent.slot.intake.counters.late_spans.bump();
+            return not_recorded(context);
+        }
+        // A span that is left out still holds the trace open, for the sake of its children.
+        state.open += 1;
+        let mut live = parent.clone();
+        live.skipped = self.detail > parent.detail || !state.log.has_room_to_grow();
+        if !live.skipped {
+            let (id, start) = (
+                SpanId::nonzero(random()),
+                self.start.unwrap_or_else(Timestamp::now),
+            );
+            live.index = push_start(&mut state, parent.index, id, self.name, self.kind, start);
+            if let Some(context) = &mut context {
+                context.span_id = id;
+            }
+        }
+        let live = Some(live);
+        Span(SpanHandle { context, live })
+    }
+}
+
+#[inline]
+fn not_recorded(context: Option<SpanContext>) -> Span {
+    Span(SpanHandle::passing(context))
+}
+
+/// Returns the new span's index.
+#[inline]
+fn push_start(
+    state: &mut State,
+    parent: u32,
+    id: SpanId,
+    name: &str,
+    kind: SpanKind,
+    time: Timestamp,
+) -> u32 {
+    let index = state.spans;
+    state.spans += 1;
+    // Cut here, since the log would mark a span that does not exist yet.
+    let name = state.log.name(
+        index,
+        crate::support::text::head(name, super::log::MAX_NAME_BYTES),
+    );
+    state.log.push(
+        parent,
+        Step::Start {
+            id,
+            name,
+            kind,
+            time,
+        },
+    );
+    index
+}
+
+/// Ids must differ between replicas that start at the same moment, so each thread's generator is
+/// seeded by the system, and not from the clock as fastrand's own is.
+#[inline]
+fn random() -> u64 {
+    thread_local! {
+        static SEED: Cell<u64> = Cell::new(RandomState::new().hash_one(0));
+    }
+    SEED.with(|seed| {
+        let mut generator = fastrand::Rng::with_seed(seed.get());
+        let number = generator.u64(..);
+        seed.set(generator.get_seed());
+        number
+    })
+}
+
+impl fmt::Debug for Tracer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tracer").finish_non_exhaustive()
+    }
+}

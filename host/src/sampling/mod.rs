@@ -1,0 +1,109 @@
+//! Which requests are recorded, and which of those are kept.
+
+mod keep;
+pub(crate) mod level;
+mod rules;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arc_swap::ArcSwap;
+pub use level::Level;
+use parking_lot::Mutex;
+pub(crate) use rules::Quota;
+use rules::{Layers, Rule, Rules};
+
+use crate::Error;
+use crate::config::{self, Parent};
+use crate::model::{SpanContext, TraceId};
+
+/// What a trace keeps of the settings that it began with.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ticket {
+    pub(crate) level: Level,
+    /// Not chosen: it is exported only if a keep rule says so.
+    pub(crate) tentative: bool,
+    pub(crate) log_frequency: u32,
+    /// Changes with every update of the trace's settings.
+    pub(crate) edition: u64,
+    /// The count that it was drawn from, if that is limited.
+    pub(crate) quota: Option<Arc<Quota>>,
+}
+
+pub(crate) enum Decision {
+    Off,
+    NotChosen,
+    Record { ticket: Ticket, detail: u8 },
+}
+
+pub(crate) struct Sampler {
+    /// Read by every request, and replaced whole by an update.
+    rules: ArcSwap<Rules>,
+    layers: Mutex<Layers>,
+    parent: Parent,
+    pub(crate) keep: config::Keep,
+}
+
+impl Sampler {
+    pub(crate) fn new(config: &config::Sampling) -> Result<Self, Error> {
+        let mut layers = Layers::new(config).map_err(Error::Config)?;
+        Ok(Self {
+            rules: ArcSwap::from_pointee(layers.resolve()),
+            layers: Mutex::new(layers),
+            parent: config.parent,
+            keep: config.keep.clone(),
+        })
+    }
+
+    /// Whether the decision can depend on the model.
+    pub(crate) fn needs_model(&self) -> bool {
+        !self.rules.load().models.is_empty()
+    }
+
+    pub(crate) fn decide(
+        &self,
+        trace_id: TraceId,
+        parent: Option<&SpanContext>,
+        model: Option<&str>,
+    ) -> Decision {
+        let rules = self.rules.load();
+        let rule = rules.of(model);
+        if rule.level == Level::OFF || rules.detail == 0 {
+            return Decision::Off;
+        }
+        let (chosen, drawn) = match (parent, self.parent) {
+            (Some(parent), Parent::Follow) => (parent.is_sampled(), false),
+            _ => {
+                let drawn = draw(rule, trace_id);
+                (
+                    drawn || (parent.is_some() && self.parent == Parent::Force),
+                    drawn,
+                )
+            }
+        };
+        if !chosen && !self.keep.is_set() {
+            return Decision::NotChosen;
+        }
+        let ticket = Ticket {
+            level: rule.level,
+            tentative: !chosen,
+            log_frequency: rule.log_frequency,
+            edition: rule.edition,
+            quota: rule.quota.as_ref().filter(|_| drawn).cloned(),
+        };
+        let detail = rules.detail;
+        Decision::Record { ticket, detail }
+    }
+}
+
+/// Applies the rate or the ratio, and then spends one of the count.
+fn draw(rule: &Rule, trace_id: TraceId) -> bool {
+    let hit = match (rule.ratio, rule.rate) {
+        // The same test as the OpenTelemetry SDKs for Go and Rust make.
+        (Some(ratio), _) => (trace_id.0.get() as u64 >> 1) < (ratio * (1u64 << 63) as f64) as u64,
+        (None, 0) => false,
+        (None, 1) => true,
+        (None, rate) => (rule.seen.fetch_add(1, Relaxed) + 1).is_multiple_of(rate.into()),
+    };
+    hit && rule.quota.as_ref().is_none_or(|quota| quota.spend())
+}

@@ -1,0 +1,170 @@
+//! The three layers of settings (start-up, global, per model), and the rules they come to.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::Level;
+use crate::config;
+
+/// Model names come from clients, so their table is bounded.
+const MAX_MODELS: usize = 1024;
+const MAX_MODEL_BYTES: usize = 256;
+
+/// A limited count. Every rule that inherits it spends from the same one.
+#[derive(Debug)]
+pub(crate) struct Quota {
+    pub(crate) initial: u64,
+    left: AtomicU64,
+}
+
+/// The settings in force for some requests.
+#[derive(Clone)]
+pub(super) struct Rule {
+    pub(super) level: Level,
+    pub(super) rate: u32,
+    /// Used in place of the rate.
+    pub(super) ratio: Option<f64>,
+    pub(super) quota: Option<Arc<Quota>>,
+    pub(super) log_frequency: u32,
+    pub(super) edition: u64,
+    /// Requests so far: the rate's phase.
+    pub(super) seen: Arc<AtomicU64>,
+}
+
+pub(super) struct Rules {
+    pub(super) global: Rule,
+    pub(super) models: HashMap<String, Rule>,
+    pub(super) detail: u8,
+}
+
+/// What one layer says. A field that is `None` comes from the layer below.
+#[derive(Clone, Default)]
+pub(super) struct Layer {
+    pub(super) level: Option<Level>,
+    pub(super) rate: Option<u32>,
+    /// `Some(None)` is a count without limit.
+    pub(super) quota: Option<Option<Arc<Quota>>>,
+    pub(super) log_frequency: Option<u32>,
+    /// The edition and the phase, until an update restarts them.
+    pub(super) run: Option<(u64, Arc<AtomicU64>)>,
+}
+
+#[derive(Clone)]
+pub(super) struct Layers {
+    pub(super) start_up: Rule,
+    pub(super) global: Layer,
+    pub(super) models: HashMap<String, Layer>,
+    pub(super) detail: u8,
+    editions: u64,
+}
+
+impl Quota {
+    /// Triton's count: -1 is no limit.
+    pub(super) fn of(count: i64) -> Result<Option<Arc<Self>>, String> {
+        match u64::try_from(count) {
+            Ok(initial) => {
+                let left = initial.into();
+                Ok(Some(Arc::new(Self { initial, left })))
+            }
+            Err(_) if count == -1 => Ok(None),
+            Err(_) => Err(format!("the trace count is {count}; use -1 for no limit")),
+        }
+    }
+
+    pub(super) fn spend(&self) -> bool {
+        let spent = self
+            .left
+            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        spent.is_ok()
+    }
+}
+
+impl Rules {
+    pub(super) fn of(&self, model: Option<&str>) -> &Rule {
+        (model.and_then(|model| self.models.get(model))).unwrap_or(&self.global)
+    }
+}
+
+impl Layer {
+    fn new(config: &config::Rule) -> Result<Self, String> {
+        Ok(Self {
+            level: config.level,
+            rate: config.rate,
+            quota: config.count.map(Quota::of).transpose()?,
+            log_frequency: config.log_frequency,
+            run: None,
+        })
+    }
+
+    fn over(&mut self, below: &Rule, editions: &mut u64) -> Rule {
+        let (edition, seen) = self.run.get_or_insert_with(|| {
+            *editions += 1;
+            (*editions, Arc::default())
+        });
+        Rule {
+            level: self.level.unwrap_or(below.level),
+            rate: self.rate.unwrap_or(below.rate),
+            ratio: below.ratio.filter(|_| self.rate.is_none()),
+            quota: self.quota.as_ref().unwrap_or(&below.quota).clone(),
+            log_frequency: self.log_frequency.unwrap_or(below.log_frequency),
+            edition: *edition,
+            seen: seen.clone(),
+        }
+    }
+}
+
+impl Layers {
+    pub(super) fn new(config: &config::Sampling) -> Result<Self, String> {
+        if let Some(ratio) = config.ratio.filter(|ratio| !(0.0..=1.0).contains(ratio)) {
+            return Err(format!("sampling.ratio is {ratio}; it must be from 0 to 1"));
+        }
+        let mut layers = Self {
+            start_up: Rule {
+                level: config.level.unwrap_or_default(),
+                rate: config.rate.unwrap_or(1),
+                // A ratio may come from the environment, and a rate is always meant.
+                ratio: config.ratio.filter(|_| config.rate.is_none()),
+                quota: Quota::of(config.count)?,
+                log_frequency: config.log_frequency,
+                edition: 0,
+                seen: Arc::default(),
+            },
+            global: Layer::default(),
+            models: HashMap::new(),
+            detail: config.detail,
+            editions: 0,
+        };
+        for (model, rule) in &config.models {
+            *layers.model(model)? = Layer::new(rule)?;
+        }
+        Ok(layers)
+    }
+
+    /// A model's layer, made if there is none.
+    pub(super) fn model(&mut self, name: &str) -> Result<&mut Layer, String> {
+        if name.len() > MAX_MODEL_BYTES {
+            return Err(format!(
+                "a model's name can have at most {MAX_MODEL_BYTES} bytes"
+            ));
+        }
+        if self.models.len() >= MAX_MODELS && !self.models.contains_key(name) {
+            return Err(format!(
+                "{MAX_MODELS} models have trace settings of their own already; clear those of one"
+            ));
+        }
+        Ok(self.models.entry(name.into()).or_default())
+    }
+
+    pub(super) fn resolve(&mut self) -> Rules {
+        let global = self.global.over(&self.start_up, &mut self.editions);
+        let models = (self.models.iter_mut())
+            .map(|(name, layer)| (name.clone(), layer.over(&global, &mut self.editions)))
+            .collect();
+        Rules {
+            global,
+            models,
+            detail: self.detail,
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Small parts that every stage of the pipeline uses.
+
+pub(crate) mod budget;
+pub(crate) mod credentials;
+#[cfg(feature = "proxy")]
+pub(crate) mod server;
+pub(crate) mod tally;
+pub(crate) mod text;
+pub(crate) mod thread;
+pub(crate) mod throttle;
+pub(crate) mod tls;
+pub(crate) mod url;

@@ -1,0 +1,21 @@
+//! Counters.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A count that only grows. Whoever reads a count also sees the work that was counted.
+#[derive(Debug, Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Ordering::Release);
+    }
+
+    pub(crate) fn bump(&self) {
+        self.add(1);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,63 @@
+//! Text for error messages and logs.
+
+use std::error::Error;
+
+/// The longest start of `text` that has at most `bytes` bytes.
+pub(crate) fn head(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+/// Someone else's text as part of one log line: cut, and with control characters spelled out.
+pub(crate) fn printable(text: &str) -> String {
+    const MAX_BYTES: usize = 1024;
+    let mut out = String::new();
+    for c in head(text, MAX_BYTES).chars() {
+        match c.is_control() {
+            true => out.extend(c.escape_default()),
+            false => out.push(c),
+        }
+    }
+    if text.len() > MAX_BYTES {
+        out.push('…');
+    }
+    out
+}
+
+/// An error and its causes, without the repeats that wrappers add.
+pub(crate) fn causes(error: &(dyn Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&error| error.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// The known name that is most like a mistyped one.
+pub(crate) fn nearest<T: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = T>) -> Option<T> {
+    // A right name in the wrong section is as likely a mistake as a misspelt one.
+    let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_owned();
+    let likeness = |name: &T| {
+        strsim::normalized_damerau_levenshtein(typed, name.as_ref())
+            + strsim::normalized_damerau_levenshtein(&last(typed), &last(name.as_ref()))
+    };
+    (known.into_iter()).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// The text of a file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16
+/// with one.
+pub(crate) fn read_file(path: &std::path::Path) -> std::io::Result<String> {
+    let bytes = std::fs::read(path)?;
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok()
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
+    };
+    text.ok_or_else(|| std::io::Error::other("it is not Unicode text; save it as UTF-8"))
+}

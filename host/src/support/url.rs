@@ -1,0 +1,94 @@
+//! The URLs of upstreams and collectors.
+
+use http::Uri;
+
+/// Reads an `http` or `https` URL. No error repeats a part that may hold a credential.
+pub(crate) fn parse(text: &str) -> Result<Uri, String> {
+    let text = text.trim();
+    let rest = text.split_once("://").map_or(text, |(_, rest)| rest);
+    if rest.split('?').next().is_some_and(|s| s.contains('@')) {
+        return Err("the URL has a user name or password; send credentials as headers".into());
+    }
+    let shown = text.split('?').next().unwrap_or_default();
+    if !text.contains("://") {
+        return Err(format!(
+            "`{shown}` has no scheme; write `http://{shown}` or `https://{shown}`"
+        ));
+    }
+    let uri: Uri = (text.parse()).map_err(|error| format!("`{shown}` is not a URL: {error}"))?;
+    let (Some("http" | "https"), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+        return Err(format!("`{shown}` must begin with `http://` or `https://`"));
+    };
+    if authority.host().is_empty()
+        || (authority.as_str() != authority.host() && authority.port_u16().is_none())
+    {
+        return Err(format!(
+            "`{shown}` needs a host, and a port below 65536 if it has one"
+        ));
+    }
+    Ok(uri)
+}
+
+/// The URL for a message: without its query, which may hold a key.
+pub(crate) fn shown(uri: &Uri) -> String {
+    let text = uri.to_string();
+    let text = text.split('?').next().unwrap_or_default();
+    text.trim_end_matches('/').into()
+}
+
+pub(crate) fn is_https(uri: &Uri) -> bool {
+    uri.scheme_str() == Some("https")
+}
+
+pub(crate) fn port(uri: &Uri) -> u16 {
+    uri.port_u16()
+        .unwrap_or(if is_https(uri) { 443 } else { 80 })
+}
+
+/// Whether `uri` plainly names a listener of this process.
+pub(crate) fn is_address(uri: &Uri, own: std::net::SocketAddr) -> bool {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let same_host = match host.parse::<std::net::IpAddr>() {
+        Ok(ip) => {
+            ip == own.ip() || ip.is_unspecified() || (ip.is_loopback() && own.ip().is_unspecified())
+        }
+        Err(_) => {
+            host.eq_ignore_ascii_case("localhost")
+                && (own.ip().is_loopback() || own.ip().is_unspecified())
+        }
+    };
+    same_host && port(uri) == own.port()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_name_the_fix_and_no_credential() {
+        for (url, expected) in [
+            ("localhost:4317", "write `http://localhost:4317`"),
+            (
+                "grpc://localhost:4317?key=hunter2",
+                "must begin with `http://`",
+            ),
+            ("http://me:hunter2@localhost", "send credentials as headers"),
+            (
+                "http://me:a/hunter2@localhost",
+                "send credentials as headers",
+            ),
+            ("http://localhost:70000", "port below 65536"),
+            ("http://local host/?key=hunter2", "is not a URL"),
+        ] {
+            let error = parse(url).unwrap_err();
+            assert!(
+                error.contains(expected) && !error.contains("hunter2"),
+                "{error}"
+            );
+        }
+        assert_eq!(
+            shown(&parse("http://[::1]:80/a/?key=hunter2").unwrap()),
+            "http://[::1]:80/a"
+        );
+    }
+}

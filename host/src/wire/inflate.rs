@@ -1,0 +1,106 @@
+//! Decompresses a copy of a body, a chunk at a time and within a limit.
+
+use std::io::{self, Write};
+
+use flate2::write::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use http::HeaderMap;
+use http::header::CONTENT_ENCODING;
+
+use super::{MALFORMED, TOO_LARGE, UNKNOWN_ENCODING, Unread};
+
+#[derive(Clone, Copy)]
+pub(super) enum Encoding {
+    Identity,
+    Gzip,
+    Deflate,
+}
+
+pub(super) enum Inflater {
+    Gzip(MultiGzDecoder<Bounded>),
+    /// HTTP's `deflate` means zlib, and some servers send it bare. The first two bytes tell.
+    Undecided(Vec<u8>),
+    Zlib(ZlibDecoder<Bounded>),
+    Bare(DeflateDecoder<Bounded>),
+}
+
+#[derive(Default)]
+pub(super) struct Bounded {
+    bytes: Vec<u8>,
+    max: usize,
+}
+
+impl Encoding {
+    pub(super) fn of(headers: &HeaderMap) -> Result<Self, Unread> {
+        let mut values = headers.get_all(CONTENT_ENCODING).iter();
+        let Some(name) = values.next() else {
+            return Ok(Self::Identity);
+        };
+        match (
+            name.as_bytes().trim_ascii().to_ascii_lowercase().as_slice(),
+            values.next(),
+        ) {
+            (b"" | b"identity", None) => Ok(Self::Identity),
+            (b"gzip" | b"x-gzip", None) => Ok(Self::Gzip),
+            (b"deflate", None) => Ok(Self::Deflate),
+            _ => Err(UNKNOWN_ENCODING),
+        }
+    }
+}
+
+impl Inflater {
+    pub(super) fn new(encoding: Encoding) -> Option<Self> {
+        match encoding {
+            Encoding::Identity => None,
+            Encoding::Gzip => Some(Self::Gzip(MultiGzDecoder::new(Bounded::default()))),
+            Encoding::Deflate => Some(Self::Undecided(Vec::new())),
+        }
+    }
+
+    /// What `chunk` adds, if that is at most `max` bytes.
+    pub(super) fn push(&mut self, chunk: &[u8], max: usize) -> Result<Vec<u8>, Unread> {
+        macro_rules! inflate {
+            ($decoder:expr) => {{
+                $decoder.get_mut().max = max;
+                match $decoder.write_all(chunk).and_then(|()| $decoder.flush()) {
+                    Ok(()) => Ok(std::mem::take(&mut $decoder.get_mut().bytes)),
+                    Err(error) if error.kind() == io::ErrorKind::FileTooLarge => Err(TOO_LARGE),
+                    Err(_) => Err(MALFORMED),
+                }
+            }};
+        }
+        match self {
+            Self::Gzip(decoder) => inflate!(decoder),
+            Self::Zlib(decoder) => inflate!(decoder),
+            Self::Bare(decoder) => inflate!(decoder),
+            Self::Undecided(held) => {
+                let start = [held, chunk].concat();
+                *self = match start[..] {
+                    [] | [_] => {
+                        *held = start;
+                        return Ok(Vec::new());
+                    }
+                    [a, b, ..]
+                        if a & 0x0f == 8 && u16::from_be_bytes([a, b]).is_multiple_of(31) =>
+                    {
+                        Self::Zlib(ZlibDecoder::new(Bounded::default()))
+                    }
+                    _ => Self::Bare(DeflateDecoder::new(Bounded::default())),
+                };
+                self.push(&start, max)
+            }
+        }
+    }
+}
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.bytes.len() + bytes.len() > self.max {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! A forgiving view of JSON. Servers disagree on types, so a field of the wrong type is only an
+//! absent field. Each level is parsed when it is asked for, and depth costs no stack.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+/// Later members and elements are not looked at, which bounds the memory of a view.
+const MAX_MEMBERS: usize = 256;
+const MAX_ELEMENTS: usize = 16_384;
+
+/// Any value. The default is `null`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Json<'a>(Option<&'a RawValue>);
+
+/// An object's members. The default has none.
+#[derive(Default)]
+pub(super) struct Object<'a>(Vec<(Text<'a>, &'a RawValue)>);
+
+#[derive(serde::Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+struct Elements<'a>(Vec<Json<'a>>);
+
+/// Text for [`Object::parse`]: without a byte-order mark, and with what is not UTF-8 replaced.
+pub(super) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
+impl<'a> Object<'a> {
+    pub(super) fn parse(text: &'a str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
+
+    /// Of two members with one name the last counts, as it does for the servers.
+    pub(super) fn get(&self, name: &str) -> Json<'a> {
+        let member = self.0.iter().rfind(|(key, _)| key.0 == name);
+        Json(
+            member
+                .map(|&(_, value)| value)
+                .filter(|value| value.get() != "null"),
+        )
+    }
+
+    /// The first of these members that is there.
+    pub(super) fn any(&self, names: &[&str]) -> Json<'a> {
+        Json(names.iter().find_map(|name| self.get(name).0))
+    }
+
+    pub(super) fn is(&self, name: &str, text: &str) -> bool {
+        self.get(name).text().is_some_and(|found| found == text)
+    }
+}
+
+impl<'a> Json<'a> {
+    pub(super) fn raw(self) -> Option<&'a str> {
+        self.0.map(RawValue::get)
+    }
+
+    pub(super) fn exists(self) -> bool {
+        self.0.is_some()
+    }
+
+    pub(super) fn read<T: Deserialize<'a>>(self) -> Option<T> {
+        serde_json::from_str(self.raw()?).ok()
+    }
+
+    pub(super) fn text(self) -> Option<Cow<'a, str>> {
+        self.raw().filter(|raw| raw.starts_with('"'))?;
+        self.read().map(|text: Text<'a>| text.0)
+    }
+
+    /// Its text, or nothing.
+    pub(super) fn string(self) -> Cow<'a, str> {
+        self.text().unwrap_or_default()
+    }
+
+    /// A whole number that is not negative. Servers write -1 for one that they do not know.
+    pub(super) fn count(self) -> Option<u64> {
+        let whole = |number: &f64| *number >= 0.0 && number.fract() == 0.0;
+        self.read()
+            .or_else(|| self.read().filter(whole).map(|number: f64| number as u64))
+    }
+
+    pub(super) fn is_object(self) -> bool {
+        self.raw().is_some_and(|raw| raw.starts_with('{'))
+    }
+
+    pub(super) fn object(self) -> Object<'a> {
+        self.is_object()
+            .then(|| self.read())
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    /// An array's elements. Anything else is taken as an array of one.
+    pub(super) fn elements(self) -> Vec<Self> {
+        match self.raw() {
+            None => Vec::new(),
+            Some(raw) if raw.starts_with('[') => {
+                self.read().map_or(Vec::new(), |all: Elements<'a>| all.0)
+            }
+            Some(_) => vec![self],
+        }
+    }
+
+    pub(super) fn objects(self) -> impl Iterator<Item = Object<'a>> {
+        self.elements()
+            .into_iter()
+            .filter(|json| json.is_object())
+            .map(Json::object)
+    }
+}
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_map(Self(Vec::with_capacity(8)))
+    }
+}
+
+impl<'de> Visitor<'de> for Object<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some(member) = members.next_entry()? {
+            if self.0.len() < MAX_MEMBERS {
+                self.0.push(member);
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Elements<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Elements<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut elements: A) -> Result<Self, A::Error> {
+        while let Some(element) = elements.next_element()? {
+            self.0.push(Json(element));
+            if self.0.len() == MAX_ELEMENTS {
+                while elements.next_element::<IgnoredAny>()?.is_some() {}
+                break;
+            }
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,145 @@
+//! The OpenAI and Anthropic APIs, as vLLM, SGLang, TensorRT-LLM and llama.cpp speak them.
+
+mod answer;
+mod anthropic;
+mod content;
+mod openai;
+mod request;
+mod responses;
+mod stream;
+
+pub(super) use answer::ApiError;
+use http::{HeaderMap, StatusCode};
+pub(super) use stream::Stream;
+
+use self::answer::Answer;
+use super::exchange::{Body, Reading};
+use super::json::{self, Object};
+use super::server_timing::ServerTiming;
+use super::{Capture, Limits, MALFORMED, Unread};
+use crate::llm::Operation;
+use crate::{SpanHandle, Timestamp};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Api {
+    Chat,
+    Completions,
+    Embeddings,
+    Responses,
+    Messages,
+}
+
+/// Each API, the end of its path, its `llm.api` fact and its operation.
+const APIS: [(Api, &str, &str, Operation); 5] = [
+    (
+        Api::Chat,
+        "/v1/chat/completions",
+        "chat_completions",
+        Operation::Chat,
+    ),
+    (
+        Api::Completions,
+        "/v1/completions",
+        "completions",
+        Operation::Completion,
+    ),
+    (
+        Api::Embeddings,
+        "/v1/embeddings",
+        "embeddings",
+        Operation::Embeddings,
+    ),
+    (
+        Api::Responses,
+        "/v1/responses",
+        "responses",
+        Operation::Chat,
+    ),
+    (Api::Messages, "/v1/messages", "messages", Operation::Chat),
+];
+
+impl Api {
+    pub(super) fn of_path(path: &str) -> Option<Self> {
+        APIS.iter()
+            .find(|row| path.ends_with(row.1))
+            .map(|row| row.0)
+    }
+}
+
+pub(super) fn record(
+    span: &SpanHandle,
+    api: Api,
+    request: &Capture,
+    answer: Option<(StatusCode, ServerTiming, Body)>,
+    started: Timestamp,
+    limits: &Limits,
+) -> Reading {
+    let (_, _, name, operation) = APIS[api as usize];
+    let setters = span.llm_request(operation);
+    span.set_fact("llm.api", name);
+    let asked = request.body().and_then(|body| {
+        let text = json::text_of(&body);
+        let body = Object::parse(&text).ok_or(MALFORMED)?;
+        request::record(setters, api, &body, span.records_content());
+        Ok(body.get("n").count())
+    });
+    let mut reading = Reading {
+        request_unread: asked.err(),
+        ..Reading::default()
+    };
+    let Some((status, timing, body)) = answer else {
+        return reading;
+    };
+
+    let answer = match body {
+        Body::Ignored => return reading,
+        Body::Stream(stream) => {
+            span.llm_timing()
+                .first_chunk(stream.first_output.map(|time| time.since(started)));
+            Ok(stream.into_answer())
+        }
+        Body::Whole(capture) => whole(api, status, &capture, span.content_limit(), limits),
+    };
+    match answer {
+        Ok((mut answer, unread)) => {
+            let finished = answer.is_finished(asked.ok().flatten().unwrap_or(1));
+            // The end of a stream may be in the part that was not read.
+            reading.finished =
+                (answer.streamed && (finished || unread.is_none())).then_some(finished);
+            reading.response_unread = unread;
+            reading.error = answer.error.take().or_else(|| answer.failed_choice());
+            answer.record(span, finished, &timing);
+        }
+        // An error page from something in between is no surprise.
+        Err(MALFORMED) if !status.is_success() => {}
+        Err(why) => reading.response_unread = Some(why),
+    }
+    reading
+}
+
+fn whole(
+    api: Api,
+    status: StatusCode,
+    capture: &Capture,
+    content: Option<usize>,
+    limits: &Limits,
+) -> Result<(Answer, Option<Unread>), Unread> {
+    let bytes = capture.body()?;
+    let text = json::text_of(&bytes);
+    if let Some(body) = Object::parse(&text) {
+        let mut answer = Answer::new(api, false, content);
+        answer.absorb(&body, status.is_client_error() || status.is_server_error());
+        return Ok((answer, None));
+    }
+    if !["data:", "event:", ":"]
+        .iter()
+        .any(|start| text.trim_start().starts_with(start))
+    {
+        return Err(MALFORMED);
+    }
+    // A stream under another content type or an error status.
+    let mut stream = Stream::new(api, &HeaderMap::new(), limits, content);
+    stream.push(&bytes);
+    stream.finish();
+    Ok(stream.into_answer())
+}

@@ -1,0 +1,101 @@
+//! A streamed answer, read as it passes so that its events need not be kept.
+
+use http::HeaderMap;
+
+use super::Api;
+use super::answer::{Answer, ApiError};
+use crate::Timestamp;
+use crate::wire::inflate::{Encoding, Inflater};
+use crate::wire::json::{self, Object};
+use crate::wire::sse::Splitter;
+use crate::wire::{Limits, MALFORMED, Unread};
+
+pub(in crate::wire) struct Stream {
+    /// An error here ends the reading.
+    inflater: Result<Option<Inflater>, Unread>,
+    max_inflated: usize,
+    splitter: Splitter,
+    answer: Answer,
+    malformed: bool,
+    /// When the first event with output in it came. A role, usage or a keep-alive is none.
+    pub(super) first_output: Option<Timestamp>,
+}
+
+impl Stream {
+    pub(in crate::wire) fn new(
+        api: Api,
+        headers: &HeaderMap,
+        limits: &Limits,
+        content: Option<usize>,
+    ) -> Self {
+        Self {
+            inflater: Encoding::of(headers).map(Inflater::new),
+            max_inflated: limits.max_body,
+            splitter: Splitter::new(limits),
+            answer: Answer::new(api, true, content),
+            malformed: false,
+            first_output: None,
+        }
+    }
+
+    pub(in crate::wire) fn push(&mut self, chunk: &[u8]) {
+        let inflated;
+        let chunk = match &mut self.inflater {
+            Err(_) => return,
+            Ok(None) => chunk,
+            Ok(Some(inflater)) => match inflater.push(chunk, self.max_inflated) {
+                Ok(bytes) => {
+                    inflated = bytes;
+                    &inflated
+                }
+                Err(why) => return self.inflater = Err(why),
+            },
+        };
+        self.splitter.push(chunk, |name, data| {
+            match event(&mut self.answer, name, data) {
+                Some(true) => drop(self.first_output.get_or_insert_with(Timestamp::now)),
+                Some(false) => {}
+                None => self.malformed = true,
+            }
+        });
+    }
+
+    /// Half an event at the end is a sign of a cut, and not of a malformed stream.
+    pub(in crate::wire) fn finish(&mut self) {
+        self.splitter.finish(|name, data| {
+            event(&mut self.answer, name, data);
+        });
+    }
+
+    pub(super) fn into_answer(self) -> (Answer, Option<Unread>) {
+        let unread = self.inflater.err().or(self.splitter.skipped);
+        (self.answer, unread.or(self.malformed.then_some(MALFORMED)))
+    }
+}
+
+/// Says whether the event had output in it, or nothing if it could not be read.
+fn event(answer: &mut Answer, name: &[u8], data: &[u8]) -> Option<bool> {
+    let text = json::text_of(data.trim_ascii());
+    if text == "[DONE]" {
+        answer.done = true;
+        return Some(false);
+    }
+    // The APIs' own events have no name or are named for their type. The rest are someone else's.
+    let is_ours = |body: &Object<'_>| {
+        matches!(name, b"" | b"message" | b"error")
+            || body.any(&["choices", "error"]).exists()
+            || body.get("type").string().as_bytes() == name
+    };
+    match Object::parse(&text) {
+        Some(body) => Some(is_ours(&body) && answer.absorb(&body, name == b"error")),
+        None if name == b"error" => {
+            let message = answer.keeps_content().then(|| text.into());
+            answer.error.get_or_insert(ApiError {
+                kind: None,
+                message,
+            });
+            Some(false)
+        }
+        None => (text.is_empty() || !name.is_empty()).then_some(false),
+    }
+}

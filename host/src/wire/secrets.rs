@@ -1,0 +1,54 @@
+//! A request's credentials, kept only to take them out of an error that echoes them.
+
+use http::request::Parts;
+
+use crate::support::credentials::is_credential;
+
+/// Anything shorter is no secret, and replacing it would garble the message.
+const MIN_BYTES: usize = 6;
+const MAX_SECRETS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Secrets(Vec<String>);
+
+impl Secrets {
+    pub(super) fn of(request: &Parts) -> Self {
+        let headers = request
+            .headers
+            .iter()
+            .filter(|(name, _)| is_credential(name.as_str()));
+        let headers = headers.filter_map(|(_, value)| value.to_str().ok());
+        let mut secrets = Vec::new();
+        for item in headers
+            .flat_map(|value| value.split([';', ' ']))
+            .chain(query(request))
+        {
+            // `name=value`, or a token that may end in base64's padding.
+            let value = item
+                .split_once('=')
+                .map_or("", |(_, value)| value)
+                .trim_matches('"');
+            let decoded = percent_encoding::percent_decode_str(value).decode_utf8_lossy();
+            let forms = [item, value, &decoded].into_iter();
+            secrets.extend(
+                forms
+                    .filter(|form| form.len() >= MIN_BYTES)
+                    .map(String::from),
+            );
+        }
+        secrets.retain(|secret| !secret.eq_ignore_ascii_case("bearer"));
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        secrets.dedup();
+        Self(secrets)
+    }
+
+    /// Nothing, if there are too many secrets to look for.
+    pub(super) fn scrub(&self, text: &str) -> Option<String> {
+        let scrub = |text: String, secret: &String| text.replace(secret, "[redacted]");
+        (self.0.len() <= MAX_SECRETS).then(|| self.0.iter().fold(text.into(), scrub))
+    }
+}
+
+fn query(request: &Parts) -> impl Iterator<Item = &str> {
+    request.uri.query().unwrap_or_default().split('&')
+}

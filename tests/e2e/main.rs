@@ -1,0 +1,20 @@
+//! End-to-end tests: real components, real sockets on loopback, and the real binary. They are one
+//! program, because linking wasmtime is slow.
+
+#![allow(
+    clippy::unwrap_used,
+    reason = "a helper that fails is a test that fails"
+)]
+
+mod support;
+
+mod cli;
+mod engines;
+mod export;
+mod layer;
+mod outcomes;
+mod passthrough;
+mod privacy;
+mod recording;
+mod recordings;
+mod sandbox;

@@ -1,0 +1,141 @@
+//! An OTLP receiver that can be told to fail. The real-server suite has a real collector.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+use super::net;
+use super::spans::{self, Span};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Fault {
+    /// An HTTP status, and the gRPC code that means the same.
+    Status(u16, u8),
+    Reject(i64),
+    Stall,
+}
+
+#[derive(Default)]
+pub(crate) struct Received {
+    /// The path, headers and decompressed size of every request.
+    pub(crate) requests: Vec<(String, HeaderMap, usize)>,
+    pub(crate) spans: Vec<Span>,
+    /// For the next requests.
+    pub(crate) faults: VecDeque<Fault>,
+}
+
+pub(crate) struct Collector {
+    pub(crate) address: SocketAddr,
+    pub(crate) received: Arc<Mutex<Received>>,
+}
+
+impl Collector {
+    pub(crate) async fn start(faults: &[Fault]) -> Self {
+        let collector = Self::on(net::listener().await.0, None);
+        collector.received.lock().faults.extend(faults);
+        collector
+    }
+
+    pub(crate) fn on(listener: TcpListener, tls: Option<TlsAcceptor>) -> Self {
+        let (address, received) = (
+            listener.local_addr().unwrap(),
+            Arc::<Mutex<Received>>::default(),
+        );
+        let shared = received.clone();
+        tokio::spawn(net::serve(listener, tls, move |request| {
+            receive(request, shared.clone())
+        }));
+        Self { address, received }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub(crate) fn spans(&self) -> Vec<Span> {
+        self.received.lock().spans.clone()
+    }
+}
+
+async fn receive(
+    request: Request<Incoming>,
+    received: Arc<Mutex<Received>>,
+) -> Response<tonic::body::Body> {
+    let (head, body) = request.into_parts();
+    let body = body
+        .collect()
+        .await
+        .map(|body| body.to_bytes())
+        .unwrap_or_default();
+    let content_type = &head.headers["content-type"];
+    let grpc = content_type == "application/grpc";
+    let mut body = body[if grpc { 5 } else { 0 }..].to_vec();
+    if head.headers.contains_key("content-encoding") || head.headers.contains_key("grpc-encoding") {
+        flate2::read::GzDecoder::new(&*std::mem::take(&mut body))
+            .read_to_end(&mut body)
+            .unwrap();
+    }
+    let json = match content_type == "application/json" {
+        true => serde_json::from_slice(&body).unwrap(),
+        false => serde_json::to_value(ExportTraceServiceRequest::decode(&*body).unwrap()).unwrap(),
+    };
+
+    let fault = {
+        let mut received = received.lock();
+        received
+            .requests
+            .push((head.uri.to_string(), head.headers.clone(), body.len()));
+        let fault = received.faults.pop_front();
+        if let None | Some(Fault::Reject(_)) = fault {
+            received.spans.extend(spans::from_request(&json));
+        }
+        fault
+    };
+    let (mut status, mut code, mut answer) = (200, 0, ExportTraceServiceResponse::default());
+    match fault {
+        None => {}
+        Some(Fault::Stall) => std::future::pending().await,
+        Some(Fault::Status(http, grpc)) => (status, code) = (http, grpc),
+        Some(Fault::Reject(rejected_spans)) => {
+            let error_message = "too old".into();
+            answer.partial_success = Some(ExportTracePartialSuccess {
+                rejected_spans,
+                error_message,
+            });
+        }
+    }
+    let answer = if status == 200 {
+        answer.encode_to_vec()
+    } else {
+        b"no, thanks".into()
+    };
+    if !grpc {
+        return Response::builder()
+            .status(status)
+            .body(tonic::body::Body::new(Full::<Bytes>::from(answer)))
+            .unwrap();
+    }
+    if code != 0 {
+        return tonic::Status::new(i32::from(code).into(), "no, thanks").into_http();
+    }
+    let message = [&[0][..], &(answer.len() as u32).to_be_bytes(), &answer].concat();
+    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
+    let body = Full::<Bytes>::from(message).with_trailers(async { Some(Ok(trailers)) });
+    Response::builder()
+        .header("content-type", "application/grpc")
+        .body(tonic::body::Body::new(body))
+        .unwrap()
+}

@@ -1,0 +1,129 @@
+//! The real binary.
+
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+
+use super::{CACHE, eventually};
+
+pub(crate) struct Process {
+    child: Child,
+    /// Its working folder, with its `stdout` and `stderr` in it.
+    pub(crate) folder: tempfile::TempDir,
+}
+
+pub(crate) struct Ended {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+pub(crate) fn command(arguments: &[&str], env: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_spanloom"));
+    command
+        .args(arguments)
+        .env_clear()
+        .env("XDG_CACHE_HOME", CACHE)
+        .envs(env.iter().copied());
+    command.stdin(Stdio::null());
+    command
+}
+
+/// Runs a command that ends by itself.
+pub(crate) fn run(arguments: &[&str], env: &[(&str, &str)]) -> Ended {
+    Process::start(arguments, env).wait()
+}
+
+impl Process {
+    pub(crate) fn start(arguments: &[&str], env: &[(&str, &str)]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |name| std::fs::File::create(folder.path().join(name)).unwrap();
+        let mut command = command(arguments, env);
+        command
+            .current_dir(&folder)
+            .stdout(file("stdout"))
+            .stderr(file("stderr"));
+        Self {
+            child: command.spawn().unwrap(),
+            folder,
+        }
+    }
+
+    /// Starts a proxy on a free port.
+    pub(crate) fn proxy(
+        upstream: SocketAddr,
+        arguments: &[&str],
+        env: &[(&str, &str)],
+    ) -> (Self, SocketAddr) {
+        let upstream = format!("http://{upstream}");
+        let mut process = Self::start(
+            &[&["proxy", "--listen=0", "--upstream", &upstream], arguments].concat(),
+            env,
+        );
+        let address = process.address_after("listening on http://");
+        (process, address)
+    }
+
+    /// The address that follows `lead` in the log.
+    pub(crate) fn address_after(&mut self, lead: &str) -> SocketAddr {
+        self.wait_for_log(lead);
+        let log = self.file("stderr");
+        log.split_once(lead)
+            .unwrap()
+            .1
+            .split([' ', '\n', ','])
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    pub(crate) fn wait_for_log(&mut self, text: &str) {
+        eventually(text, || {
+            let (ended, log) = (
+                self.child.try_wait().unwrap().is_some(),
+                self.file("stderr"),
+            );
+            let found = log
+                .split_once(text)
+                .is_some_and(|(_, rest)| rest.contains('\n'));
+            assert!(found || !ended, "it ended without logging {text:?}:\n{log}");
+            found
+        });
+    }
+
+    pub(crate) fn file(&self, name: &str) -> String {
+        std::fs::read_to_string(self.folder.path().join(name)).unwrap()
+    }
+
+    pub(crate) fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)
+            .unwrap();
+    }
+
+    /// Asks it to stop, and checks that it exits with 0.
+    #[track_caller]
+    pub(crate) fn stop(&mut self) -> Ended {
+        self.signal(rustix::process::Signal::TERM);
+        let ended = self.wait();
+        assert_eq!(ended.code, Some(0), "{}", ended.stderr);
+        ended
+    }
+
+    pub(crate) fn wait(&mut self) -> Ended {
+        eventually("the process ends", || {
+            self.child.try_wait().unwrap().is_some()
+        });
+        Ended {
+            code: self.child.wait().unwrap().code(),
+            stdout: self.file("stdout"),
+            stderr: self.file("stderr"),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        drop(self.child.kill());
+        drop(self.child.wait());
+    }
+}
