@@ -352,7 +352,6 @@ async fn no_request_passes_four_mebibytes_and_a_huge_span_is_cut() {
 }
 
 #[test]
-#[cfg(feature = "otel-0_33")]
 fn any_span_exporter_can_be_an_output() {
     use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 

@@ -286,7 +286,7 @@ fn neither_chunks_nor_line_ends_nor_compression_change_a_span() {
             prop::collection::vec(prop_oneof![1..4usize, 1..400usize], 1..8),
             prop::sample::select(vec!["\n", "\r\n", "\r"]),
             prop::sample::select(vec!["data: ", "data:"]),
-            0..6,
+            0..6u8,
         );
         let config = Config {
             cases: 32,

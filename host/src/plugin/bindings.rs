@@ -1,8 +1,8 @@
 //! The WIT's generated types, and their conversions to and from the model's.
 
+pub(super) use self::spanloom::plugin::{host, logging, types};
 pub(crate) use exports::spanloom::plugin::formatting::Framing;
 pub(super) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
-pub(super) use spanloom::plugin::{host, logging, types};
 
 use crate::model::{SpanKind, Status, TraceId, Value};
 

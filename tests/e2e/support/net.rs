@@ -43,7 +43,12 @@ pub(crate) fn tls(folder: &Path, alpn: &[&str]) -> (TlsAcceptor, PathBuf) {
     let path = folder.join("ca.pem");
     std::fs::write(&path, made.cert.pem()).unwrap();
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-    let mut config = (rustls::ServerConfig::builder().with_no_client_auth())
+    #[allow(deprecated, reason = "the provider that the host uses")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut config = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
         .with_single_cert(vec![made.cert.der().clone()], key)
         .unwrap();
     config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();

@@ -17,10 +17,10 @@ pub(super) fn absorb(answer: &mut Answer, body: &Object<'_>) -> bool {
     match &*kind {
         "response.completed" | "response.incomplete" | "response.failed" => answer.done = true,
         "response.output_text.delta" | "response.refusal.delta" => {
-            drop(answer.append(0, Part::Text, &delta))
+            _ = answer.append(0, Part::Text, &delta)
         }
         _ if kind.starts_with("response.reasoning") => {
-            drop(answer.append(0, Part::Reasoning, &delta))
+            _ = answer.append(0, Part::Reasoning, &delta)
         }
         _ => {}
     }

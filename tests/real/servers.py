@@ -1,0 +1,141 @@
+"""Real servers on loopback, and the spans that come out of them."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sysconfig
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Span = dict[str, Any]
+
+PATIENCE = 120
+SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
+
+
+def required(variable: str) -> str:
+    if variable not in os.environ:
+        raise RuntimeError(f"{variable} is not set; run this suite with .ci/real")
+    return os.environ[variable]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for(what: str, find: Callable[[], T | None]) -> T:
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"never happened: {what}")
+        time.sleep(0.05)
+    return found
+
+
+def answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def wait_for(self, what: str, find: Callable[[], T | None]) -> T:
+        def while_alive() -> T | None:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"it ended before {what}:\n{self.log()}")
+            return find()
+
+        return wait_for(what, while_alive)
+
+    def logged(self, pattern: str) -> str:
+        """The first group of `pattern`, once the log has it."""
+        return self.wait_for(pattern, lambda: re.search(pattern, self.log()))[1]
+
+
+@contextmanager
+def running(
+    command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    with log.open("wb") as out:
+        process = subprocess.Popen(command, stdout=out, stderr=out, env={**inherited, **(env or {})})
+    try:
+        yield Server(process, log)
+    finally:
+        process.send_signal(signal.SIGINT)
+        try:
+            process.wait(40)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+@contextmanager
+def proxy(upstream: str, folder: Path, *flags: str) -> Iterator[tuple[str, Server]]:
+    """Yields the proxy's `host:port`. Its outputs are complete once the block is left."""
+    command = [required("SPANLOOM"), "proxy", "--listen=0", f"--upstream={upstream}", *flags]
+    with running(command, folder / "proxy.log") as server:
+        yield server.logged(r"listening on http://(\S+) "), server
+    if server.process.returncode != 0:
+        raise RuntimeError(f"the proxy exited with {server.process.returncode}:\n{server.log()}")
+
+
+@contextmanager
+def rotel(folder: Path) -> Iterator[tuple[dict[str, str], Server]]:
+    """A real OTLP collector. Yields its URL for each kind of output."""
+    addresses = {kind: f"127.0.0.1:{free_port()}" for kind in ("otlp-grpc", "otlp-http")}
+    command: list[str | Path] = [SITE_PACKAGES / "rotel/rotel-agent", "start"]
+    command += [f"--{kind}-endpoint={address}" for kind, address in addresses.items()]
+    command += ["--exporter=blackhole", "--debug-log=traces", "--debug-log-verbosity=detailed"]
+    with running(command, folder / "rotel.log") as server:
+        server.logged("(Starting Rotel)")
+        yield {kind: f"http://{address}" for kind, address in addresses.items()}, server
+
+
+def collected(collector: Server, count: int) -> list[Span]:
+    """Each span in Rotel's log, as its fields and attributes in the log's own words."""
+
+    def read() -> list[Span] | None:
+        blocks = re.split(r"^Span #\d+$", collector.log(), flags=re.M)[1:]
+        field = r"^ +(?:-> )?([\w. ]+?) *: (.*)$"
+        # An event's fields come after the span's, and some have the same names.
+        spans = [dict(reversed(re.findall(field, block, flags=re.M))) for block in blocks]
+        return spans if len(spans) >= count and collector.log().endswith("\n") else None
+
+    return collector.wait_for(f"{count} spans arrive", read)
+
+
+def filed(path: Path) -> list[Span]:
+    """The spans of an `otlp-json` file, with attributes as plain dictionaries."""
+
+    def flatten(owner: Span) -> Span:
+        pairs = owner.get("attributes", [])
+        return {**owner, "attributes": {p["key"]: next(iter(p["value"].values())) for p in pairs}}
+
+    return [
+        {**flatten(span), "events": [flatten(event) for event in span.get("events", [])]}
+        for line in path.read_text().splitlines()
+        for resource in json.loads(line)["resourceSpans"]
+        for scope in resource["scopeSpans"]
+        for span in scope["spans"]
+    ]
