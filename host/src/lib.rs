@@ -29,7 +29,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cli` (default) | the `spanloom` binary, and with it `proxy` and `http` |
+//! | `cli` (default) | the `spanloom` binary, and with it `admin`, `http` and `proxy` |
+//! | `admin` | the module `admin`: the settings routes, `/healthz` and `/metrics` |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
 //! | `proxy` | the module `proxy`: a reverse proxy around that layer |
 //! | `otel-0_33` | adapters for the OpenTelemetry SDK, version 0.33 |
@@ -58,6 +59,9 @@ mod host;
 #[cfg(feature = "http")]
 mod wire;
 
+#[cfg(feature = "admin")]
+pub mod admin;
+pub mod convert;
 #[cfg(feature = "http")]
 pub mod http;
 #[cfg(feature = "proxy")]
@@ -66,9 +70,10 @@ pub mod proxy;
 pub use error::Error;
 pub use host::{Builder, Host, OutputStats, PluginStats, Stats, Unflushed};
 pub use model::{SpanContext, SpanId, SpanKind, TraceId};
-pub use record::{RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, llm};
-pub use sampling::Level;
-pub use tensor::{DataType, TensorRole};
+pub use record::{
+    RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, inference, llm,
+};
+pub use sampling::{Level, TraceSettings, TraceUpdate};
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

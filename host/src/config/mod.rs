@@ -4,6 +4,7 @@
 
 pub(crate) mod env;
 mod layers;
+pub(crate) mod triton;
 mod units;
 
 use std::path::PathBuf;
@@ -50,9 +51,13 @@ settings! {
         queue: Queue,
         http: Http,
         proxy: Proxy,
+        admin: Admin,
         cache: Cache,
         plugins: IndexMap<String, Plugin>,
         outputs: IndexMap<String, Output>,
+        /// Set if `--trace-config` chose that mode.
+        #[serde(skip)]
+        opentelemetry_mode: Option<triton::Reported>,
     }
 
     Sampling {
@@ -89,6 +94,8 @@ settings! {
         max_trace_size: Size = Size(2 * MIB),
         max_trace_age: Time = Time(Duration::from_secs(30 * 60)),
         max_open_traces: usize = 65_536,
+        max_tensor_size: Size = Size(16 * MIB),
+        max_tensor_memory: Size = Size(256 * MIB),
     }
 
     Queue {
@@ -112,6 +119,11 @@ settings! {
         /// request that is sent as they do so fails.
         idle_timeout: Time = Time(Duration::from_secs(4)),
         drain_timeout: Time = Time(Duration::from_secs(20)),
+    }
+
+    Admin {
+        token_env: Option<String>,
+        token_file: Option<PathBuf>,
     }
 
     Cache {
@@ -155,7 +167,7 @@ settings! {
     }
 }
 
-const HEALTH_CHECKS: [&str; 10] = [
+const HEALTH_CHECKS: [&str; 13] = [
     "/health",
     "/healthz",
     "/health_generate",
@@ -166,6 +178,9 @@ const HEALTH_CHECKS: [&str; 10] = [
     "/ping",
     "/metrics",
     "/grpc.health.v1.Health/Check",
+    "/inference.GRPCInferenceService/ServerLive",
+    "/inference.GRPCInferenceService/ServerReady",
+    "/inference.GRPCInferenceService/ModelReady",
 ];
 
 /// What a caller's `traceparent` means for sampling.

@@ -34,6 +34,7 @@ pub struct Builder {
 pub(super) struct Sources {
     steps: Vec<Step>,
     plugins: Vec<PathBuf>,
+    trace_config: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +42,8 @@ enum Step {
     File(PathBuf),
     Set(String, String),
     Output(String, String),
+    /// Where the first of Triton's flags came. They are read together.
+    TraceConfig,
 }
 
 impl Builder {
@@ -61,6 +64,16 @@ impl Builder {
     /// Its own settings are under `outputs.KIND`, or `outputs.KIND-2` for the second of a kind.
     pub fn output(self, kind: &str, target: impl fmt::Display) -> Self {
         self.step(Step::Output(kind.into(), target.to_string()))
+    }
+
+    /// Adds one of Triton's `--trace-config` flags, such as `rate=100` or `triton,file=trace.json`.
+    /// With any of them, the keys that are left out have Triton's defaults.
+    pub fn trace_config(mut self, flag: &str) -> Self {
+        self.sources.trace_config.push(flag.into());
+        match self.sources.trace_config.len() {
+            1 => self.step(Step::TraceConfig),
+            _ => self,
+        }
     }
 
     /// Loads a plugin, after the built-in ones. Its settings are under `plugins.NAME`.
@@ -94,15 +107,22 @@ impl Builder {
 
 impl Sources {
     fn config(&self, has_exporter: bool) -> Result<Config, String> {
-        let mut layers = Layers::default();
+        let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
         for step in &self.steps {
             match step {
+                Step::TraceConfig => {
+                    opentelemetry_mode = config::triton::apply(&self.trace_config, &mut layers)
+                        .map_err(|problem| format!("--trace-config: {problem}"))?;
+                }
                 Step::File(path) => layers.file(path)?,
                 Step::Set(key, value) => layers.set(key, value)?,
                 Step::Output(kind, target) => drop(layers.output(kind, target)),
             }
         }
-        config::env::resolve(&layers, has_exporter)
+        Ok(Config {
+            opentelemetry_mode,
+            ..config::env::resolve(&layers, has_exporter)?
+        })
     }
 }
 
@@ -115,6 +135,9 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
     let plugins = PluginSet::load(&engine, &config, &sources.plugins)?;
     let lanes = output::start(&config, &plugins, exporters)?;
 
+    if let Some(reason) = sampler.idle_because() {
+        log::warn!("{reason}, so nothing is traced until the settings change");
+    }
     let (recorder, jobs) = Recorder::new(&config, sampler, origin);
     recorder.request_headers.store(Arc::new(plugins.headers()));
     let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, config.queue.workers)?;

@@ -18,6 +18,7 @@ use worker::Pipeline;
 use crate::config::Config;
 use crate::record::{Job, Tracer};
 use crate::support::budget::Budget;
+use crate::{Error, TraceSettings, TraceUpdate};
 
 /// How long dropping the last [`Host`] waits for its outputs.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -63,6 +64,31 @@ impl Host {
         Stats::of(&self.0.pipeline)
     }
 
+    /// The sampling settings in force for a model, or with `None` the global ones.
+    pub fn trace_settings(&self, model: Option<&str>) -> TraceSettings {
+        self.0.pipeline.recorder.sampler.settings(model)
+    }
+
+    /// Changes the sampling settings of a model, or with `None` the global ones, and returns those
+    /// now in force. An update applies whole or not at all, and restarts the rate's phase. A trace
+    /// that is open keeps the settings that it began with.
+    ///
+    /// ```
+    /// use spanloom::{Host, Level, TraceUpdate};
+    ///
+    /// let host = Host::builder().build()?;
+    /// let update = TraceUpdate::new().level(Level::TIMESTAMPS | Level::TENSORS).count(10);
+    /// assert_eq!(host.update_trace_settings(Some("resnet"), &update)?.count, 10);
+    /// # Ok::<(), spanloom::Error>(())
+    /// ```
+    pub fn update_trace_settings(
+        &self,
+        model: Option<&str>,
+        update: &TraceUpdate,
+    ) -> Result<TraceSettings, Error> {
+        self.0.pipeline.recorder.sampler.update(model, update)
+    }
+
     /// Blocks until every trace that is complete now has been delivered or dropped.
     pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
         let (pipeline, deadline) = (&self.0.pipeline, deadline(timeout));
@@ -80,7 +106,6 @@ impl Host {
         self.0.shutdown(timeout)
     }
 
-    #[cfg(feature = "http")]
     pub(crate) fn config(&self) -> &Config {
         &self.0.config
     }

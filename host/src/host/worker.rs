@@ -38,6 +38,8 @@ pub(super) struct Counters {
     pub(super) withheld: Counter,
     pub(super) partial: Counter,
     pub(super) without_usage: Counter,
+    /// The last `request.number`.
+    requests: Counter,
 }
 
 /// One worker's.
@@ -78,6 +80,10 @@ impl Pipeline {
         while !self.is_stopped() {
             let trace = match next(jobs) {
                 Job::Stop => return,
+                Job::Imported(trace) => {
+                    progress.taken.bump();
+                    Some(*trace)
+                }
                 Job::Recorded(slot, weight) => {
                     progress.taken.bump();
                     self.recorder.finish(slot, weight)
@@ -97,6 +103,7 @@ impl Pipeline {
         }
         self.counters.partial.add(trace.partial.is_some().into());
         self.counters.without_usage.add(lacks_usage(&trace).into());
+        self.number(&mut trace);
         let Some(trace) = chain.run(trace) else {
             return self.counters.withheld.bump();
         };
@@ -110,6 +117,24 @@ impl Pipeline {
                 false => light.get_or_insert_with(|| Arc::new(without_tensor_data(&trace))),
             };
             lane.offer(trace, weight);
+        }
+    }
+
+    /// Numbers each model's request, or else the trace, as Triton's trace ids do. Plugins cannot,
+    /// since each worker has its own instances.
+    fn number(&self, trace: &mut Trace) {
+        let is_request = |span: &Span| span.facts.has_prefix("inference.");
+        let has_requests = trace.spans.iter().any(is_request);
+        for (index, span) in trace.spans.iter_mut().enumerate() {
+            let wanted = if has_requests {
+                is_request(span)
+            } else {
+                index == 0
+            };
+            if wanted && span.facts.get("request.number").is_none() {
+                span.facts
+                    .set("request.number", self.counters.requests.next() as i64);
+            }
         }
     }
 

@@ -100,9 +100,9 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         if let Some(ahead) = this.ahead
-            && let Some(capture) = &mut ahead.arrival.ahead
+            && let Some(payload) = &mut ahead.arrival.ahead
         {
-            ready!(ahead.body.poll_ahead(capture, cx));
+            ready!(ahead.body.poll_ahead(&mut payload.capture, cx));
         }
         if let Some(ahead) = this.ahead.take() {
             let ReadAhead {
@@ -127,7 +127,9 @@ where
                 Ok(Response::from_parts(head, body))
             }
             Err(error) => {
-                watch.into_iter().for_each(|watch| watch.end(End::Broken));
+                watch
+                    .into_iter()
+                    .for_each(|mut watch| watch.end(End::Broken, None));
                 Err(error)
             }
         })

@@ -2,6 +2,7 @@
 //!
 //! Each request gets one span, which ends with the answer's last byte. The bodies of
 //! `/v1/chat/completions`, `/v1/completions`, `/v1/embeddings`, `/v1/responses` and `/v1/messages`
+//! and of KServe's v2 protocol over HTTP and gRPC
 //! are read for facts as they pass, and are neither changed nor held up.
 //!
 //! The request's extensions get a [`SpanHandle`](crate::SpanHandle), and its `traceparent` is

@@ -1,4 +1,4 @@
-//! Starts a request's span, and carries what passes to its [`Exchange`].
+//! Starts a request's span, and carries what passes to its [`Observer`].
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::headers;
 use crate::model::HEADER_FACT;
-use crate::wire::{Capture, End, Exchange, Limits, Route};
+use crate::wire::{End, Exchange, Limits, Observer, Payload, Route, Streamed};
 use crate::{Host, Span, SpanHandle, Timestamp, Tracer, config};
 
 pub(super) struct Watcher {
@@ -23,20 +23,21 @@ pub(super) struct Arrival {
     /// Absent if it gets no span.
     route: Option<Route>,
     /// Its body, if the decision needs that.
-    pub(super) ahead: Option<Capture>,
+    pub(super) ahead: Option<Payload>,
 }
 
 /// Both bodies write to it, and a worker takes it when the trace goes on.
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Option<Exchange>>>);
+struct Shared(Arc<Mutex<Option<Box<dyn Observer>>>>);
 
 /// Holds the span open until the answer ends. Dropping it before then means that the client left.
 pub(super) struct AnswerWatch {
-    span: Span,
-    exchange: Shared,
+    /// Absent for a stream whose requests have their own.
+    span: Option<Span>,
+    observer: Shared,
     is_head: bool,
     reads_request: bool,
-    end: End,
+    ended: bool,
 }
 
 /// What a body reports to.
@@ -66,29 +67,45 @@ impl Watcher {
     }
 
     pub(super) fn arrive(&self, head: &request::Parts) -> Arrival {
-        let (time, route) = (Timestamp::now(), Route::of(head));
-        let path = head.uri.path().trim_end_matches('/');
+        let (time, path) = (Timestamp::now(), head.uri.path().trim_end_matches('/'));
         let skipped = self
             .settings
             .skip_paths
             .iter()
             .any(|end| path.ends_with(end));
-        let route = Some(route)
-            .filter(|route| !skipped && (route.has_facts() || self.settings.other_routes));
-        let waits = route.is_some_and(Route::has_facts) && self.tracer.needs_model();
-        let ahead = waits.then(|| Capture::new(&head.headers, &self.limits));
+        let route = Some(Route::of(head))
+            .filter(|route| !skipped && (*route != Route::Other || self.settings.other_routes));
+        let waiting = route
+            .as_ref()
+            .filter(|route| route.hides_model() && self.tracer.needs_model());
+        let tensors = || self.tracer.0.sampler.may_record_tensors();
+        let ahead = waiting.and_then(|route| route.payload(&head.headers, &self.limits, tensors()));
         Arrival { time, route, ahead }
     }
 
     /// Returns nothing if the request is not recorded. Its extensions get a span either way.
     pub(super) fn start(&self, head: &mut request::Parts, arrival: Arrival) -> Option<AnswerWatch> {
         let parent = headers::extract(&head.headers);
-        let Some(route) = arrival.route else {
-            head.extensions.insert(SpanHandle::passing(parent));
-            return None;
+        let route = match arrival.route {
+            route @ (None | Some(Route::KserveStream)) => {
+                head.extensions.insert(SpanHandle::passing(parent.clone()));
+                let stream = route.map(|_| {
+                    Streamed::new(
+                        self.tracer.clone(),
+                        head,
+                        parent,
+                        self.header_facts(head),
+                        &self.limits,
+                    )
+                });
+                return Some(AnswerWatch::new(None, stream?, head, true));
+            }
+            Some(route) => route,
         };
-        let model = arrival.ahead.as_ref().and_then(|body| route.model(body));
-        let method = known_method(&head.method);
+        let (model, method) = (
+            route.model(arrival.ahead.as_ref()),
+            known_method(&head.method),
+        );
         let request = self
             .tracer
             .request(method.unwrap_or("HTTP"))
@@ -108,30 +125,39 @@ impl Watcher {
         span.set_attribute("http.request.method", method.unwrap_or("_OTHER"));
         span.set_attribute("url.path", head.uri.path());
         span.set_attribute("network.protocol.version", version(head.version));
-        for name in self.tracer.0.request_headers.load().iter() {
-            if let Some(value) = headers::joined(&head.headers, name) {
-                span.set_fact(&format!("{HEADER_FACT}{name}"), value);
-            }
-        }
-        let mut exchange = Exchange::new(route, head, &span, arrival.time, &self.limits);
-        exchange.request = arrival.ahead.or(exchange.request);
-        let reads_request = exchange.request.as_ref().is_some_and(Capture::wants_more);
-        let exchange = Shared(Arc::new(Mutex::new(Some(exchange))));
-        let for_worker = exchange.clone();
-        span.defer(move |span| {
-            let exchange = for_worker.0.lock().take();
-            exchange
-                .into_iter()
-                .for_each(|exchange| exchange.record(span));
-        });
-        let is_head = head.method == Method::HEAD;
-        Some(AnswerWatch {
-            span,
-            exchange,
-            is_head,
-            reads_request,
-            end: End::Abandoned,
-        })
+        self.header_facts(head)
+            .into_iter()
+            .for_each(|(key, value)| span.set_fact(&key, value));
+        let reads_request = route != Route::Other
+            && arrival
+                .ahead
+                .as_ref()
+                .is_none_or(|body| body.capture.wants_more());
+        let exchange = Exchange::new(
+            route,
+            head,
+            arrival.ahead,
+            &span,
+            arrival.time,
+            &self.limits,
+        );
+        Some(AnswerWatch::new(Some(span), exchange, head, reads_request))
+    }
+
+    fn header_facts(&self, head: &request::Parts) -> Vec<(String, String)> {
+        let fact = |name: &String| {
+            Some((
+                format!("{HEADER_FACT}{name}"),
+                headers::joined(&head.headers, name)?,
+            ))
+        };
+        self.tracer
+            .0
+            .request_headers
+            .load()
+            .iter()
+            .filter_map(fact)
+            .collect()
     }
 }
 
@@ -158,17 +184,44 @@ fn content_length(headers: &HeaderMap) -> Option<u64> {
 }
 
 impl Shared {
-    fn with(&self, note: impl FnOnce(&mut Exchange)) {
-        self.0.lock().as_mut().map(note);
+    fn with(&self, note: impl FnOnce(&mut dyn Observer)) {
+        if let Some(observer) = &mut *self.0.lock() {
+            note(&mut **observer);
+        }
     }
 }
 
 impl AnswerWatch {
+    fn new(
+        span: Option<Span>,
+        observer: impl Observer + 'static,
+        head: &request::Parts,
+        reads_request: bool,
+    ) -> Self {
+        let observer = Shared(Arc::new(Mutex::new(Some(Box::new(observer)))));
+        if let Some(span) = &span {
+            let for_worker = observer.clone();
+            span.defer(move |span| {
+                let observer = for_worker.0.lock().take();
+                observer
+                    .into_iter()
+                    .for_each(|observer| observer.finish(span));
+            });
+        }
+        Self {
+            span,
+            observer,
+            is_head: head.method == Method::HEAD,
+            reads_request,
+            ended: false,
+        }
+    }
+
     /// The tap for the request's body, if there is more of it to read.
     pub(super) fn request(&self, headers: &HeaderMap) -> Option<Tap> {
         let side = self
             .reads_request
-            .then(|| Side::Request(self.exchange.clone()))?;
+            .then(|| Side::Request(self.observer.clone()))?;
         Some(Tap {
             side,
             left: content_length(headers),
@@ -177,9 +230,10 @@ impl AnswerWatch {
 
     /// Notes the answer's head, and becomes the tap for its body.
     pub(super) fn answer(self, head: &response::Parts) -> Tap {
-        self.span
-            .set_attribute("http.response.status_code", head.status.as_u16());
-        self.exchange.with(|exchange| exchange.answer_head(head));
+        if let Some(span) = &self.span {
+            span.set_attribute("http.response.status_code", head.status.as_u16());
+        }
+        self.observer.with(|observer| observer.answer_head(head));
         let bodiless = self.is_head
             || head.status.is_informational()
             || matches!(
@@ -197,14 +251,17 @@ impl AnswerWatch {
         }
     }
 
-    pub(super) fn end(mut self, end: End) {
-        self.end = end;
+    pub(super) fn end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+        if !std::mem::replace(&mut self.ended, true) {
+            self.observer
+                .with(|observer| observer.answer_end(end, trailers));
+        }
     }
 }
 
 impl Drop for AnswerWatch {
     fn drop(&mut self) {
-        self.exchange.with(|exchange| exchange.answer_end(self.end));
+        self.end(End::Abandoned, None);
     }
 }
 
@@ -214,8 +271,8 @@ impl Tap {
             .left
             .map(|left| left.saturating_sub(chunk.len() as u64));
         match &self.side {
-            Side::Request(exchange) => exchange.with(|exchange| exchange.request_data(chunk)),
-            Side::Answer(watch) => watch.exchange.with(|exchange| exchange.answer_data(chunk)),
+            Side::Request(observer) => observer.with(|observer| observer.request_data(chunk)),
+            Side::Answer(watch) => watch.observer.with(|observer| observer.answer_data(chunk)),
         }
     }
 
@@ -223,11 +280,13 @@ impl Tap {
         self.left == Some(0)
     }
 
-    pub(super) fn end(self, end: End, _trailers: Option<&HeaderMap>) {
+    pub(super) fn end(self, end: End, trailers: Option<&HeaderMap>) {
         match self.side {
-            Side::Request(exchange) if end == End::Complete => exchange.with(Exchange::request_end),
+            Side::Request(observer) if end == End::Complete => {
+                observer.with(|observer| observer.request_end())
+            }
             Side::Request(_) => {}
-            Side::Answer(watch) => watch.end(end),
+            Side::Answer(mut watch) => watch.end(end, trailers),
         }
     }
 }

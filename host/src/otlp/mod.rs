@@ -1,6 +1,8 @@
 //! OTLP's forms of a trace.
 
 mod any_value;
+pub(crate) mod import;
+pub(crate) mod json_reader;
 mod json_writer;
 mod span_data;
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::file::Target;
+use super::series::Series;
 use super::{Lane, Outcome, Sink, loss};
 use crate::model::Trace;
 use crate::otlp;
 use crate::plugin::{Framing, Plugin, Runner};
+use crate::sampling::Ticket;
 
 pub(super) enum Encoder {
     OtlpJson,
@@ -15,7 +16,7 @@ pub(super) enum Encoder {
 
 pub(super) struct Document {
     encoder: Encoder,
-    target: Target,
+    files: Series,
 }
 
 impl Encoder {
@@ -25,7 +26,12 @@ impl Encoder {
 }
 
 impl Document {
-    pub(super) fn open(mut encoder: Encoder, target: &str) -> Result<Self, String> {
+    /// `log_frequency` is given if the output has indexed files.
+    pub(super) fn open(
+        mut encoder: Encoder,
+        target: &str,
+        log_frequency: Option<u32>,
+    ) -> Result<Self, String> {
         let framing = match &mut encoder {
             Encoder::OtlpJson => Framing {
                 prefix: vec![],
@@ -34,15 +40,15 @@ impl Document {
             },
             Encoder::Formatter(runner) => runner.frame().ok_or("its formatter failed to start")?,
         };
-        let target = Target::open(target, framing)?;
-        Ok(Self { encoder, target })
+        let files = Series::open(target, framing, log_frequency)?;
+        Ok(Self { encoder, files })
     }
 
-    fn append(&mut self, bytes: &[u8], lane: &Lane) -> Outcome {
-        self.target.append(bytes).map_err(|error| {
+    fn append(&mut self, bytes: &[u8], ticket: Option<&Ticket>, lane: &Lane) -> Outcome {
+        self.files.append(bytes, ticket).map_err(|error| {
             lane.warn(format_args!(
                 "cannot write to {}: {error}; traces are dropped",
-                self.target
+                self.files.name()
             ));
             loss::WRITE_FAILED
         })
@@ -51,26 +57,30 @@ impl Document {
 
 impl Sink for Document {
     fn deliver(&mut self, batch: &[Arc<Trace>], lane: &Lane) -> Vec<Outcome> {
-        let terminal = self.target.terminal();
+        let terminal = self.files.terminal();
         let deliver = |trace: &Arc<Trace>| {
             let bytes = match &mut self.encoder {
                 Encoder::OtlpJson => Some(otlp::write_json_line(trace)),
                 Encoder::Formatter(runner) => runner.format(trace, terminal),
             };
-            self.append(&bytes.ok_or(loss::FORMATTER_FAILED)?, lane)
+            self.append(
+                &bytes.ok_or(loss::FORMATTER_FAILED)?,
+                Some(&trace.ticket),
+                lane,
+            )
         };
         batch.iter().map(deliver).collect()
     }
 
     fn close(mut self: Box<Self>, lane: &Lane) {
         if let Encoder::Formatter(runner) = &mut self.encoder
-            && let Some(bytes) = runner.finish(self.target.terminal())
+            && let Some(bytes) = runner.finish(self.files.terminal())
         {
             // It has been logged, and no trace is left to count it against.
-            let _ = self.append(&bytes, lane);
+            let _ = self.append(&bytes, None, lane);
         }
-        if let Err(error) = self.target.close() {
-            lane.warn(format_args!("cannot finish {}: {error}", self.target));
+        if let Err(error) = self.files.close() {
+            lane.warn(format_args!("cannot finish {}: {error}", self.files.name()));
         }
     }
 }

@@ -1,6 +1,5 @@
 //! A document in a file or on a stream.
 
-use std::fmt;
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -9,7 +8,6 @@ use crate::config::env;
 use crate::plugin::{Framing, Terminal};
 
 pub(super) struct Target {
-    path: PathBuf,
     writer: Writer,
     framing: Framing,
     has_pieces: bool,
@@ -26,23 +24,21 @@ enum Writer {
 
 impl Target {
     /// `-` is stdout.
-    pub(super) fn open(path: &str, framing: Framing) -> Result<Self, String> {
-        let path = PathBuf::from(path);
-        let writer = match path.metadata() {
-            _ if path == Path::new("-") => Ok(Writer::Stdout),
-            Ok(found) if !found.is_file() => OpenOptions::new()
-                .write(true)
-                .open(&path)
-                .map(Writer::Stream),
-            _ => create(&path, &framing),
+    pub(super) fn open(path: &Path, framing: Framing) -> io::Result<Self> {
+        let writer = match Self::is_stream(path) {
+            true if path == Path::new("-") => Writer::Stdout,
+            true => Writer::Stream(OpenOptions::new().write(true).open(path)?),
+            false => create(path, &framing)?,
         };
-        let writer = writer.map_err(|error| cannot_write(&path, &error))?;
         Ok(Self {
-            path,
             writer,
             framing,
             has_pieces: false,
         })
+    }
+
+    pub(super) fn is_stream(path: &Path) -> bool {
+        path == Path::new("-") || path.metadata().is_ok_and(|found| !found.is_file())
     }
 
     pub(super) fn terminal(&self) -> Terminal {
@@ -92,15 +88,6 @@ impl Target {
             Writer::Stdout => write_stdout(&[prefix, suffix]),
             Writer::Stream(stream) => stream.write_all(&[prefix, suffix].concat()),
             Writer::File(..) => Ok(()),
-        }
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.writer {
-            Writer::Stdout => f.write_str("stdout"),
-            _ => self.path.display().fmt(f),
         }
     }
 }

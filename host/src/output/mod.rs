@@ -4,6 +4,7 @@ mod document;
 mod exporter;
 mod file;
 mod lane;
+mod series;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -79,7 +80,12 @@ pub(crate) fn start(
             Plan::Document(encoder, target) => {
                 // A person may be watching, and a write costs little.
                 settings.batch_delay.0 = Duration::ZERO;
-                Box::new(Document::open(encoder, target).map_err(|problem| failed(&name, problem))?)
+                let indexed =
+                    (settings.kind(&name) == "triton").then_some(config.sampling.log_frequency);
+                Box::new(
+                    Document::open(encoder, target, indexed)
+                        .map_err(|problem| failed(&name, problem))?,
+                )
             }
         };
         opened.push((Arc::new(Lane::new(name, settings, reads_tensors)), sink));

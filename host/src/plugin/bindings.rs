@@ -19,7 +19,7 @@ wasmtime::component::bindgen!({
     ",
     world: "spanloom:host/everything",
     imports: { default: trappable },
-    additional_derives: [PartialEq],
+    additional_derives: [PartialEq, Clone],
 });
 
 /// Converts between two enums whose cases have the same fields.

@@ -21,5 +21,7 @@ macro_rules! builtin {
 /// In the order in which they run.
 pub(super) const BUILTINS: &[Builtin] = &[
     builtin!("genai", only_formats: false),
+    builtin!("triton", only_formats: false),
     builtin!("waterfall", only_formats: true),
+    builtin!("summary", only_formats: true),
 ];

@@ -10,6 +10,8 @@ use super::slot::{Header, Slot};
 use super::span::{Live, SpanHandle};
 use crate::model::{Entry, Event, Link, Span, SpanContext, Status, Table, Trace, Value, mark};
 
+use crate::sampling::Level;
+
 pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     let recorded_steps = run_deferred(slot, recorder);
     let mut state = slot.state.lock();
@@ -40,6 +42,9 @@ pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     for (span, _) in spans.iter_mut().zip(ended).filter(|(_, ended)| !ended) {
         span.end = cut_at.max(span.start);
         span.attributes.set(mark::UNFINISHED, true);
+    }
+    if !header.ticket.level.contains(Level::TIMESTAMPS) {
+        spans[0].facts.set("sampling.timestamps", false);
     }
     let mut trace = Trace {
         id: header.context.trace_id,
@@ -159,6 +164,15 @@ impl Decoder<'_> {
                 context: *context,
                 attributes: Table::default(),
             }),
+            Step::Tensor(mut tensor, time) => {
+                tensor.time = self.anchor.nanos_of(time);
+                // Deferred work may add an input after the outputs.
+                let at = span
+                    .tensors
+                    .iter()
+                    .rposition(|earlier| earlier.time <= tensor.time);
+                span.tensors.insert(at.map_or(0, |at| at + 1), *tensor);
+            }
             Step::Truncated => span.attributes.set(mark::TRUNCATED, true),
         }
     }

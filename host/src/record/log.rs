@@ -4,6 +4,7 @@ use super::value::Given;
 use super::{SpanHandle, Timestamp, Value};
 use crate::model::{self, SpanContext, SpanId, SpanKind};
 use crate::support::text;
+use crate::tensor::Tensor;
 
 /// Names and keys are cut to this many bytes.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
@@ -53,6 +54,7 @@ pub(super) enum Step {
     Name(Text),
     Error(Text),
     Link(Box<SpanContext>),
+    Tensor(Box<Tensor>, Timestamp),
     /// A value was cut.
     Truncated,
 }
@@ -111,6 +113,13 @@ impl Log {
     #[inline]
     pub(super) fn push(&mut self, span: u32, step: Step) {
         self.steps.push((span, step));
+    }
+
+    pub(super) fn defer(&mut self, span: u32, work: Deferred) {
+        if self.has_room_to_grow() {
+            self.owned += size_of_val(&*work);
+            self.deferred.push((span, work));
+        }
     }
 
     /// For a step that owns `bytes` on the heap.

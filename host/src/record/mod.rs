@@ -6,6 +6,7 @@
 
 mod clock;
 mod decode;
+pub mod inference;
 pub mod llm;
 mod log;
 mod recorder;

@@ -23,6 +23,8 @@ use crate::support::tally::Counter;
 pub(crate) enum Job {
     /// A sealed slot, and its weight.
     Recorded(Arc<Slot>, usize),
+    /// A trace that was recorded elsewhere.
+    Imported(Box<Trace>),
     Stop,
 }
 
@@ -45,6 +47,8 @@ pub(crate) struct Recorder {
 pub(crate) struct Intake {
     pub(crate) queue: Sender<Job>,
     pub(crate) queue_budget: Arc<Budget>,
+    pub(crate) tensor_budget: Arc<Budget>,
+    pub(super) max_tensor: usize,
     pub(crate) counters: Counters,
     recorder: Weak<Recorder>,
 }
@@ -75,6 +79,8 @@ impl Recorder {
             intake: Arc::new(Intake {
                 queue,
                 queue_budget: Budget::new(config.queue.max_size.0),
+                tensor_budget: Budget::new(config.record.max_tensor_memory.0),
+                max_tensor: config.record.max_tensor_size.0,
                 counters: Counters::default(),
                 recorder: recorder.clone(),
             }),
@@ -125,6 +131,18 @@ impl Recorder {
         let trace = super::decode::decode(&slot, self);
         self.release(slot);
         trace
+    }
+
+    /// Queues a trace that was recorded elsewhere. Its source sees to it that there is room.
+    pub(crate) fn import(&self, mut trace: Trace) {
+        trace.ticket.tentative = self.sampler.keep.is_set();
+        trace.ticket.log_frequency = self.sampler.settings(None).log_frequency;
+        let counters = &self.intake.counters;
+        counters.sampled.bump();
+        match self.intake.queue.try_send(Job::Imported(trace.into())) {
+            Ok(()) => counters.queued.bump(),
+            Err(_) => counters.queue_full.bump(),
+        }
     }
 
     /// Sends on the traces that have been open for too long.

@@ -266,7 +266,7 @@ impl SpanHandle {
     pub(crate) fn defer(&self, work: impl FnOnce(&SpanHandle) + Send + 'static) {
         if self.is_recording() {
             let work = Box::new(work);
-            self.write(|log, span| log.deferred.push((span, work)));
+            self.write(|log, span| log.defer(span, work));
         }
     }
 

@@ -3,6 +3,7 @@
 mod keep;
 pub(crate) mod level;
 mod rules;
+mod settings;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 pub(crate) use rules::Quota;
 use rules::{Layers, Rule, Rules};
 
+pub use self::settings::{TraceSettings, TraceUpdate};
 use crate::Error;
 use crate::config::{self, Parent};
 use crate::model::{SpanContext, TraceId};
@@ -58,6 +60,11 @@ impl Sampler {
     /// Whether the decision can depend on the model.
     pub(crate) fn needs_model(&self) -> bool {
         !self.rules.load().models.is_empty()
+    }
+
+    /// Whether the level of some requests is TENSORS.
+    pub(crate) fn may_record_tensors(&self) -> bool {
+        self.rules.load().any_tensors
     }
 
     pub(crate) fn decide(

@@ -35,6 +35,7 @@ pub(super) struct Rule {
 pub(super) struct Rules {
     pub(super) global: Rule,
     pub(super) models: HashMap<String, Rule>,
+    pub(super) any_tensors: bool,
     pub(super) detail: u8,
 }
 
@@ -72,6 +73,10 @@ impl Quota {
         }
     }
 
+    pub(super) fn left(&self) -> u64 {
+        self.left.load(Relaxed)
+    }
+
     pub(super) fn spend(&self) -> bool {
         let spent = self
             .left
@@ -95,6 +100,13 @@ impl Layer {
             log_frequency: config.log_frequency,
             run: None,
         })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.level.is_none()
+            && self.rate.is_none()
+            && self.quota.is_none()
+            && self.log_frequency.is_none()
     }
 
     fn over(&mut self, below: &Rule, editions: &mut u64) -> Rule {
@@ -158,10 +170,15 @@ impl Layers {
 
     pub(super) fn resolve(&mut self) -> Rules {
         let global = self.global.over(&self.start_up, &mut self.editions);
-        let models = (self.models.iter_mut())
+        let models: HashMap<_, _> = (self.models.iter_mut())
             .map(|(name, layer)| (name.clone(), layer.over(&global, &mut self.editions)))
             .collect();
+        let any_tensors = models
+            .values()
+            .chain([&global])
+            .any(|rule| rule.level.contains(Level::TENSORS));
         Rules {
+            any_tensors,
             global,
             models,
             detail: self.detail,

@@ -45,6 +45,11 @@ impl Lease {
         self.bytes += if taken { bytes } else { 0 };
         taken
     }
+
+    pub(crate) fn shrink_to(&mut self, bytes: usize) {
+        self.budget.give_back(self.bytes - bytes);
+        self.bytes = bytes;
+    }
 }
 
 impl Drop for Lease {

@@ -11,6 +11,11 @@ impl Counter {
         self.0.fetch_add(amount, Ordering::Release);
     }
 
+    /// Counts one, and returns the new count.
+    pub(crate) fn next(&self) -> u64 {
+        self.0.fetch_add(1, Ordering::Release) + 1
+    }
+
     pub(crate) fn bump(&self) {
         self.add(1);
     }

@@ -84,6 +84,18 @@ impl DataType {
         TYPES[self as usize].1
     }
 
+    /// The size of an element, if this is an integer type that can hold `number`.
+    pub(crate) fn integer_size(self, number: i128) -> Option<usize> {
+        let (size, signed) = (self.size()?, self.name().starts_with("INT"));
+        let range = match self {
+            Self::Bool => 0..2,
+            Self::Fp16 | Self::Bf16 | Self::Fp32 | Self::Fp64 => return None,
+            _ if signed => -(1 << (8 * size - 1))..1 << (8 * size - 1),
+            _ => 0..1 << (8 * size),
+        };
+        range.contains(&number).then_some(size)
+    }
+
     pub(crate) fn size(self) -> Option<usize> {
         TYPES[self as usize].2
     }
@@ -125,9 +137,9 @@ impl Tensor {
             None => count_strings(data),
         };
         if found.is_none() && self.dtype == DataType::Bytes {
-            self.problem = Some("truncated");
+            self.problem.get_or_insert("truncated");
         } else if found.is_none() || found != elements(&self.shape) {
-            self.problem = Some("shape_mismatch");
+            self.problem.get_or_insert("shape_mismatch");
         }
         self.stats = Stats::of(self.dtype, data);
     }

@@ -1,54 +1,52 @@
 //! One HTTP request and its answer: what is noted as they pass, and the span that it comes to.
 
 use http::header::CONTENT_TYPE;
-use http::{Method, StatusCode, request, response};
+use http::{HeaderMap, StatusCode, request, response};
 
-use super::json::{self, Object};
-use super::llm::{self, Api, ApiError};
+use super::kserve::{self, Payload, Times};
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
-use super::{Capture, INCOMPLETE, Limits, Unread};
+use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, Unread, llm};
 use crate::{SpanHandle, Timestamp};
 
-/// What a request's path says that it is.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Route {
-    Llm(Api),
-    Other,
-}
-
-/// How an answer ended.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum End {
-    Complete,
-    /// The service or the answer's body gave an error.
-    Broken,
-    /// It was dropped before its end: the client left.
-    Abandoned,
-}
+/// The gRPC statuses that the conventions blame on a server.
+const SERVER_FAULTS: [&str; 6] = [
+    "UNKNOWN",
+    "DEADLINE_EXCEEDED",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+];
 
 pub(crate) struct Exchange {
     route: Route,
-    started: Timestamp,
     limits: Limits,
     /// How many bytes of the answer's text to keep, if content is recorded.
     content: Option<usize>,
+    tensors: bool,
     secrets: Secrets,
-    pub(crate) request: Option<Capture>,
-    answer: Option<Answer>,
-    end: Option<(End, Timestamp)>,
-}
-
-struct Answer {
-    status: StatusCode,
+    times: Times,
+    request: Option<Payload>,
+    status: Option<StatusCode>,
     timing: ServerTiming,
     body: Body,
+    grpc_error: Option<ApiError>,
+    end: Option<End>,
 }
 
 pub(super) enum Body {
     Ignored,
-    Whole(Capture),
+    Whole(Payload),
     Stream(Box<llm::Stream>),
+}
+
+/// An error that a server reported.
+#[derive(Default)]
+pub(super) struct ApiError {
+    /// An identifier, which is no content.
+    pub(super) kind: Option<String>,
+    pub(super) message: Option<String>,
 }
 
 /// What the bodies say about how the request went.
@@ -59,66 +57,159 @@ pub(super) struct Reading {
     pub(super) finished: Option<bool>,
     pub(super) request_unread: Option<Unread>,
     pub(super) response_unread: Option<Unread>,
-}
-
-impl Route {
-    pub(crate) fn of(request: &request::Parts) -> Self {
-        let path = request.uri.path().trim_end_matches('/');
-        let api = Api::of_path(path).filter(|_| request.method == Method::POST);
-        api.map_or(Self::Other, Self::Llm)
-    }
-
-    /// Whether the request's body is of interest.
-    pub(crate) fn has_facts(self) -> bool {
-        self != Self::Other
-    }
-
-    /// The model that a request's body names.
-    pub(crate) fn model(self, request: &Capture) -> Option<String> {
-        let body = request.body().ok()?;
-        Some(
-            Object::parse(&json::text_of(&body))?
-                .get("model")
-                .text()?
-                .into(),
-        )
-    }
+    /// A span inside the request's that fails with it.
+    pub(super) inner: Option<SpanHandle>,
 }
 
 impl Exchange {
+    /// `ahead` is the request's body, if it was read before the span began.
     pub(crate) fn new(
         route: Route,
-        request: &request::Parts,
+        head: &request::Parts,
+        ahead: Option<Payload>,
         span: &SpanHandle,
         started: Timestamp,
         limits: &Limits,
     ) -> Self {
-        let content = span.content_limit();
+        let (content, tensors) = (span.content_limit(), span.records_tensors());
         Self {
-            route,
-            started,
             limits: limits.clone(),
             content,
-            secrets: content.map_or_else(Secrets::default, |_| Secrets::of(request)),
-            request: route
-                .has_facts()
-                .then(|| Capture::new(&request.headers, limits)),
-            answer: None,
+            tensors,
+            secrets: content.map_or_else(Secrets::default, |_| Secrets::of(head)),
+            times: Times {
+                started,
+                received: ahead.as_ref().map(|_| Timestamp::now()),
+                answered: None,
+                ended: None,
+            },
+            request: ahead.or_else(|| route.payload(&head.headers, limits, tensors)),
+            route,
+            status: None,
+            timing: ServerTiming::default(),
+            body: Body::Ignored,
+            grpc_error: None,
             end: None,
         }
     }
 
-    pub(crate) fn request_data(&mut self, chunk: &[u8]) {
+    /// Reads the bodies, on a worker. An exchange whose trace was cut has no end.
+    fn record(mut self, span: &SpanHandle) {
+        let body = std::mem::replace(&mut self.body, Body::Ignored);
+        let mut reading = match (&self.route, &self.request) {
+            (Route::Llm(api), Some(request)) => {
+                for (key, time) in [
+                    ("http.time.received", self.times.received),
+                    ("http.time.answered", self.times.answered),
+                ] {
+                    time.into_iter().for_each(|time| span.set_fact(key, time));
+                }
+                let answer = self.status.map(|status| (status, &self.timing, body));
+                llm::record(
+                    span,
+                    *api,
+                    &request.capture,
+                    answer,
+                    self.times.started,
+                    &self.limits,
+                )
+            }
+            (Route::Kserve(call), Some(request)) => {
+                let answer = if let Body::Whole(answer) = &body {
+                    Some(answer)
+                } else {
+                    None
+                };
+                kserve::record(span, call, request, answer, &self.times)
+            }
+            _ => Reading::default(),
+        };
+        if let Some(why) = reading.request_unread {
+            span.set_attribute("spanloom.request_body", why);
+        }
+        // An answer that was cut has an error that says so, and an error page is no surprise.
+        let is_error = self.status.is_some_and(|status| !status.is_success());
+        if let Some(why) = reading
+            .response_unread
+            .filter(|&why| why != INCOMPLETE && (why != MALFORMED || !is_error))
+        {
+            span.set_attribute("spanloom.response_body", why);
+        }
+        if let Some((kind, summary, message)) = self.failure(&mut reading) {
+            for span in [span]
+                .into_iter()
+                .chain(&reading.inner)
+                .filter(|span| !span.has_failed())
+            {
+                span.fail(&kind, &summary, message.as_deref(), self.times.ended);
+            }
+        }
+    }
+
+    /// The kind of error, our words for it, and the server's.
+    fn failure(&mut self, reading: &mut Reading) -> Option<(String, String, Option<String>)> {
+        // The conventions blame some failures on the client. An inference that got one has failed.
+        let strict = self.route != Route::Other;
+        let status = self
+            .status
+            .filter(|s| s.is_server_error() || (s.is_client_error() && strict));
+        let is_servers = |error: &ApiError| {
+            error
+                .kind
+                .as_deref()
+                .is_some_and(|kind| SERVER_FAULTS.contains(&kind))
+        };
+        let error = self
+            .grpc_error
+            .take()
+            .filter(|error| strict || is_servers(error))
+            .or(reading.error.take());
+        if status.is_some() || error.is_some() {
+            let error = error.unwrap_or_default();
+            let code = status.map(|status| status.as_str().to_owned());
+            let kind = error
+                .kind
+                .and_then(|kind| self.secrets.scrub(&kind))
+                .or(code);
+            let summary = match status {
+                Some(status) => format!("HTTP {}", status.as_u16()),
+                None => "the server reported an error in its answer".into(),
+            };
+            let message = error
+                .message
+                .and_then(|message| self.secrets.scrub(&message));
+            return Some((kind.unwrap_or("_OTHER".into()), summary, message));
+        }
+        let (kind, summary) = match (self.end?, reading.finished) {
+            (_, Some(true)) | (End::Complete, None) => return None,
+            (End::Abandoned, _) => (
+                "cancelled",
+                "the client left before the answer was complete",
+            ),
+            (End::Broken, _) if self.status.is_none() => {
+                ("service_error", "the service gave an error and no answer")
+            }
+            (End::Broken | End::Complete, _) => ("incomplete_response", "the answer was cut short"),
+        };
+        Some((kind.into(), summary.into(), None))
+    }
+}
+
+impl Observer for Exchange {
+    fn request_data(&mut self, chunk: &[u8]) {
         self.request
             .iter_mut()
-            .for_each(|request| request.push(chunk));
+            .for_each(|request| request.capture.push(chunk));
     }
 
-    pub(crate) fn request_end(&mut self) {
-        self.request.iter_mut().for_each(Capture::complete);
+    fn request_end(&mut self) {
+        self.request
+            .iter_mut()
+            .for_each(|request| request.capture.complete());
+        self.times.received = Some(Timestamp::now()).filter(|_| self.status.is_none());
     }
 
-    pub(crate) fn answer_head(&mut self, head: &response::Parts) {
+    fn answer_head(&mut self, head: &response::Parts) {
         let content_type = head
             .headers
             .get(CONTENT_TYPE)
@@ -126,100 +217,46 @@ impl Exchange {
         let is_stream = content_type
             .to_ascii_lowercase()
             .starts_with(b"text/event-stream");
-        let body = match self.route {
-            Route::Other => Body::Ignored,
+        self.body = match &self.route {
             Route::Llm(api) if is_stream && head.status.is_success() => Body::Stream(
-                llm::Stream::new(api, &head.headers, &self.limits, self.content).into(),
+                llm::Stream::new(*api, &head.headers, &self.limits, self.content).into(),
             ),
-            Route::Llm(_) => Body::Whole(Capture::new(&head.headers, &self.limits)),
+            // An error page is not in the route's own framing.
+            Route::Kserve(_) if !head.status.is_success() => {
+                Body::Whole(Payload::plain(Capture::new(&head.headers, &self.limits)))
+            }
+            route => route
+                .payload(&head.headers, &self.limits, self.tensors)
+                .map_or(Body::Ignored, Body::Whole),
         };
-        let (status, timing) = (head.status, ServerTiming::of(&head.headers));
-        self.answer = Some(Answer {
-            status,
-            timing,
-            body,
-        });
+        self.status = Some(head.status);
+        self.timing = ServerTiming::of(&head.headers);
+        self.grpc_error = kserve::status_error(&head.headers);
+        self.times.answered = Some(Timestamp::now());
     }
 
-    pub(crate) fn answer_data(&mut self, chunk: &[u8]) {
-        match self.answer.as_mut().map(|answer| &mut answer.body) {
-            Some(Body::Whole(capture)) => capture.push(chunk),
-            Some(Body::Stream(stream)) => stream.push(chunk),
-            Some(Body::Ignored) | None => {}
+    fn answer_data(&mut self, chunk: &[u8]) {
+        match &mut self.body {
+            Body::Whole(payload) => payload.capture.push(chunk),
+            Body::Stream(stream) => stream.push(chunk),
+            Body::Ignored => {}
         }
     }
 
-    pub(crate) fn answer_end(&mut self, end: End) {
-        self.end = Some((end, Timestamp::now()));
-        match self.answer.as_mut().map(|answer| &mut answer.body) {
-            Some(Body::Whole(capture)) if end == End::Complete => capture.complete(),
-            Some(Body::Stream(stream)) => stream.finish(),
+    fn answer_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+        (self.end, self.times.ended) = (Some(end), Some(Timestamp::now()));
+        self.grpc_error = self
+            .grpc_error
+            .take()
+            .or_else(|| kserve::status_error(trailers?));
+        match &mut self.body {
+            Body::Whole(payload) if end == End::Complete => payload.capture.complete(),
+            Body::Stream(stream) => stream.finish(),
             _ => {}
         }
     }
 
-    /// Reads the bodies, on a worker. An exchange whose trace was cut has no end.
-    pub(crate) fn record(mut self, span: &SpanHandle) {
-        let status = self.answer.as_ref().map(|answer| answer.status);
-        let reading = match (self.route, &self.request) {
-            (Route::Llm(api), Some(request)) => {
-                let answer = self.answer.take().map(|a| (a.status, a.timing, a.body));
-                llm::record(span, api, request, answer, self.started, &self.limits)
-            }
-            _ => Reading::default(),
-        };
-        if let Some(why) = reading.request_unread {
-            span.set_attribute("spanloom.request_body", why);
-        }
-        // An answer that was cut has an error that says so.
-        if let Some(why) = reading.response_unread.filter(|&why| why != INCOMPLETE) {
-            span.set_attribute("spanloom.response_body", why);
-        }
-        if !span.has_failed() {
-            self.judge(span, status, reading);
-        }
-    }
-
-    fn judge(&self, span: &SpanHandle, status: Option<StatusCode>, reading: Reading) {
-        let time = self.end.map(|(_, time)| time);
-        // HTTP's conventions blame a 4xx on the client, and an inference that got one has failed.
-        let failed =
-            |s: &StatusCode| s.is_server_error() || (s.is_client_error() && self.route.has_facts());
-        let failed_status = status.filter(failed);
-        if failed_status.is_some() || reading.error.is_some() {
-            let error = reading.error.unwrap_or_default();
-            let code = failed_status.map(|status| status.as_str().to_owned());
-            let kind = error
-                .kind
-                .and_then(|kind| self.secrets.scrub(&kind))
-                .or(code);
-            let summary = match failed_status {
-                Some(status) => format!("HTTP {}", status.as_u16()),
-                None => "the server reported an error in its answer".into(),
-            };
-            let message = error
-                .message
-                .and_then(|message| self.secrets.scrub(&message));
-            return span.fail(
-                kind.as_deref().unwrap_or("_OTHER"),
-                &summary,
-                message.as_deref(),
-                time,
-            );
-        }
-        let (kind, summary) = match (self.end.map(|(end, _)| end), reading.finished) {
-            (None, _) | (_, Some(true)) | (Some(End::Complete), None) => return,
-            (Some(End::Abandoned), _) => (
-                "cancelled",
-                "the client left before the answer was complete",
-            ),
-            (Some(End::Broken), _) if status.is_none() => {
-                ("service_error", "the service gave an error and no answer")
-            }
-            (Some(End::Broken | End::Complete), _) => {
-                ("incomplete_response", "the answer was cut short")
-            }
-        };
-        span.fail(kind, summary, None, time);
+    fn finish(self: Box<Self>, span: &SpanHandle) {
+        self.record(span);
     }
 }

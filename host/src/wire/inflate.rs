@@ -32,16 +32,18 @@ pub(super) struct Bounded {
 impl Encoding {
     pub(super) fn of(headers: &HeaderMap) -> Result<Self, Unread> {
         let mut values = headers.get_all(CONTENT_ENCODING).iter();
-        let Some(name) = values.next() else {
-            return Ok(Self::Identity);
-        };
-        match (
-            name.as_bytes().trim_ascii().to_ascii_lowercase().as_slice(),
-            values.next(),
-        ) {
-            (b"" | b"identity", None) => Ok(Self::Identity),
-            (b"gzip" | b"x-gzip", None) => Ok(Self::Gzip),
-            (b"deflate", None) => Ok(Self::Deflate),
+        match (values.next(), values.next()) {
+            (None, _) => Ok(Self::Identity),
+            (Some(name), None) => Self::named(name.as_bytes()),
+            _ => Err(UNKNOWN_ENCODING),
+        }
+    }
+
+    pub(super) fn named(name: &[u8]) -> Result<Self, Unread> {
+        match name.trim_ascii().to_ascii_lowercase().as_slice() {
+            b"" | b"identity" => Ok(Self::Identity),
+            b"gzip" | b"x-gzip" => Ok(Self::Gzip),
+            b"deflate" => Ok(Self::Deflate),
             _ => Err(UNKNOWN_ENCODING),
         }
     }

@@ -24,10 +24,32 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 struct Elements<'a>(Vec<Json<'a>>);
 
-/// Text for [`Object::parse`]: without a byte-order mark, and with what is not UTF-8 replaced.
+/// Text for [`Object::parse`]: without a byte-order mark, with what is not UTF-8 replaced, and with
+/// quotes around the bare `NaN` and `Infinity` that Python and Triton write.
 pub(super) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+    let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
+    match text.contains("NaN") || text.contains("Infinity") {
+        true => quote_non_finite(&text).into(),
+        false => text,
+    }
+}
+
+fn quote_non_finite(mut text: &str) -> String {
+    let (mut out, mut in_string, mut escaped) = (String::with_capacity(text.len()), false, false);
+    while let Some(c) = text.chars().next() {
+        let word = ["NaN", "-NaN", "Infinity", "-Infinity"]
+            .into_iter()
+            .find(|word| !in_string && text.starts_with(word));
+        match word {
+            Some(word) => out.extend(["\"", word, "\""]),
+            None => out.push(c),
+        }
+        in_string ^= c == '"' && !escaped;
+        escaped = in_string && c == '\\' && !escaped;
+        text = &text[word.map_or(c.len_utf8(), str::len)..];
+    }
+    out
 }
 
 impl<'a> Object<'a> {

@@ -7,13 +7,42 @@ mod capture;
 mod exchange;
 mod inflate;
 mod json;
+mod kserve;
 mod llm;
+mod route;
 mod secrets;
 mod server_timing;
 mod sse;
 
 pub(crate) use capture::{Capture, Limits};
-pub(crate) use exchange::{End, Exchange, Route};
+pub(crate) use exchange::Exchange;
+use http::{HeaderMap, response};
+pub(crate) use kserve::{Payload, Streamed};
+pub(crate) use route::Route;
+
+use crate::SpanHandle;
+
+/// Is told of everything that passes in one HTTP exchange.
+pub(crate) trait Observer: Send {
+    fn request_data(&mut self, chunk: &[u8]);
+    fn request_end(&mut self);
+    fn answer_head(&mut self, head: &response::Parts);
+    fn answer_data(&mut self, chunk: &[u8]);
+    fn answer_end(&mut self, end: End, trailers: Option<&HeaderMap>);
+
+    /// Called on a worker, if the exchange has a span, once its trace is complete.
+    fn finish(self: Box<Self>, _span: &SpanHandle) {}
+}
+
+/// How an answer ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum End {
+    Complete,
+    /// The service or the answer's body gave an error.
+    Broken,
+    /// It was dropped before its end: the client left.
+    Abandoned,
+}
 
 /// Why a body gave fewer facts than it might have: the value of `spanloom.request_body` or
 /// `spanloom.response_body`.

@@ -43,6 +43,7 @@ mod output;
 mod read;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
+pub mod text;
 mod value;
 
 pub use bindings::spanloom::plugin::types::{

@@ -1,5 +1,6 @@
 //! One tree a request, with time bars, for a person at a terminal.
 
+mod inference;
 mod notes;
 mod text;
 mod tree;

@@ -2,17 +2,28 @@
 
 use spanloom_plugin::{Span, StatusCode, Value};
 
+use crate::inference;
 use crate::text::{Style, duration};
 
 pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     let mut notes = Vec::new();
-    let summary: Vec<_> = [route, model, tokens, latency, speed, finish]
-        .iter()
-        .filter_map(|part| part(span))
-        .collect();
+    let summary: Vec<_> = [
+        route,
+        inference::phases,
+        model,
+        tokens,
+        latency,
+        speed,
+        finish,
+    ]
+    .iter()
+    .filter_map(|part| part(span))
+    .collect();
     if !summary.is_empty() {
         notes.push((Style::Plain, summary.join(" · ")));
     }
+    notes.extend(inference::tensors(span));
+    notes.extend(inference::first_non_finite(span).map(|note| (Style::Warning, note)));
     notes.extend(error(span).map(|note| (Style::Error, note)));
     for mark in span.attributes().entries("spanloom.") {
         notes.push((
@@ -73,7 +84,7 @@ fn model(span: Span<'_>) -> Option<String> {
     let model = model.as_text()?;
     // A long name is cut to fit its column.
     let name = span.name();
-    (!name.ends_with(model) || name.len() > 36).then(|| format!("model {model}"))
+    (!name.ends_with(model) || name.len() > 40).then(|| format!("model {model}"))
 }
 
 fn tokens(span: Span<'_>) -> Option<String> {

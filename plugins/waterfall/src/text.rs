@@ -1,5 +1,6 @@
 //! Text for a terminal: safe to print, measured in columns, and coloured.
 
+pub(crate) use spanloom_plugin::text::duration;
 use unicode_width::UnicodeWidthChar;
 
 /// A note is cut after this many characters.
@@ -34,26 +35,9 @@ impl Paint {
     }
 }
 
-/// Spells out whatever a terminal would obey: control characters, line separators and changes of
-/// writing direction. All text from a trace goes through here.
+/// All text from a trace goes through here.
 pub(crate) fn printable(text: &str) -> String {
-    let mut out = String::new();
-    for (count, c) in text.chars().enumerate() {
-        if count == MAX_CHARS {
-            out.push('…');
-            break;
-        }
-        let layout = matches!(
-            c,
-            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
-        );
-        if layout || c.is_control() {
-            out.extend(c.escape_default());
-        } else {
-            out.push(c);
-        }
-    }
-    out
+    spanloom_plugin::text::printable(text, MAX_CHARS)
 }
 
 pub(crate) fn width(text: &str) -> usize {
@@ -95,15 +79,6 @@ pub(crate) fn wrap(mut text: &str, columns: usize) -> Vec<String> {
     }
     lines.push(text.into());
     lines
-}
-
-pub(crate) fn duration(seconds: f64) -> String {
-    match seconds {
-        ..0.000_999_95 => format!("{:.1} µs", seconds * 1e6),
-        ..0.999_95 => format!("{:.1} ms", seconds * 1e3),
-        ..999.995 => format!("{seconds:.2} s"),
-        _ => format!("{seconds:.0} s"),
-    }
 }
 
 pub(crate) fn utc(unix_nanos: u64) -> String {

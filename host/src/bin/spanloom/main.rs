@@ -1,5 +1,6 @@
 //! The `spanloom` command. It uses the library's public API and nothing else of it.
 
+mod convert;
 mod demo;
 mod options;
 mod plugin;
@@ -25,6 +26,8 @@ enum Command {
     Demo(demo::Demo),
     /// Trace an inference server by standing in front of it
     Proxy(proxy::Proxy),
+    /// Read Triton trace files or OTLP/JSON, and write them to any output
+    Convert(convert::Convert),
     /// Work on plugins
     #[command(subcommand)]
     Plugin(plugin::Plugin),
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Demo(demo) => demo.run(),
         Command::Proxy(proxy) => proxy.run(),
+        Command::Convert(convert) => convert.run(),
         Command::Plugin(plugin) => plugin.run(),
     };
     match result {

@@ -23,6 +23,11 @@ pub(crate) struct Options {
     /// Change one setting, as in sampling.rate=100
     #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     pub(crate) set: Vec<(String, String)>,
+
+    /// Triton's flag, as in level=TIMESTAMPS or triton,file=trace.json; the keys left out then
+    /// have Triton's defaults
+    #[arg(long, value_name = "[MODE,]KEY=VALUE")]
+    trace_config: Vec<String>,
 }
 
 fn output(text: &str) -> Result<(String, String), String> {
@@ -40,6 +45,11 @@ fn pair(text: &str) -> Option<(String, String)> {
 }
 
 impl Options {
+    /// Whether the flags say where traces go.
+    pub(crate) fn names_an_output(&self) -> bool {
+        !self.output.is_empty() || !self.trace_config.is_empty()
+    }
+
     /// Flags replace the file, and `--set` replaces the other flags.
     pub(crate) fn builder(&self) -> Builder {
         let mut builder = Host::builder();
@@ -47,6 +57,10 @@ impl Options {
             builder = builder.set("cache.dir", dir.display());
         }
         builder = self.config.iter().fold(builder, Builder::config_file);
+        builder = self
+            .trace_config
+            .iter()
+            .fold(builder, |builder, flag| builder.trace_config(flag));
         builder = self.plugin.iter().fold(builder, Builder::plugin);
         builder = self
             .output

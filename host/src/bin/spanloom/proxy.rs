@@ -17,6 +17,10 @@ pub(crate) struct Proxy {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4400", value_parser = serve::address)]
     listen: SocketAddr,
 
+    /// Where to serve the trace settings, /healthz and /metrics [default: nowhere]
+    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
+    admin: Option<SocketAddr>,
+
     #[command(flatten)]
     options: Options,
 }
@@ -28,9 +32,14 @@ impl Proxy {
         let _entered = runtime.enter();
         // The port comes first: if another copy has it, this one must not move its files aside.
         let listener = serve::listen(self.listen, "--listen")?;
+        let admin = self
+            .admin
+            .map(|address| serve::listen(address, "--admin"))
+            .transpose()?;
         let host = self.options.builder().build()?;
         let proxy = spanloom::proxy::Proxy::new(&host, &self.upstream)?;
         let signals = Signals::watch()?;
+        serve::admin(&host, admin)?;
         log::info!(
             "listening on http://{} and forwarding to {}",
             listener.local_addr()?,

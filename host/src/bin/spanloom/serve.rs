@@ -86,24 +86,39 @@ impl Signals {
     }
 }
 
-/// Flushes the outputs and tells of anything lost. Losing traces is no failure of the process.
-pub(crate) fn finish(host: &Host) {
-    if let Err(error) = host.shutdown(FLUSH_TIMEOUT) {
-        log::warn!("{error}");
-    }
+/// Flushes the outputs, tells of anything lost, and says whether nothing was.
+pub(crate) fn finish(host: &Host) -> bool {
+    let mut losses = Vec::from_iter(
+        host.shutdown(FLUSH_TIMEOUT)
+            .err()
+            .map(|error| error.to_string()),
+    );
     let stats = host.stats();
     for (reason, count) in stats.dropped {
-        log::warn!("{count} traces were dropped before the outputs ({reason})");
+        losses.push(format!(
+            "{count} traces were dropped before the outputs ({reason})"
+        ));
     }
     for output in stats.outputs {
         for (reason, count) in output.dropped {
-            log::warn!(
+            losses.push(format!(
                 "output {} dropped {count} of {} traces ({reason})",
-                output.name,
-                output.accepted
-            );
+                output.name, output.accepted
+            ));
         }
     }
+    losses.iter().for_each(|loss| log::warn!("{loss}"));
+    losses.is_empty()
+}
+
+/// Serves the admin routes for as long as the runtime lives, if they were asked for.
+pub(crate) fn admin(host: &Host, listener: Option<TcpListener>) -> Result<()> {
+    if let Some(listener) = listener {
+        let admin = spanloom::admin::Admin::new(host)?;
+        log::info!("the admin routes are on http://{}", listener.local_addr()?);
+        tokio::spawn(admin.serve(listener, std::future::pending()));
+    }
+    Ok(())
 }
 
 /// Each proxied request holds two descriptors, and the usual soft limit is 1,024.

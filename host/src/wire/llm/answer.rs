@@ -8,6 +8,7 @@ use crate::SpanHandle;
 use crate::llm::Message;
 use crate::record::llm::ToolCall;
 use crate::support::text;
+use crate::wire::exchange::ApiError;
 use crate::wire::json::{Json, Object};
 use crate::wire::server_timing::{ServerTiming, from_millis};
 
@@ -64,14 +65,6 @@ struct Times {
     first_token: Option<Duration>,
     prefill: Option<Duration>,
     decode: Option<Duration>,
-}
-
-/// An error in a body.
-#[derive(Default)]
-pub(in crate::wire) struct ApiError {
-    /// An identifier, which is no content.
-    pub(in crate::wire) kind: Option<String>,
-    pub(in crate::wire) message: Option<String>,
 }
 
 /// Where a piece of output goes.

@@ -8,7 +8,6 @@ mod request;
 mod responses;
 mod stream;
 
-pub(super) use answer::ApiError;
 use http::{HeaderMap, StatusCode};
 pub(super) use stream::Stream;
 
@@ -70,7 +69,7 @@ pub(super) fn record(
     span: &SpanHandle,
     api: Api,
     request: &Capture,
-    answer: Option<(StatusCode, ServerTiming, Body)>,
+    answer: Option<(StatusCode, &ServerTiming, Body)>,
     started: Timestamp,
     limits: &Limits,
 ) -> Reading {
@@ -98,7 +97,7 @@ pub(super) fn record(
                 .first_chunk(stream.first_output.map(|time| time.since(started)));
             Ok(stream.into_answer())
         }
-        Body::Whole(capture) => whole(api, status, &capture, span.content_limit(), limits),
+        Body::Whole(body) => whole(api, status, &body.capture, span.content_limit(), limits),
     };
     match answer {
         Ok((mut answer, unread)) => {
@@ -108,10 +107,9 @@ pub(super) fn record(
                 (answer.streamed && (finished || unread.is_none())).then_some(finished);
             reading.response_unread = unread;
             reading.error = answer.error.take().or_else(|| answer.failed_choice());
-            answer.record(span, finished, &timing);
+            answer.record(span, finished, timing);
         }
-        // An error page from something in between is no surprise.
-        Err(MALFORMED) if !status.is_success() => {}
+
         Err(why) => reading.response_unread = Some(why),
     }
     reading

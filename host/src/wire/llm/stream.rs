@@ -3,8 +3,9 @@
 use http::HeaderMap;
 
 use super::Api;
-use super::answer::{Answer, ApiError};
+use super::answer::Answer;
 use crate::Timestamp;
+use crate::wire::exchange::ApiError;
 use crate::wire::inflate::{Encoding, Inflater};
 use crate::wire::json::{self, Object};
 use crate::wire::sse::Splitter;

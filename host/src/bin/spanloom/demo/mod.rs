@@ -49,7 +49,7 @@ pub(crate) struct Demo {
 impl Demo {
     pub(crate) fn run(self) -> Result<()> {
         // With outputs of the user's, stdout may be a document that has no place for prose.
-        let own_output = self.options.output.is_empty();
+        let own_output = !self.options.names_an_output();
         let say = |text: &str| match own_output {
             true => drop(writeln!(io::stdout(), "{text}")),
             false => drop(writeln!(io::stderr(), "{text}")),

@@ -1,0 +1,129 @@
+//! The admin routes over plain HTTP.
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use http::{Method, Request, Response, StatusCode};
+use http_body::Body;
+use http_body_util::{BodyExt, Full, Limited};
+use serde_json::{Value, json};
+
+use super::settings::{self, KEYS, Refusal, Setting};
+use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES, metrics};
+
+const JSON: &str = "application/json";
+
+pub(super) async fn answer<B: Body<Data = Bytes, Error: Into<BoxError>>>(
+    admin: &Admin,
+    request: Request<B>,
+) -> Response<AdminBody> {
+    let (status, (content_type, text)) = match route(admin, request).await {
+        Ok(answer) => (StatusCode::OK, answer),
+        Err(Refusal(status, message)) => (status, (JSON, json!({ "error": message }).to_string())),
+    };
+    let mut answer = Response::new(AdminBody(tonic::body::Body::new(Full::<Bytes>::from(text))));
+    *answer.status_mut() = status;
+    answer
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    if status == StatusCode::UNAUTHORIZED {
+        answer
+            .headers_mut()
+            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    answer
+}
+
+async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
+    admin: &Admin,
+    request: Request<B>,
+) -> Result<(&'static str, String), Refusal> {
+    let (head, body) = request.into_parts();
+    let model = match head.uri.path() {
+        "/healthz" => return Ok(("text/plain", "ok\n".into())),
+        "/metrics" => {
+            return Ok((
+                "text/plain; version=0.0.4",
+                metrics::text(&admin.host.stats()),
+            ));
+        }
+        "/v2/trace/setting" => None,
+        path => {
+            let model = path
+                .strip_prefix("/v2/models/")
+                .and_then(|rest| rest.strip_suffix("/trace/setting"));
+            // A name may have slashes, as Hugging Face's do. Settings have no versions.
+            let model = model
+                .filter(|model| !model.is_empty() && !model.contains("/versions/"))
+                .ok_or_else(|| {
+                    let routes =
+                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /healthz and /metrics";
+                    Refusal(
+                        StatusCode::NOT_FOUND,
+                        format!("no such route; there are {routes}"),
+                    )
+                })?;
+            Some(percent_encoding::percent_decode_str(model).decode_utf8_lossy())
+        }
+    };
+    admin.admit(&head.headers)?;
+    let changes = match head.method {
+        Method::GET => None,
+        Method::POST => {
+            let body = Limited::new(body, MAX_REQUEST_BYTES)
+                .collect()
+                .await
+                .map_err(|_| {
+                    Refusal(
+                        StatusCode::PAYLOAD_TOO_LARGE,
+                        "the body was cut short or is over 64 KiB".into(),
+                    )
+                })?;
+            Some(changes(&body.to_bytes()).map_err(Refusal::bad)?)
+        }
+        _ => {
+            return Err(Refusal(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "use GET or POST".into(),
+            ));
+        }
+    };
+    // Written by hand, since Triton's answer repeats the key `resource`.
+    let members = settings::exchange(&admin.host, model.as_deref(), changes)?
+        .into_iter()
+        .map(|(key, values)| match key {
+            "trace_level" => format!("\"{key}\":{}", json!(values)),
+            _ => format!("\"{key}\":{}", json!(values.concat())),
+        });
+    Ok((
+        JSON,
+        format!("{{{}}}", members.collect::<Vec<_>>().join(",")),
+    ))
+}
+
+fn changes(body: &[u8]) -> Result<Vec<Setting>, String> {
+    let body: Value = serde_json::from_slice(
+        body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body),
+    )
+    .map_err(|error| {
+        format!("the body is not JSON: {error}; send an object such as {{\"trace_rate\":\"100\"}}")
+    })?;
+    let mut changes = Vec::new();
+    for key in KEYS {
+        let values = match (key, body.get(key)) {
+            (_, None) => continue,
+            ("trace_level", Some(Value::Array(levels))) if levels.is_empty() => continue,
+            (_, Some(Value::Null)) | ("trace_file", _) => Vec::new(),
+            ("trace_level", Some(levels)) => serde_json::from_value(levels.clone()).or(Err(
+                "trace_level must be null or a list of strings, such as [\"TIMESTAMPS\"]",
+            ))?,
+            (_, Some(Value::String(text))) => vec![text.clone()],
+            _ => {
+                return Err(format!(
+                    "{key} must be null or a number in a string, such as \"100\""
+                ));
+            }
+        };
+        changes.push((key, values));
+    }
+    Ok(changes)
+}

@@ -1,0 +1,169 @@
+//! The host's counters in Prometheus's text format.
+
+use crate::{OutputStats, PluginStats, Stats};
+
+/// A sample's labels, without their braces, and its value.
+type Sample = (String, f64);
+
+pub(super) fn text(stats: &Stats) -> String {
+    let one = |value: u64| vec![(String::new(), value as f64)];
+    let plugins = |value: fn(&PluginStats) -> f64| -> Vec<Sample> {
+        stats
+            .plugins
+            .iter()
+            .map(|plugin| (label("plugin", &plugin.name), value(plugin)))
+            .collect()
+    };
+    let outputs = |value: fn(&OutputStats) -> u64| -> Vec<Sample> {
+        stats
+            .outputs
+            .iter()
+            .map(|output| (label("output", &output.name), value(output) as f64))
+            .collect()
+    };
+    let dropped = stats
+        .dropped
+        .iter()
+        .map(|(reason, &count)| (label("reason", reason), count as f64));
+    let dropped_by_outputs = stats.outputs.iter().flat_map(|output| {
+        let labels = |reason| {
+            format!(
+                "{},{}",
+                label("output", &output.name),
+                label("reason", reason)
+            )
+        };
+        output
+            .dropped
+            .iter()
+            .map(move |(reason, &count)| (labels(reason), count as f64))
+    });
+    let families = [
+        (
+            "requests_not_sampled_total",
+            "Requests that sampling passed over.",
+            one(stats.not_sampled),
+        ),
+        (
+            "traces_sampled_total",
+            "Requests that were recorded.",
+            one(stats.sampled),
+        ),
+        (
+            "traces_open",
+            "Traces that have a span open.",
+            one(stats.open),
+        ),
+        (
+            "traces_queued",
+            "Traces that wait for a worker, or are with one.",
+            one(stats.queued),
+        ),
+        (
+            "traces_not_kept_total",
+            "Traces that the keep rules did not keep.",
+            one(stats.not_kept),
+        ),
+        (
+            "traces_dropped_total",
+            "Traces lost before the outputs.",
+            dropped.collect(),
+        ),
+        (
+            "traces_partial_total",
+            "Traces that went on incomplete.",
+            one(stats.partial),
+        ),
+        (
+            "late_spans_total",
+            "Spans that started after their trace had gone on.",
+            one(stats.late_spans),
+        ),
+        (
+            "llm_without_usage_total",
+            "LLM answers without token counts.",
+            one(stats.llm_without_usage),
+        ),
+        (
+            "plugin_calls_total",
+            "Hook calls.",
+            plugins(|plugin| plugin.calls as f64),
+        ),
+        (
+            "plugin_failures_total",
+            "Hook calls that failed.",
+            plugins(|plugin| plugin.failures as f64),
+        ),
+        (
+            "plugin_skipped_total",
+            "Traces that came while a plugin was paused.",
+            plugins(|plugin| plugin.skipped as f64),
+        ),
+        (
+            "plugin_instances_total",
+            "Instances started.",
+            plugins(|plugin| plugin.instances as f64),
+        ),
+        (
+            "plugin_seconds_total",
+            "Time in hook calls.",
+            plugins(|plugin| plugin.time.as_secs_f64()),
+        ),
+        (
+            "output_accepted_total",
+            "Traces handed to an output.",
+            outputs(|output| output.accepted),
+        ),
+        (
+            "output_delivered_total",
+            "Traces that it delivered.",
+            outputs(|output| output.delivered),
+        ),
+        (
+            "output_dropped_total",
+            "Traces that it lost.",
+            dropped_by_outputs.collect(),
+        ),
+        (
+            "output_pending",
+            "Traces in its queue.",
+            outputs(|output| output.pending),
+        ),
+        (
+            "output_retries_total",
+            "Exports that failed and were to be tried again.",
+            outputs(|output| output.retries),
+        ),
+        (
+            "output_rejected_spans_total",
+            "Spans rejected in a partial success.",
+            outputs(|output| output.rejected_spans),
+        ),
+    ];
+    let mut text = String::new();
+    for (name, help, samples) in families {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        text += &format!("# HELP spanloom_{name} {help}\n# TYPE spanloom_{name} {kind}\n");
+        for (labels, value) in samples {
+            let labels = if labels.is_empty() {
+                labels
+            } else {
+                format!("{{{labels}}}")
+            };
+            text += &format!("spanloom_{name}{labels} {value}\n");
+        }
+    }
+    text
+}
+
+fn label(name: &str, value: &str) -> String {
+    let value = value
+        .replace('\\', r"\\")
+        .replace('"', "\\\"")
+        .replace('\n', r"\n");
+    format!("{name}=\"{value}\"")
+}

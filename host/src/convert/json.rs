@@ -1,0 +1,223 @@
+//! Steps through the outer levels of JSON without holding them, and knows its place. The values
+//! inside are serde_json's to read.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::ConvertError;
+
+/// For one span, or one of Triton's records.
+const MAX_VALUE_BYTES: u64 = 256 << 20;
+const ENDS_EARLY: &str = "the input ends in the middle of a record; if it is still being written, convert it again later";
+
+pub(super) struct Reader<R> {
+    input: BufReader<R>,
+    place: Place,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    line: u64,
+    column: u64,
+}
+
+type Result<T = ()> = std::result::Result<T, ConvertError>;
+
+impl Place {
+    pub(super) fn fault(self, problem: &str) -> ConvertError {
+        ConvertError::Input {
+            line: self.line,
+            column: self.column,
+            problem: problem.into(),
+        }
+    }
+
+    fn pass(&mut self, byte: u8) {
+        *self = match byte {
+            b'\n' => Self {
+                line: self.line + 1,
+                column: 1,
+            },
+            _ => Self {
+                column: self.column + 1,
+                ..*self
+            },
+        };
+    }
+}
+
+impl<R: Read> Reader<R> {
+    pub(super) fn new(input: R) -> Self {
+        Self {
+            input: BufReader::with_capacity(64 << 10, input),
+            place: Place { line: 1, column: 1 },
+        }
+    }
+
+    pub(super) fn place(&self) -> Place {
+        self.place
+    }
+
+    pub(super) fn fault(&self, problem: &str) -> ConvertError {
+        self.place.fault(problem)
+    }
+
+    /// Passes a byte-order mark, and refuses the kinds of file that people may have instead.
+    pub(super) fn begin(&mut self) -> Result {
+        for expected in "\u{feff}".bytes() {
+            if self.next_byte()? == Some(expected) {
+                self.input.consume(1);
+            }
+        }
+        match self.next_byte()? {
+            Some(0xff | 0xfe) => Err(self.fault("the file is UTF-16; save it as UTF-8")),
+            Some(0x1f) => {
+                Err(self.fault("the file is compressed; pipe it through `zcat` and convert `-`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn next_byte(&mut self) -> Result<Option<u8>> {
+        let place = self.place;
+        let buffer = self
+            .input
+            .fill_buf()
+            .map_err(|error| place.fault(&error.to_string()))?;
+        Ok(buffer.first().copied())
+    }
+
+    /// The next byte that is not white space.
+    pub(super) fn peek(&mut self) -> Result<Option<u8>> {
+        loop {
+            match self.next_byte()? {
+                Some(byte) if byte.is_ascii_whitespace() => self.skip(),
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// Passes the byte that `peek` gave.
+    pub(super) fn skip(&mut self) {
+        if let Some(&byte) = self.input.buffer().first() {
+            self.place.pass(byte);
+            self.input.consume(1);
+        }
+    }
+
+    /// Passes one of `expected`, and returns it.
+    fn one_of(&mut self, expected: &[u8]) -> Result<u8> {
+        match self.peek()? {
+            Some(byte) if expected.contains(&byte) => {
+                self.skip();
+                Ok(byte)
+            }
+            Some(_) => {
+                let expected: Vec<_> = expected
+                    .iter()
+                    .map(|&byte| format!("`{}`", byte as char))
+                    .collect();
+                Err(self.invalid(&format!("expected {}", expected.join(" or "))))
+            }
+            None => Err(self.fault(ENDS_EARLY)),
+        }
+    }
+
+    fn invalid(&self, problem: &str) -> ConvertError {
+        self.fault(&format!(
+            "invalid JSON: {problem} (Triton does not escape request ids, nor BYTES, INT8 and UINT8 data); \
+             mend or remove this record to read the rest"
+        ))
+    }
+
+    /// Calls `item` before each item of an array or an object, which it must read.
+    fn items(
+        &mut self,
+        [open, close]: [u8; 2],
+        mut item: impl FnMut(&mut Self) -> Result,
+    ) -> Result {
+        if self.peek()? == Some(b'n') && self.value()?.is_null() {
+            return Ok(());
+        }
+        self.one_of(&[open])?;
+        if self.peek()? == Some(close) {
+            return self.one_of(&[close]).map(drop);
+        }
+        loop {
+            item(self)?;
+            if self.one_of(&[b',', close])? == close {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn elements(&mut self, element: impl FnMut(&mut Self) -> Result) -> Result {
+        self.items(*b"[]", element)
+    }
+
+    pub(super) fn members(
+        &mut self,
+        mut member: impl FnMut(&mut Self, String) -> Result,
+    ) -> Result {
+        self.items(*b"{}", |reader| {
+            let Value::String(name) = reader.value()? else {
+                return Err(reader.invalid("a key must be a string"));
+            };
+            reader.one_of(b":")?;
+            member(reader, name)
+        })
+    }
+
+    pub(super) fn value(&mut self) -> Result<Value> {
+        let mut left = MAX_VALUE_BYTES;
+        let parsed = match self.peek()? {
+            Some(b'{' | b'[' | b'"') => {
+                let mut input = Read::take(&mut *self, MAX_VALUE_BYTES);
+                let parsed =
+                    Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut input));
+                left = input.limit();
+                parsed
+            }
+            // serde_json would read one byte past the end of a number, and that byte would be lost.
+            _ => {
+                let mut word = Vec::new();
+                let in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+                while let Some(byte) = self
+                    .next_byte()?
+                    .filter(|byte| in_word(byte) && word.len() < 64)
+                {
+                    word.push(byte);
+                    self.skip();
+                }
+                if word.is_empty() && self.next_byte()?.is_some() {
+                    return Err(self.invalid("expected a value"));
+                }
+                serde_json::from_slice(&word)
+            }
+        };
+        parsed.map_err(|error| match error.to_string() {
+            _ if left == 0 => {
+                self.fault("a record is larger than 256 MiB; remove it to read the rest")
+            }
+            _ if error.is_eof() => self.fault(ENDS_EARLY),
+            text if error.is_io() => self.fault(&text),
+            text => self.invalid(
+                text.rsplit_once(" at line ")
+                    .map_or(&text, |(cause, _)| cause),
+            ),
+        })
+    }
+}
+
+impl<R: Read> Read for Reader<R> {
+    #[inline]
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(bytes)?;
+        bytes[..count]
+            .iter()
+            .for_each(|&byte| self.place.pass(byte));
+        Ok(count)
+    }
+}

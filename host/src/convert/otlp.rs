@@ -1,0 +1,157 @@
+//! OTLP/JSON, a span at a time, gathered into traces.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::Read;
+
+use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::tonic::trace::v1 as proto;
+
+use super::ConvertError;
+use super::feed::Feed;
+use super::json::{Place, Reader};
+use crate::model::{Span, TraceId};
+use crate::otlp::{import, json_reader};
+
+/// A trace's spans are joined if no more than this weight of spans lies between them.
+const MAX_WEIGHT: usize = 16 << 20;
+/// Spans wait for what may follow them in their object, such as a schema URL, up to this many.
+const MAX_WAITING: usize = 4096;
+
+/// The traces that may have more spans to come, oldest first.
+#[derive(Default)]
+pub(super) struct Window {
+    order: VecDeque<TraceId>,
+    traces: HashMap<TraceId, Vec<Span>>,
+    weight: usize,
+}
+
+/// A `ResourceSpans` as far as it has been read.
+#[derive(Default)]
+struct Group {
+    resource: (Resource, String),
+    scopes: Vec<Scope>,
+}
+
+#[derive(Default)]
+struct Scope {
+    scope: (InstrumentationScope, String),
+    spans: Vec<(Place, proto::Span)>,
+}
+
+fn weight(span: &Span) -> usize {
+    size_of::<Span>() + span.exported_weight() + span.facts.weight()
+}
+
+/// Reads a value with one of [`json_reader`]'s functions. `null` is the default.
+fn read<T: Default>(
+    reader: &mut Reader<impl Read>,
+    read: fn(&serde_json::Value) -> Result<T, String>,
+) -> Result<T, ConvertError> {
+    let place = reader.place();
+    match reader.value()? {
+        serde_json::Value::Null => Ok(T::default()),
+        value => read(&value).map_err(|problem| place.fault(&problem)),
+    }
+}
+
+fn url(json: &serde_json::Value) -> Result<String, String> {
+    Ok(json.as_str().unwrap_or_default().into())
+}
+
+impl Window {
+    /// Reads the array `resourceSpans`.
+    pub(super) fn read(
+        &mut self,
+        reader: &mut Reader<impl Read>,
+        feed: &mut Feed,
+    ) -> Result<(), ConvertError> {
+        reader.elements(|reader| {
+            let mut group = Group::default();
+            let result = reader.members(|reader, name| {
+                match &*name {
+                    "resource" => group.resource.0 = read(reader, json_reader::resource)?,
+                    "schemaUrl" | "schema_url" => group.resource.1 = read(reader, url)?,
+                    "scopeSpans" | "scope_spans" => {
+                        reader.elements(|reader| self.read_scope(reader, &mut group, feed))?
+                    }
+                    _ => drop(reader.value()?),
+                }
+                Ok(())
+            });
+            self.take(&mut group, feed).and(result)
+        })
+    }
+
+    fn read_scope(
+        &mut self,
+        reader: &mut Reader<impl Read>,
+        group: &mut Group,
+        feed: &mut Feed,
+    ) -> Result<(), ConvertError> {
+        if group
+            .scopes
+            .iter()
+            .map(|scope| scope.spans.len() + 1)
+            .sum::<usize>()
+            > MAX_WAITING
+        {
+            self.take(group, feed)?;
+            group.scopes.clear();
+        }
+        let at = group.scopes.len();
+        group.scopes.push(Scope::default());
+        reader.members(|reader, name| {
+            match &*name {
+                "scope" => group.scopes[at].scope.0 = read(reader, json_reader::scope)?,
+                "schemaUrl" | "schema_url" => group.scopes[at].scope.1 = read(reader, url)?,
+                "spans" => reader.elements(|reader| {
+                    group.scopes[at]
+                        .spans
+                        .push((reader.place(), read(reader, json_reader::span)?));
+                    if group.scopes[at].spans.len() < MAX_WAITING {
+                        Ok(())
+                    } else {
+                        self.take(group, feed)
+                    }
+                })?,
+                _ => drop(reader.value()?),
+            }
+            Ok(())
+        })
+    }
+
+    fn take(&mut self, group: &mut Group, feed: &mut Feed) -> Result<(), ConvertError> {
+        for scope in &mut group.scopes {
+            let origin = import::origin(group.resource.clone(), scope.scope.clone());
+            for (place, span) in scope.spans.drain(..) {
+                let (id, span) =
+                    import::span(span, &origin).map_err(|problem| place.fault(&problem))?;
+                self.weight += weight(&span);
+                let spans = self.traces.entry(id).or_default();
+                self.order.extend(spans.is_empty().then_some(id));
+                spans.push(span);
+                while self.weight > MAX_WEIGHT {
+                    self.pop(feed)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn pop(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+        let Some((id, spans)) = self
+            .order
+            .pop_front()
+            .and_then(|id| self.traces.remove_entry(&id))
+        else {
+            return Ok(());
+        };
+        self.weight -= spans.iter().map(weight).sum::<usize>();
+        feed.push(import::assemble(id, spans))
+    }
+
+    pub(super) fn drain(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+        (0..self.order.len()).try_for_each(|_| self.pop(feed))
+    }
+}

@@ -1,0 +1,182 @@
+//! The files of an output: `FILE`, and for Triton's format also `FILE.0`, `FILE.1` and so on.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::file::{Target, cannot_write, with_suffix};
+use crate::plugin::{Framing, Terminal};
+use crate::sampling::{Quota, Ticket};
+
+/// Of indexed files that are still filling, and of counts that are being watched.
+const MAX_OPEN: usize = 16;
+
+pub(super) struct Series {
+    path: PathBuf,
+    framing: Framing,
+    /// Opened when it is first needed.
+    plain: Option<Target>,
+    /// The next file's index, if this output has indexed files.
+    next_index: Option<u64>,
+    /// As in Triton, traces that began under different settings go to different files.
+    filling: Vec<Filling>,
+    /// How many traces of each limited count have been written.
+    counts: Vec<(Arc<Quota>, u64)>,
+}
+
+struct Filling {
+    edition: u64,
+    traces: u32,
+    target: Target,
+}
+
+impl Series {
+    /// `log_frequency` is the one at start-up, for an output that has indexed files.
+    pub(super) fn open(
+        path: &str,
+        framing: Framing,
+        log_frequency: Option<u32>,
+    ) -> Result<Self, String> {
+        let path = PathBuf::from(path);
+        let indexed = log_frequency.is_some() && !Target::is_stream(&path);
+        let mut series = Self {
+            next_index: indexed.then(|| last_index(&path).map_or(0, |last| last + 1)),
+            path,
+            framing,
+            plain: None,
+            filling: Vec::new(),
+            counts: Vec::new(),
+        };
+        // A path that cannot be written must show now, even if its first file is due later.
+        let checked = match log_frequency {
+            Some(1..) if indexed => series.try_folder(),
+            _ => series.plain().map(drop),
+        };
+        checked.map_err(|error| cannot_write(&series.path, &error))?;
+        Ok(series)
+    }
+
+    fn try_folder(&self) -> io::Result<()> {
+        let probe = with_suffix(&self.path, &format!(".probe-{}", std::process::id()));
+        std::fs::File::create(&probe).and_then(|_| std::fs::remove_file(&probe))
+    }
+
+    pub(super) fn name(&self) -> String {
+        if self.path == Path::new("-") {
+            "stdout".into()
+        } else {
+            self.path.display().to_string()
+        }
+    }
+
+    pub(super) fn terminal(&self) -> Terminal {
+        self.plain
+            .as_ref()
+            .map(Target::terminal)
+            .unwrap_or_default()
+    }
+
+    fn plain(&mut self) -> io::Result<&mut Target> {
+        let target = self
+            .plain
+            .take()
+            .map_or_else(|| Target::open(&self.path, self.framing.clone()), Ok)?;
+        Ok(self.plain.insert(target))
+    }
+
+    /// `ticket` is that of the trace that `piece` shows, if it shows one.
+    pub(super) fn append(&mut self, piece: &[u8], ticket: Option<&Ticket>) -> io::Result<()> {
+        let Some(ticket) = ticket.filter(|_| self.next_index.is_some()) else {
+            return if piece.is_empty() {
+                Ok(())
+            } else {
+                self.plain()?.append(piece)
+            };
+        };
+        let count_is_done = ticket
+            .quota
+            .as_ref()
+            .is_some_and(|quota| self.is_last_of(quota));
+        if ticket.log_frequency == 0 {
+            self.plain()?.append(piece)?;
+            if count_is_done {
+                let indexed = self.next_path();
+                std::fs::rename(&self.path, indexed)?;
+                self.plain = None;
+            }
+            return Ok(());
+        }
+
+        let mut file = match self
+            .filling
+            .iter()
+            .position(|file| file.edition == ticket.edition)
+        {
+            Some(at) => self.filling.remove(at),
+            None => Filling {
+                edition: ticket.edition,
+                traces: 0,
+                target: Target::open(&self.next_path(), self.framing.clone())?,
+            },
+        };
+        let written = file.target.append(piece);
+        file.traces += u32::from(written.is_ok());
+        // A file is whole after every write, so closing it is only letting go of it.
+        if file.traces < ticket.log_frequency && !count_is_done {
+            self.filling.insert(0, file);
+            self.filling.truncate(MAX_OPEN);
+        }
+        written
+    }
+
+    /// Traces end in any order, so the last to be written need not be the last that was drawn.
+    fn is_last_of(&mut self, quota: &Arc<Quota>) -> bool {
+        let known = self
+            .counts
+            .iter()
+            .position(|(known, _)| Arc::ptr_eq(known, quota));
+        let written = known.map_or(0, |at| self.counts.remove(at).1) + 1;
+        if written < quota.initial {
+            self.counts.insert(0, (quota.clone(), written));
+            self.counts.truncate(MAX_OPEN);
+        }
+        written == quota.initial
+    }
+
+    fn next_path(&mut self) -> PathBuf {
+        loop {
+            let index = self.next_index.get_or_insert(0);
+            let path = with_suffix(&self.path, &format!(".{index}"));
+            *index += 1;
+            if !path.exists() {
+                return path;
+            }
+        }
+    }
+
+    pub(super) fn close(&mut self) -> io::Result<()> {
+        self.plain.as_mut().map_or(Ok(()), Target::close)
+    }
+}
+
+/// The highest index that an earlier run left.
+fn last_index(path: &Path) -> Option<u64> {
+    let (name, folder) = (path.file_name()?.to_str()?, std::path::absolute(path).ok()?);
+    let index = |entry: std::fs::DirEntry| {
+        let index: u32 = entry
+            .file_name()
+            .to_str()?
+            .strip_prefix(name)?
+            .strip_prefix('.')?
+            .parse()
+            .ok()?;
+        Some(index.into())
+    };
+    folder
+        .parent()?
+        .read_dir()
+        .ok()?
+        .flatten()
+        .filter_map(index)
+        .max()
+}

@@ -1,0 +1,185 @@
+//! Requests to models that take and give tensors, as Triton and KServe serve them.
+//!
+//! A request's first span is its front end. Each model that works on it gets a child span, and
+//! the steps of an ensemble or a BLS call are children of the calling model's. Activities are
+//! events: the built-in `triton` plugin makes Triton's spans and trace file of them. Any other pair
+//! of events `X_START` and `X_END` on a model's span is a custom activity, and becomes a span `X`.
+//!
+//! ```
+//! use spanloom::inference::{self, DataType, TensorRole};
+//! # let request = spanloom::SpanHandle::default();
+//!
+//! request.add_event(inference::HTTP_RECV_START);
+//! let model = request.child("model").start();
+//! model.inference("resnet").version(1).request_id("r-1");
+//! model.add_event(inference::REQUEST_START);
+//! model.add_tensor(TensorRole::QueueInput, "IN", DataType::Fp32, &[1], &1.5f32.to_le_bytes());
+//! model.add_event(inference::REQUEST_END);
+//! ```
+
+use bytes::Bytes;
+
+use super::log::{MAX_NAME_BYTES, Step};
+use super::{SpanHandle, Timestamp};
+use crate::sampling::Level;
+use crate::support::budget::Lease;
+use crate::support::text;
+use crate::tensor::Tensor;
+pub use crate::tensor::{DataType, TensorRole};
+
+const MAX_DIMENSIONS: usize = 64;
+
+macro_rules! activities {
+    ($($about:literal $name:ident)*) => {$(
+        #[doc = $about]
+        pub const $name: &str = stringify!($name);
+    )*};
+}
+
+activities! {
+    "A model's request begins." REQUEST_START
+    "It enters the model's queue." QUEUE_START
+    "It leaves the queue, and its inputs are prepared." COMPUTE_START
+    "The model begins to run." COMPUTE_INPUT_END
+    "The model has run, and its outputs are prepared." COMPUTE_OUTPUT_START
+    "The outputs are ready." COMPUTE_END
+    "A model's request ends." REQUEST_END
+    "The front end begins to read an HTTP request." HTTP_RECV_START
+    "It has read the request." HTTP_RECV_END
+    "It begins to send the answer." HTTP_SEND_START
+    "It has sent the answer." HTTP_SEND_END
+    "The front end begins to wait for a gRPC request." GRPC_WAITREAD_START
+    "It has read the request." GRPC_WAITREAD_END
+    "It begins to send a response, of which a stream may have many." GRPC_SEND_START
+    "It has sent a response." GRPC_SEND_END
+    "The front end has a whole response." INFER_RESPONSE_COMPLETE
+}
+
+/// Sets the facts of a model's request. It comes from [`SpanHandle::inference`].
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a>(&'a SpanHandle);
+
+/// A tensor, apart from its data.
+#[derive(Clone, Copy)]
+pub(crate) struct Described<'a> {
+    pub(crate) role: TensorRole,
+    pub(crate) name: &'a str,
+    pub(crate) dtype: DataType,
+    pub(crate) shape: &'a [i64],
+    pub(crate) time: Timestamp,
+}
+
+/// A copy that counts against `record.max_tensor_memory` for as long as anything holds it.
+struct Leased(
+    Vec<u8>,
+    #[expect(dead_code, reason = "it is kept to be dropped")] Lease,
+);
+
+impl AsRef<[u8]> for Leased {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Request<'_> {
+    /// The model's version: the fact `inference.version`.
+    pub fn version(self, version: impl Into<Option<i64>>) -> Self {
+        if let Some(version) = version.into() {
+            self.0.set_fact("inference.version", version);
+        }
+        self
+    }
+
+    /// The id that the client gave, unless it is empty: the fact `inference.request_id`.
+    pub fn request_id(self, id: &str) -> Self {
+        if !id.is_empty() {
+            self.0.set_fact("inference.request_id", id);
+        }
+        self
+    }
+}
+
+impl SpanHandle {
+    /// Marks this span as one model's handling of a request: the fact `inference.model`.
+    pub fn inference(&self, model: &str) -> Request<'_> {
+        self.set_fact("inference.model", text::head(model, MAX_NAME_BYTES));
+        Request(self)
+    }
+
+    /// Whether this span is recorded, and tensors with it (level `TENSORS`).
+    pub fn records_tensors(&self) -> bool {
+        self.recording()
+            .is_some_and(|live| live.level.contains(Level::TENSORS))
+    }
+
+    /// Copies a tensor from host memory, at level `TENSORS`. `data` is row-major.
+    ///
+    /// Everything else is done off this thread. A tensor over `record.max_tensor_size`, or that
+    /// does not fit in `record.max_tensor_memory`, keeps its name, type and shape. One whose data
+    /// disagrees with its shape is marked.
+    pub fn add_tensor(
+        &self,
+        role: TensorRole,
+        name: &str,
+        dtype: DataType,
+        shape: &[i64],
+        data: &[u8],
+    ) {
+        if self.records_tensors() {
+            let time = Timestamp::now();
+            self.add_described(
+                Described {
+                    role,
+                    name,
+                    dtype,
+                    shape,
+                    time,
+                },
+                Ok(data),
+            );
+        }
+    }
+
+    /// The most bytes of one tensor, if tensors are recorded.
+    pub(crate) fn tensor_limit(&self) -> Option<usize> {
+        Some(
+            self.recording()
+                .filter(|_| self.records_tensors())?
+                .slot
+                .intake
+                .max_tensor,
+        )
+    }
+
+    /// `data` is the bytes, or why there are none.
+    pub(crate) fn add_described(&self, tensor: Described<'_>, data: Result<&[u8], &'static str>) {
+        let Some(live) = self.recording().filter(|_| self.records_tensors()) else {
+            return;
+        };
+        let intake = &live.slot.intake;
+        let data = data.and_then(|data| {
+            let mut lease = intake.tensor_budget.lease();
+            match data.len() {
+                size if size > intake.max_tensor => Err("too_large"),
+                size if !lease.grow(size) => Err("over_budget"),
+                _ => Ok(Bytes::from_owner(Leased(data.into(), lease))),
+            }
+        });
+        let made = Tensor {
+            name: text::head(tensor.name, MAX_NAME_BYTES).into(),
+            role: tensor.role,
+            dtype: tensor.dtype,
+            shape: tensor.shape.iter().take(MAX_DIMENSIONS).copied().collect(),
+            time: 0,
+            problem: data.as_ref().err().copied(),
+            data: data.ok(),
+            stats: None,
+        };
+        let weight = made.weight();
+        self.write(|log, span| {
+            if log.has_room_to_grow() {
+                log.push_heavy(span, Step::Tensor(made.into(), tensor.time), weight);
+            }
+        });
+    }
+}

@@ -1,0 +1,233 @@
+//! KServe's v2 inference protocol, as Triton speaks it over HTTP and gRPC.
+//!
+//! Only what a proxy sees is recorded. A model's span runs from the request's last byte to the
+//! answer's first, and has no queue or compute times.
+
+mod grpc;
+mod http;
+mod protobuf;
+mod stream;
+
+use std::borrow::Cow;
+
+use ::http::HeaderMap;
+pub(super) use grpc::status_error;
+pub(crate) use stream::Streamed;
+
+use super::exchange::{ApiError, Reading};
+use super::inflate::Encoding;
+use super::{Capture, Limits, Unread};
+use crate::inference::{self as activity, DataType, TensorRole};
+use crate::record::inference::Described;
+use crate::{SpanHandle, Timestamp};
+
+const GRPC_SERVICE: &str = "/inference.GRPCInferenceService/";
+/// Later tensors of a message are not looked at.
+const MAX_TENSORS: usize = 1024;
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Call {
+    Http { model: String, version: Option<i64> },
+    Grpc,
+}
+
+/// A request's or an answer's body, and what its headers say about reading it.
+pub(crate) struct Payload {
+    pub(crate) capture: Capture,
+    framing: Framing,
+}
+
+enum Framing {
+    /// The length of the JSON, if binary tensors follow it.
+    Http(Option<usize>),
+    Grpc(Result<Encoding, Unread>),
+}
+
+/// A request or a response, from either protocol.
+#[derive(Default)]
+struct Message<'a> {
+    model: String,
+    version: Option<i64>,
+    id: String,
+    tensors: Vec<Tensor<'a>>,
+    error: Option<String>,
+    /// Triton's `triton_final_response`.
+    is_final: Option<bool>,
+    unread: Option<Unread>,
+}
+
+struct Tensor<'a> {
+    name: String,
+    dtype: DataType,
+    shape: Vec<i64>,
+    data: Result<Cow<'a, [u8]>, Unread>,
+}
+
+/// When each part of an exchange passed, as far as it got.
+pub(super) struct Times {
+    pub(super) started: Timestamp,
+    pub(super) received: Option<Timestamp>,
+    pub(super) answered: Option<Timestamp>,
+    pub(super) ended: Option<Timestamp>,
+}
+
+impl Call {
+    pub(super) fn of_path(path: &str) -> Option<Self> {
+        if path.strip_prefix(GRPC_SERVICE) == Some("ModelInfer") {
+            return Some(Self::Grpc);
+        }
+        let (_, name) = path.strip_suffix("/infer")?.rsplit_once("/v2/models/")?;
+        let (model, version) = name.split_once("/versions/").unwrap_or((name, ""));
+        let model = percent_encoding::percent_decode_str(model)
+            .decode_utf8_lossy()
+            .into();
+        Some(Self::Http {
+            model,
+            version: parse_version(version),
+        })
+    }
+
+    pub(super) fn is_stream(path: &str) -> bool {
+        path.strip_prefix(GRPC_SERVICE) == Some("ModelStreamInfer")
+    }
+
+    /// `tensors` says whether their data may be wanted.
+    pub(super) fn payload(&self, headers: &HeaderMap, limits: &Limits, tensors: bool) -> Payload {
+        match self {
+            Self::Http { .. } => http::payload(headers, limits, tensors),
+            Self::Grpc => grpc::payload(grpc::encoding(headers), limits, tensors),
+        }
+    }
+}
+
+/// Triton's versions are numbers, and -1 asks for the latest.
+fn parse_version(text: &str) -> Option<i64> {
+    text.parse().ok().filter(|&version| version >= 0)
+}
+
+impl Payload {
+    /// For a body that is only bytes.
+    pub(super) fn plain(capture: Capture) -> Self {
+        Self {
+            capture,
+            framing: Framing::Http(None),
+        }
+    }
+
+    /// `max_tensor` is the most bytes of one tensor, if tensors are wanted.
+    fn read<T>(
+        &self,
+        role: TensorRole,
+        max_tensor: Option<usize>,
+        then: impl FnOnce(Message<'_>) -> T,
+    ) -> T {
+        let (bytes, cut) = self.capture.body_or_head();
+        match self.framing {
+            Framing::Http(json_length) => {
+                then(http::read(&bytes, cut, json_length, role, max_tensor))
+            }
+            Framing::Grpc(encoding) => {
+                let (bytes, cut) = grpc::unframe(&bytes, cut, encoding, self.capture.limit());
+                then(grpc::read(&bytes, cut, role, max_tensor))
+            }
+        }
+    }
+
+    pub(super) fn model(&self) -> String {
+        self.read(TensorRole::QueueInput, None, |message| message.model)
+    }
+}
+
+impl Message<'_> {
+    fn add_tensors(&self, span: &SpanHandle, role: TensorRole, time: Timestamp) {
+        for Tensor {
+            name,
+            dtype,
+            shape,
+            data,
+        } in &self.tensors
+        {
+            let described = Described {
+                role,
+                name,
+                dtype: *dtype,
+                shape,
+                time,
+            };
+            span.add_described(described, data.as_deref().map_err(|&why| why));
+        }
+    }
+}
+
+/// Records one call under its front end's span.
+pub(super) fn record(
+    span: &SpanHandle,
+    call: &Call,
+    request: &Payload,
+    answer: Option<&Payload>,
+    times: &Times,
+) -> Reading {
+    let names = match call {
+        Call::Http { .. } => [
+            activity::HTTP_RECV_START,
+            activity::HTTP_RECV_END,
+            activity::HTTP_SEND_START,
+            activity::HTTP_SEND_END,
+        ],
+        Call::Grpc => [
+            activity::GRPC_WAITREAD_START,
+            activity::GRPC_WAITREAD_END,
+            activity::GRPC_SEND_START,
+            activity::GRPC_SEND_END,
+        ],
+    };
+    let sent = times.ended.filter(|_| times.answered.is_some());
+    for (name, time) in
+        names
+            .into_iter()
+            .zip([Some(times.started), times.received, times.answered, sent])
+    {
+        time.into_iter()
+            .for_each(|time| span.add_event_at(name, time, []));
+    }
+
+    let (start, end) = (
+        times.received.unwrap_or(times.started),
+        times.answered.or(times.ended),
+    );
+    let model = span.child("model").at(start).start();
+    model.add_event_at(activity::REQUEST_START, start, []);
+    let mut reading = Reading::default();
+    // Deferred work does not replace a fact, so the answer, which knows the version, goes first.
+    if let Some((answer, time)) = answer.zip(times.answered) {
+        answer.read(TensorRole::BackendOutput, span.tensor_limit(), |message| {
+            message
+                .version
+                .into_iter()
+                .for_each(|version| model.set_fact("inference.version", version));
+            message.add_tensors(&model, TensorRole::BackendOutput, time);
+            reading.response_unread = message.unread;
+            reading.error = message.error.map(|message| ApiError {
+                kind: None,
+                message: Some(message),
+            });
+        });
+    }
+    request.read(TensorRole::QueueInput, span.tensor_limit(), |message| {
+        let (name, version) = match call {
+            Call::Http { model, version } => (model, *version),
+            Call::Grpc => (&message.model, message.version),
+        };
+        model
+            .inference(name)
+            .version(version)
+            .request_id(&message.id);
+        message.add_tensors(&model, TensorRole::QueueInput, start);
+        reading.request_unread = message.unread;
+    });
+    end.into_iter()
+        .for_each(|end| model.add_event_at(activity::REQUEST_END, end, []));
+    reading.inner = Some(model.handle());
+    model.end_at(end.unwrap_or(start));
+    reading
+}

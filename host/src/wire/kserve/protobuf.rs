@@ -1,0 +1,81 @@
+//! Walks the fields of a protobuf message without building it. Generated code cannot read the
+//! start of a message that was too large to keep, and would allocate for each empty element.
+
+use prost::encoding::{WireType, decode_key, decode_varint};
+
+#[derive(Clone, Copy)]
+pub(super) enum Field<'a> {
+    Varint(u64),
+    /// A fixed-size or length-delimited value.
+    Bytes(&'a [u8]),
+    /// The start of a value that the message ends in.
+    Cut(&'a [u8]),
+}
+
+/// Each field with its number, up to the first that cannot be read.
+pub(super) fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> {
+    std::iter::from_fn(move || {
+        let (number, kind) = decode_key(&mut rest).ok()?;
+        let length = match kind {
+            WireType::Varint => {
+                return Some((number, Field::Varint(decode_varint(&mut rest).ok()?)));
+            }
+            WireType::ThirtyTwoBit => 4,
+            WireType::SixtyFourBit => 8,
+            WireType::LengthDelimited => decode_varint(&mut rest).ok()?.try_into().ok()?,
+            WireType::StartGroup | WireType::EndGroup => return None,
+        };
+        let value = rest.split_off(..length).map(Field::Bytes);
+        Some((
+            number,
+            value.unwrap_or_else(|| Field::Cut(std::mem::take(&mut rest))),
+        ))
+    })
+    .fuse()
+}
+
+/// The value of a field that is not repeated: its last.
+pub(super) fn field(message: &[u8], number: u32) -> Option<Field<'_>> {
+    fields(message)
+        .filter(|field| field.0 == number)
+        .last()
+        .map(|field| field.1)
+}
+
+/// The value for `key` in a `map<string, ...>`.
+pub(super) fn entry<'a>(message: &'a [u8], number: u32, key: &str) -> Option<&'a [u8]> {
+    let mut entries = fields(message)
+        .filter(|field| field.0 == number)
+        .map(|field| field.1.bytes());
+    let entry = entries
+        .find(|entry| field(entry, 1).is_some_and(|found| found.bytes() == key.as_bytes()))?;
+    Some(field(entry, 2).map_or(&[], Field::bytes))
+}
+
+pub(super) fn text(message: &[u8], number: u32) -> String {
+    String::from_utf8_lossy(field(message, number).map_or(&[], Field::bytes)).into()
+}
+
+impl<'a> Field<'a> {
+    pub(super) fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Bytes(bytes) | Self::Cut(bytes) => bytes,
+            Self::Varint(_) => &[],
+        }
+    }
+
+    /// The elements of a repeated integer, packed or not.
+    pub(super) fn varints(self) -> impl Iterator<Item = u64> + 'a {
+        let (single, mut packed) = (
+            if let Self::Varint(number) = self {
+                Some(number)
+            } else {
+                None
+            },
+            self.bytes(),
+        );
+        single
+            .into_iter()
+            .chain(std::iter::from_fn(move || decode_varint(&mut packed).ok()).fuse())
+    }
+}

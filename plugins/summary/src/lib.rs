@@ -1,0 +1,228 @@
+//! One table at the end: for each model and span name the count, errors, p50, p99 and tokens, and
+//! then the slowest traces. Its memory does not grow with the number of traces.
+
+mod histogram;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use serde::Deserialize;
+use spanloom_plugin::text::{duration, printable};
+use spanloom_plugin::{Format, Output, Result, Span, StatusCode, Trace, export};
+
+use crate::histogram::Histogram;
+
+/// Names come from clients. Those that come after this many share one row.
+const MAX_ROWS: usize = 500;
+const MAX_NAME_CHARS: usize = 60;
+const OTHER: &str = "(other)";
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Summary {
+    /// How many of the slowest traces to list.
+    slowest: u8,
+    #[serde(skip)]
+    traces: u64,
+    #[serde(skip)]
+    rows: BTreeMap<(String, String), Row>,
+    /// Nanoseconds, id and name, the slowest first.
+    #[serde(skip)]
+    slow: Vec<(u64, String, String)>,
+}
+
+#[derive(Default)]
+struct Row {
+    times: Histogram,
+    errors: u64,
+    tokens: [Option<u64>; 2],
+}
+
+export!(Summary: Format);
+
+impl Default for Summary {
+    fn default() -> Self {
+        Self {
+            slowest: 5,
+            traces: 0,
+            rows: BTreeMap::new(),
+            slow: Vec::new(),
+        }
+    }
+}
+
+impl Format for Summary {
+    fn format(&mut self, trace: Trace<'_>, _: &mut Output<'_>) -> Result {
+        self.traces += 1;
+        let mut models: Vec<_> = trace.spans().map(model).collect();
+        // A front end's span is about the first model under it, and any other about its parent's.
+        models[0] = models.iter().flatten().next().cloned();
+        let (mut start, mut end) = (u64::MAX, 0);
+        for span in trace.spans() {
+            let index = span.index() as usize;
+            if let (None, Some(parent)) = (&models[index], span.parent()) {
+                models[index] = models[parent.index() as usize].clone();
+            }
+            self.count(span, models[index].as_deref().unwrap_or("-"));
+            (start, end) = (start.min(span.start()), end.max(span.end()));
+        }
+
+        let nanos = end.saturating_sub(start);
+        let rank = self.slow.partition_point(|slow| slow.0 >= nanos);
+        if rank < self.slowest.into() {
+            self.slow.insert(
+                rank,
+                (nanos, trace.id().to_string(), short(&trace.root().name())),
+            );
+            self.slow.truncate(self.slowest.into());
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, out: &mut Output<'_>) -> Result {
+        let time = |nanos: u64| duration(nanos as f64 / 1e9);
+        let heading = [
+            "model",
+            "span",
+            "count",
+            "errors",
+            "p50",
+            "p99",
+            "tokens in",
+            "tokens out",
+        ];
+        let mut table = vec![heading.map(String::from)];
+        table.extend(self.rows.iter().map(|((model, name), row)| {
+            let [input, output] = row
+                .tokens
+                .map(|sum| sum.map_or("-".into(), |sum| sum.to_string()));
+            let [p50, p99] = [0.5, 0.99].map(|share| time(row.times.quantile(share)));
+            [
+                model.clone(),
+                name.clone(),
+                row.times.count().to_string(),
+                row.errors.to_string(),
+                p50,
+                p99,
+                input,
+                output,
+            ]
+        }));
+
+        writeln!(
+            out,
+            "{} {}\n",
+            self.traces,
+            if self.traces == 1 { "trace" } else { "traces" }
+        )?;
+        let width = |column: usize| {
+            table
+                .iter()
+                .map(|line| line[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<_> = (0..heading.len()).map(width).collect();
+        for line in &table {
+            let cells = line
+                .iter()
+                .zip(&widths)
+                .enumerate()
+                .map(|(column, (cell, &width))| match column {
+                    0 | 1 => format!("{cell:width$}"),
+                    _ => format!("{cell:>width$}"),
+                });
+            writeln!(out, "{}", cells.collect::<Vec<_>>().join("  "))?;
+        }
+        if !self.slow.is_empty() {
+            writeln!(out, "\nslowest")?;
+        }
+        for (nanos, id, name) in &self.slow {
+            writeln!(out, "{:>9}  {id}  {name}", time(*nanos))?;
+        }
+        Ok(())
+    }
+}
+
+impl Summary {
+    fn count(&mut self, span: Span<'_>, model: &str) {
+        let mut key = (short(model), short(&span.name()));
+        if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
+            key = (OTHER.into(), OTHER.into());
+        }
+        let row = self.rows.entry(key).or_default();
+        row.times.add(span.end().saturating_sub(span.start()));
+        row.errors += u64::from(span.status() == StatusCode::Error);
+        for (sum, side) in row.tokens.iter_mut().zip(["input", "output"]) {
+            let tokens = (span.facts().int(&format!("llm.usage.{side}_tokens"))).or_else(|| {
+                span.attributes()
+                    .int(&format!("gen_ai.usage.{side}_tokens"))
+            });
+            if let Some(tokens @ 0..) = tokens {
+                *sum = Some(sum.unwrap_or(0).saturating_add(tokens as u64));
+            }
+        }
+    }
+}
+
+fn model(span: Span<'_>) -> Option<String> {
+    let fact = ["llm.request.model", "inference.model"]
+        .iter()
+        .find_map(|key| span.facts().text(key));
+    fact.or_else(|| {
+        ["gen_ai.request.model", "triton.model_name"]
+            .iter()
+            .find_map(|key| span.attributes().text(key))
+    })
+}
+
+fn short(name: &str) -> String {
+    printable(name, MAX_NAME_CHARS)
+}
+
+#[cfg(test)]
+mod tests {
+    use spanloom_plugin::testing::TestTrace;
+
+    use super::*;
+
+    #[test]
+    fn one_row_for_each_model_and_name() {
+        let trace = TestTrace::new("chat m");
+        trace.root().set_fact("llm.request.model", "m");
+        trace.root().set_fact("llm.usage.input_tokens", 41);
+        trace
+            .root()
+            .add_child("attempt", 0, 2_000_000)
+            .set_status(StatusCode::Error, "");
+        trace.root().add_child("attempt", 0, 700_000_000);
+        let expected = "\
+1 trace
+
+model  span     count  errors     p50       p99  tokens in  tokens out
+m      attempt      2       1  2.0 ms  700.0 ms          -           -
+m      chat m       1       0  1.00 s    1.00 s         41           -
+
+slowest
+   1.00 s  00000000000000000000000000000001  chat m
+";
+        assert_eq!(trace.format(&mut Summary::default()).unwrap(), expected);
+    }
+
+    #[test]
+    fn any_number_of_names_makes_a_bounded_table() {
+        let trace = TestTrace::new("root");
+        (0..2000).for_each(|number| _ = trace.root().add_child(&format!("span {number}"), 0, 1));
+        let mut summary = Summary::default();
+        trace.format(&mut summary).unwrap();
+        assert_eq!(summary.rows.len(), MAX_ROWS + 1);
+        assert_eq!(
+            summary
+                .rows
+                .values()
+                .map(|row| row.times.count())
+                .sum::<u64>(),
+            2001
+        );
+    }
+}

@@ -1,0 +1,46 @@
+//! Finds the step that first made a NaN or an infinity.
+
+use std::collections::BTreeSet;
+
+use spanloom_plugin::{Entry, SpanMut, Tensor, TraceMut};
+
+pub(crate) fn mark<'a>(trace: TraceMut<'a>, requests: &[SpanMut<'a>]) {
+    let sources: Vec<_> = requests
+        .iter()
+        .filter_map(|&span| Some((span, bad_output(span)?)))
+        .collect();
+    // An ensemble only passes on what one of its steps made.
+    let callers: BTreeSet<_> = sources
+        .iter()
+        .flat_map(|(span, _)| span.ancestors())
+        .map(|s| s.index())
+        .collect();
+    let steps = sources
+        .iter()
+        .filter(|(span, _)| !callers.contains(&span.index()));
+    if let Some((span, tensor)) = steps.min_by_key(|(_, tensor)| tensor.time) {
+        let model = span.facts().text("inference.model").unwrap_or_default();
+        trace.root().attributes().set_all(&[
+            Entry::new("triton.first_non_finite.model", model),
+            Entry::new("triton.first_non_finite.tensor", &*tensor.name),
+        ]);
+    }
+}
+
+/// An output that is not finite, if every input is known to be.
+fn bad_output(span: SpanMut<'_>) -> Option<Tensor<'_>> {
+    let finite = |tensor: &Tensor<'_>| match &*tensor.dtype {
+        "FP16" | "BF16" | "FP32" | "FP64" => {
+            tensor.stats().map(|s| s.nan_count + s.infinity_count == 0)
+        }
+        _ => Some(true),
+    };
+    let (outputs, inputs): (Vec<_>, Vec<_>) = span
+        .tensors()
+        .into_iter()
+        .partition(|t| t.role == "backend_output");
+    let clean = !inputs.is_empty() && inputs.iter().all(|input| finite(input) == Some(true));
+    outputs
+        .into_iter()
+        .find(|output| clean && finite(output) == Some(false))
+}

@@ -1,0 +1,237 @@
+//! A trace as the records of Triton's trace file.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use spanloom_plugin::{Output, Result, Span, Tensor, Trace, Value};
+
+use crate::{data, is_request, parent_number};
+
+/// Triton's number for "no version was named". Its tools need the key.
+const NO_VERSION: i64 = -1;
+
+/// What Triton gives one id, and the spans whose records go under it.
+struct Request<'a> {
+    span: Span<'a>,
+    members: Vec<Span<'a>>,
+}
+
+enum Record<'a> {
+    Timestamp(String),
+    Tensor(Tensor<'a>),
+}
+
+pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
+    let timestamps = trace.root().facts().boolean("sampling.timestamps") != Some(false);
+    let mut comma = "";
+    for request in requests(trace) {
+        let id =
+            known(request.span, "triton.trace_id", "request.number").and_then(|id| id.as_int());
+        let id = id.unwrap_or_default();
+        let mut begin = |out: &mut Output<'_>| {
+            write!(out, "{}{{\"id\":{id},", std::mem::replace(&mut comma, ","))
+        };
+        if let Some(model) = model(request.span).filter(|_| timestamps) {
+            begin(out)?;
+            header(request.span, &model, out)?;
+        }
+        for (ns, record) in records(&request) {
+            match record {
+                Record::Timestamp(name) if timestamps => {
+                    begin(out)?;
+                    write!(
+                        out,
+                        "\"timestamps\":[{{\"name\":{},\"ns\":{ns}}}]}}",
+                        quoted(&name)
+                    )?;
+                }
+                Record::Timestamp(_) => {}
+                Record::Tensor(tensor) => {
+                    begin(out)?;
+                    self::tensor(&tensor, out)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Spans from Triton's own OTLP export have the attribute, and no facts.
+fn known(span: Span<'_>, attribute: &str, fact: &str) -> Option<Value> {
+    (span.attributes().get(attribute)).or_else(|| span.facts().get(fact))
+}
+
+fn is_triton(span: Span<'_>) -> bool {
+    is_request(span) || span.attributes().get("triton.model_name").is_some()
+}
+
+/// Each span belongs to the nearest request above it, and a front end to the first one. A trace
+/// without any, such as an LLM's, is one request.
+fn requests(trace: Trace<'_>) -> Vec<Request<'_>> {
+    let (mut requests, mut owners, mut front_end) = (Vec::new(), BTreeMap::new(), Vec::new());
+    for span in trace.spans() {
+        let owner = match is_triton(span) {
+            true => {
+                requests.push(Request {
+                    span,
+                    members: Vec::new(),
+                });
+                Some(requests.len() - 1)
+            }
+            false => span
+                .parent()
+                .and_then(|parent| owners.get(&parent.index()).copied()),
+        };
+        match owner {
+            Some(owner) => {
+                owners.insert(span.index(), owner);
+                requests[owner].members.push(span);
+            }
+            None => front_end.push(span),
+        }
+    }
+    match requests.first_mut() {
+        Some(first) => drop(first.members.splice(..0, front_end)),
+        None => requests.push(Request {
+            span: trace.root(),
+            members: front_end,
+        }),
+    }
+    requests
+}
+
+fn model(span: Span<'_>) -> Option<String> {
+    let named = known(span, "triton.model_name", "inference.model")
+        .or_else(|| known(span, "gen_ai.request.model", "llm.request.model"));
+    match named {
+        Some(Value::Text(model)) => Some(model),
+        _ => (!is_triton(span)).then(|| span.name()),
+    }
+}
+
+fn header(span: Span<'_>, model: &str, out: &mut Output<'_>) -> Result {
+    let version = known(span, "triton.model_version", "inference.version").and_then(|v| v.as_int());
+    write!(
+        out,
+        "\"model_name\":{},\"model_version\":{}",
+        quoted(model),
+        version.unwrap_or(NO_VERSION)
+    )?;
+    let id = known(span, "triton.request_id", "inference.request_id")
+        .or_else(|| known(span, "gen_ai.response.id", "llm.response.id"));
+    if let Some(id) = id
+        .as_ref()
+        .and_then(Value::as_text)
+        .filter(|id| !id.is_empty())
+    {
+        write!(out, ",\"request_id\":{}", quoted(id))?;
+    }
+    if let Some(parent @ 1..) = span
+        .attributes()
+        .int("triton.trace_parent_id")
+        .or_else(|| parent_number(span))
+    {
+        write!(out, ",\"parent_id\":{parent}")?;
+    }
+    Ok(write!(out, "}}")?)
+}
+
+/// In the order of their times.
+fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
+    let mut records = Vec::new();
+    for &span in &request.members {
+        let mut events: Vec<_> = span
+            .events()
+            .into_iter()
+            .map(|event| (event.name, event.time))
+            .collect();
+        events.retain(|(name, _)| name != "exception" && name != "tensor");
+        let own = span.index() == request.span.index();
+        if own && !is_triton(span) {
+            events.extend(request_times(span));
+        } else if !own
+            && span.parent().is_some()
+            && !events.iter().any(|(name, _)| name.ends_with("_START"))
+        {
+            // The other way round from a custom activity: a span is a pair of timestamps.
+            let name = span.name();
+            events.extend([
+                (format!("{name}_START"), span.start()),
+                (format!("{name}_END"), span.end()),
+            ]);
+        }
+        records.extend(
+            events
+                .into_iter()
+                .map(|(name, ns)| (ns, Record::Timestamp(name))),
+        );
+        records.extend(
+            span.tensors()
+                .into_iter()
+                .map(|tensor| (tensor.time, Record::Tensor(tensor))),
+        );
+    }
+    records.sort_by_key(|&(ns, _)| ns);
+    records
+}
+
+/// What is known of a request that recorded no activities.
+fn request_times(span: Span<'_>) -> Vec<(String, u64)> {
+    let facts = span.facts();
+    let instant = |key| u64::try_from(facts.int(key)?).ok();
+    let mut times = vec![("REQUEST_START", span.start()), ("REQUEST_END", span.end())];
+    // Triton's `trace_summary.py` wants all four of these, or none.
+    if let Some((received, answered)) =
+        instant("http.time.received").zip(instant("http.time.answered"))
+    {
+        times.insert(0, ("HTTP_RECV_START", span.start()));
+        times.extend([
+            ("HTTP_RECV_END", received),
+            ("HTTP_SEND_START", answered),
+            ("HTTP_SEND_END", span.end()),
+        ]);
+    }
+    if let Some(seconds) = facts
+        .double("llm.time.first_chunk")
+        .or_else(|| facts.double("llm.time.first_token"))
+    {
+        times.push((
+            "FIRST_TOKEN",
+            span.start().saturating_add((seconds * 1e9) as u64),
+        ));
+    }
+    times
+        .into_iter()
+        .map(|(name, ns)| (name.into(), ns))
+        .collect()
+}
+
+fn tensor(tensor: &Tensor<'_>, out: &mut Output<'_>) -> Result {
+    let activity = quoted(&format!("TENSOR_{}", tensor.role.to_ascii_uppercase()));
+    write!(
+        out,
+        "\"activity\":{activity},\"tensor\":{{\"name\":{},\"data\":\"",
+        quoted(&tensor.name)
+    )?;
+    let encoding = data::write(tensor, out)?;
+    let shape: Vec<_> = tensor.shape.iter().map(i64::to_string).collect();
+    write!(
+        out,
+        "\",\"shape\":\"{}\",\"dtype\":{}",
+        shape.join(","),
+        quoted(&tensor.dtype)
+    )?;
+    for (key, value) in [
+        ("encoding", encoding),
+        ("problem", tensor.problem.as_deref()),
+    ] {
+        if let Some(value) = value {
+            write!(out, ",\"{key}\":{}", quoted(value))?;
+        }
+    }
+    Ok(write!(out, "}}}}")?)
+}
+
+pub(crate) fn quoted(text: &str) -> String {
+    serde_json::to_string(text).unwrap_or_default()
+}
