@@ -23,6 +23,8 @@ fn the_demo_needs_nothing_and_says_what_it_is() {
         "first token",
         "░█",
         "error: invalid_request_error: HTTP 400",
+        "out OUT FP32[3]",
+        "first NaN or infinity: output OUT of log",
     ] {
         assert!(out.contains(part), "{part} is not in\n{out}");
     }
@@ -153,6 +155,7 @@ async fn a_signal_lets_open_streams_finish_and_then_flushes() {
         let mut client = Wire::connect(proxy).await;
         client.post(CHAT, "", "{}").await;
         let mut upstream = Wire::accept(&listener).await;
+        upstream.read_to("{}").await;
         upstream.write(STREAM_HEAD).await;
         client.read_to("\r\n\r\n").await;
 

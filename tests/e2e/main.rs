@@ -18,3 +18,4 @@ mod privacy;
 mod recording;
 mod recordings;
 mod sandbox;
+mod triton;

@@ -20,6 +20,7 @@ mod settings;
 
 use std::convert::Infallible;
 use std::fmt;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -92,10 +93,13 @@ impl Admin {
 
     /// Serves HTTP/1.1, HTTP/2 and gRPC until `stop` is ready. Beyond loopback and without a
     /// token, the settings routes are closed.
-    pub async fn serve(mut self, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let is_local = listener
-            .local_addr()
-            .is_ok_and(|own| own.ip().is_loopback());
+    pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let admin = self.on(listener.local_addr().ok().map(|own| own.ip()));
+        server::serve(listener, admin, stop, Duration::from_secs(1)).await;
+    }
+
+    fn on(mut self, address: Option<IpAddr>) -> Self {
+        let is_local = address.is_some_and(|address| address.is_loopback());
         if !is_local && matches!(*self.access, Access::Anyone) {
             log::warn!(
                 "the admin listener is not on loopback and has no token, so its settings routes \
@@ -103,7 +107,7 @@ impl Admin {
             );
             self.access = Access::Nobody.into();
         }
-        server::serve(listener, self, stop, Duration::from_secs(1)).await;
+        self
     }
 
     fn admit(&self, headers: &HeaderMap) -> Result<(), Refusal> {
@@ -162,5 +166,33 @@ where
 impl fmt::Debug for Admin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Admin").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_loopback_the_settings_are_closed_without_a_token() {
+        let host = Host::builder()
+            .set("plugins.genai.enabled", false)
+            .set("plugins.triton.enabled", false)
+            .build()
+            .unwrap();
+        for (address, refusal) in [
+            ("127.0.0.1", None),
+            ("::1", None),
+            ("0.0.0.0", Some(StatusCode::FORBIDDEN)),
+        ] {
+            let admin = Admin::new(&host).unwrap().on(address.parse().ok());
+            assert_eq!(
+                admin
+                    .admit(&HeaderMap::new())
+                    .err()
+                    .map(|refusal| refusal.0),
+                refusal
+            );
+        }
     }
 }

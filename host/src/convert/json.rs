@@ -15,6 +15,8 @@ const ENDS_EARLY: &str = "the input ends in the middle of a record; if it is sti
 pub(super) struct Reader<R> {
     input: BufReader<R>,
     place: Place,
+    /// Of the last byte that serde_json took, which is the one that it did not like.
+    taken: Place,
 }
 
 #[derive(Clone, Copy)]
@@ -22,6 +24,8 @@ pub(super) struct Place {
     line: u64,
     column: u64,
 }
+
+const START: Place = Place { line: 1, column: 1 };
 
 type Result<T = ()> = std::result::Result<T, ConvertError>;
 
@@ -32,6 +36,13 @@ impl Place {
             column: self.column,
             problem: problem.into(),
         }
+    }
+
+    fn invalid(self, problem: &str) -> ConvertError {
+        self.fault(&format!(
+            "invalid JSON: {problem} (Triton does not escape request ids, nor BYTES, INT8 and UINT8 data); \
+             mend or remove this record to read the rest"
+        ))
     }
 
     fn pass(&mut self, byte: u8) {
@@ -52,7 +63,8 @@ impl<R: Read> Reader<R> {
     pub(super) fn new(input: R) -> Self {
         Self {
             input: BufReader::with_capacity(64 << 10, input),
-            place: Place { line: 1, column: 1 },
+            place: START,
+            taken: START,
         }
     }
 
@@ -119,17 +131,12 @@ impl<R: Read> Reader<R> {
                     .iter()
                     .map(|&byte| format!("`{}`", byte as char))
                     .collect();
-                Err(self.invalid(&format!("expected {}", expected.join(" or "))))
+                Err(self
+                    .place
+                    .invalid(&format!("expected {}", expected.join(" or "))))
             }
             None => Err(self.fault(ENDS_EARLY)),
         }
-    }
-
-    fn invalid(&self, problem: &str) -> ConvertError {
-        self.fault(&format!(
-            "invalid JSON: {problem} (Triton does not escape request ids, nor BYTES, INT8 and UINT8 data); \
-             mend or remove this record to read the rest"
-        ))
     }
 
     /// Calls `item` before each item of an array or an object, which it must read.
@@ -172,6 +179,7 @@ impl<R: Read> Reader<R> {
 
     pub(super) fn value(&mut self) -> Result<Value> {
         let mut left = MAX_VALUE_BYTES;
+        self.taken = self.place;
         let parsed = match self.peek()? {
             Some(b'{' | b'[' | b'"') => {
                 let mut input = Read::take(&mut *self, MAX_VALUE_BYTES);
@@ -192,7 +200,7 @@ impl<R: Read> Reader<R> {
                     self.skip();
                 }
                 if word.is_empty() && self.next_byte()?.is_some() {
-                    return Err(self.invalid("expected a value"));
+                    return Err(self.place.invalid("expected a value"));
                 }
                 serde_json::from_slice(&word)
             }
@@ -203,7 +211,7 @@ impl<R: Read> Reader<R> {
             }
             _ if error.is_eof() => self.fault(ENDS_EARLY),
             text if error.is_io() => self.fault(&text),
-            text => self.invalid(
+            text => self.taken.invalid(
                 text.rsplit_once(" at line ")
                     .map_or(&text, |(cause, _)| cause),
             ),
@@ -215,9 +223,10 @@ impl<R: Read> Read for Reader<R> {
     #[inline]
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(bytes)?;
-        bytes[..count]
-            .iter()
-            .for_each(|&byte| self.place.pass(byte));
+        for &byte in &bytes[..count] {
+            self.taken = self.place;
+            self.place.pass(byte);
+        }
         Ok(count)
     }
 }

@@ -114,11 +114,7 @@ impl Rig {
     }
 
     /// Passes one exchange through the layer, with the answer in exactly these chunks.
-    pub(crate) fn exchange(
-        &self,
-        request: Request<Full<Bytes>>,
-        answer: Response<Vec<Vec<u8>>>,
-    ) -> Span {
+    pub(crate) fn pass(&self, request: Request<Full<Bytes>>, answer: Response<Vec<Vec<u8>>>) {
         let sent = answer.body().concat();
         let service = tower::service_fn(move |request: Request<TracedBody<Full<Bytes>>>| {
             let answer = answer.clone();
@@ -142,6 +138,15 @@ impl Rig {
                 .unwrap();
             assert_eq!(answer.into_body().collect().await.unwrap().to_bytes(), sent);
         });
+    }
+
+    /// The same, for an exchange that has one span.
+    pub(crate) fn exchange(
+        &self,
+        request: Request<Full<Bytes>>,
+        answer: Response<Vec<Vec<u8>>>,
+    ) -> Span {
+        self.pass(request, answer);
         self.span()
     }
 }

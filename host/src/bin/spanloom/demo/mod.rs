@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use spanloom::Host;
+use spanloom::convert::Converter;
 use spanloom::proxy::Proxy;
 use tokio::net::TcpListener;
 
@@ -28,11 +29,16 @@ const RECORDINGS: &[&str] = &recordings![
     "llm/responses_stream",
     "llm/messages_stream",
     "llm/error_400_bad_messages",
+    "triton/infer",
 ];
 
+/// Triton's own trace of an ensemble, which shows the steps that a proxy cannot see.
+const TRITON_FILE: &[u8] = include_bytes!("../../../../recordings/triton/ensemble_trace.json");
+
 const OPENING: &str = "\
-This is a replay. No model is running: exchanges recorded from a real llama.cpp server
-go through the real proxy and plugins, at their recorded pace.
+This is a replay. No model is running: exchanges recorded from real llama.cpp and Triton
+servers go through the real proxy and plugins, at their recorded pace. The last trace is one
+that Triton wrote itself, read as `spanloom convert` reads it.
 ";
 
 const CLOSING: &str = "
@@ -54,7 +60,10 @@ impl Demo {
             true => drop(writeln!(io::stdout(), "{text}")),
             false => drop(writeln!(io::stderr(), "{text}")),
         };
-        let builder = self.options.builder();
+        let builder = self
+            .options
+            .builder()
+            .set("sampling.models.pipeline.level", "timestamps,tensors");
         let host = if own_output {
             builder.output("waterfall", "-")
         } else {
@@ -69,7 +78,14 @@ impl Demo {
         }
         // An answer's last byte can reach the client just before its span ends.
         runtime.shutdown_timeout(Duration::from_secs(1));
-        serve::finish(&host);
+        let mut converter = Converter::new(&host);
+        let converted = converter
+            .read(TRITON_FILE)
+            .and_then(|()| converter.finish());
+        // Outputs that lost anything say so here.
+        if serve::finish(&host) {
+            converted?;
+        }
         say(CLOSING);
         Ok(())
     }

@@ -1,0 +1,90 @@
+//! Trace files: always whole, never overwritten.
+
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use super::{infer, request_ids};
+use crate::support::process::Process;
+use crate::support::{PATIENCE, builder, eventually, net, post};
+
+fn one_run(file: &Path, frequency: u8, ids: &[&str]) {
+    let host = builder(&[])
+        .output("triton", file.display())
+        .set("sampling.log_frequency", frequency)
+        .build()
+        .unwrap();
+    ids.iter().for_each(|id| infer(&host, "m", id, None));
+    host.shutdown(PATIENCE).unwrap();
+}
+
+#[test]
+fn an_earlier_runs_files_are_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("t.json");
+    one_run(&file, 0, &["a"]);
+    one_run(&file, 2, &["b", "c", "d"]);
+    std::fs::remove_file(folder.path().join("t.json.0")).unwrap();
+    one_run(&file, 2, &["e"]);
+    one_run(&file, 0, &[]);
+    one_run(&file, 0, &["f"]);
+    let mut files: Vec<_> = (folder.path().read_dir().unwrap().map(Result::unwrap))
+        .map(|file| {
+            format!(
+                "{}: {}",
+                file.file_name().display(),
+                request_ids(&file.path()).concat()
+            )
+        })
+        .collect();
+    files.sort();
+    assert_eq!(
+        files,
+        ["t.json.1: d", "t.json.2: e", "t.json.old-1: a", "t.json: f"]
+    );
+}
+
+#[test]
+fn a_path_that_cannot_be_written_stops_start_up() {
+    for frequency in ["triton,log-frequency=0", "triton,log-frequency=5"] {
+        let error = builder(&[])
+            .trace_config("triton,file=/no/such/t.json")
+            .trace_config(frequency)
+            .build()
+            .unwrap_err();
+        let expected = "output triton: cannot write to /no/such/t.json: No such file or directory (os error 2); create its folder";
+        assert!(error.to_string().starts_with(expected), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_trace_reaches_its_file_unasked_and_survives_a_kill() {
+    let (_port, down) = net::closed_port();
+    let flags = [
+        "--trace-config=triton,file=t.json",
+        "--trace-config=level=TIMESTAMPS",
+        "--trace-config=rate=1",
+    ];
+    let (mut process, proxy) = Process::proxy(down, &flags, &[]);
+    for id in ["a", "b"] {
+        net::send(
+            proxy,
+            post("/v2/models/m/infer", format!(r#"{{"id":"{id}"}}"#)),
+        )
+        .await;
+        eventually("the file has it", || {
+            process
+                .file("t.json")
+                .contains(&format!(r#""request_id":"{id}""#))
+        });
+    }
+    eventually("the write is over", || {
+        process.file("t.json").ends_with("}]}]")
+    });
+    process.signal(Signal::KILL);
+    assert_eq!(process.wait().code, None);
+    assert_eq!(
+        request_ids(&process.folder.path().join("t.json")),
+        ["a", "b"]
+    );
+}
