@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from servers import PATIENCE, filed, proxy, required
+from servers import PATIENCE, filed, proxy, required, wait_for
 from triton_server import triton
 from tritonclient.utils import InferenceServerException, shared_memory, triton_to_np_dtype
 
@@ -211,11 +211,15 @@ def test_the_settings_client_changes_what_is_traced(server, tmp_path, protocol):
 
 def test_tritons_own_file_names_the_step_that_made_a_nan(tmp_path):
     config = [f"triton,file={tmp_path}/own.json", "rate=1", "level=TIMESTAMPS", "level=TENSORS"]
+    # Triton can crash as it exits, and then it writes no plain file.
+    config.append("triton,log-frequency=1")
+    written = tmp_path / "own.json.0"
     with (
         triton(tmp_path, *(f"--trace-config={flag}" for flag in config)) as addresses,
         tritonclient.http.InferenceServerClient(addresses["http"]) as client,
     ):
         client.infer("pipeline", floats("http", 0.5, -1))
+        wait_for("the file", lambda: written.exists() and written.read_text().endswith("]"))
     command = [required("SPANLOOM"), "convert", tmp_path / "own.json", "--output=waterfall=-"]
     waterfall = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "first NaN or infinity: output OUT of log" in waterfall

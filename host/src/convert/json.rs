@@ -15,8 +15,6 @@ const ENDS_EARLY: &str = "the input ends in the middle of a record; if it is sti
 pub(super) struct Reader<R> {
     input: BufReader<R>,
     place: Place,
-    /// Of the last byte that serde_json took, which is the one that it did not like.
-    taken: Place,
 }
 
 #[derive(Clone, Copy)]
@@ -24,8 +22,6 @@ pub(super) struct Place {
     line: u64,
     column: u64,
 }
-
-const START: Place = Place { line: 1, column: 1 };
 
 type Result<T = ()> = std::result::Result<T, ConvertError>;
 
@@ -43,6 +39,19 @@ impl Place {
             "invalid JSON: {problem} (Triton does not escape request ids, nor BYTES, INT8 and UINT8 data); \
              mend or remove this record to read the rest"
         ))
+    }
+
+    /// Where an error is, in a value that begins here.
+    fn after(self, error: &serde_json::Error) -> Self {
+        let (line, column) = (error.line().max(1) as u64, error.column().max(1) as u64);
+        Self {
+            line: self.line + line - 1,
+            column: if line == 1 {
+                self.column + column - 1
+            } else {
+                column
+            },
+        }
     }
 
     fn pass(&mut self, byte: u8) {
@@ -63,8 +72,7 @@ impl<R: Read> Reader<R> {
     pub(super) fn new(input: R) -> Self {
         Self {
             input: BufReader::with_capacity(64 << 10, input),
-            place: START,
-            taken: START,
+            place: Place { line: 1, column: 1 },
         }
     }
 
@@ -170,7 +178,7 @@ impl<R: Read> Reader<R> {
     ) -> Result {
         self.items(*b"{}", |reader| {
             let Value::String(name) = reader.value()? else {
-                return Err(reader.invalid("a key must be a string"));
+                return Err(reader.place.invalid("a key must be a string"));
             };
             reader.one_of(b":")?;
             member(reader, name)
@@ -179,8 +187,8 @@ impl<R: Read> Reader<R> {
 
     pub(super) fn value(&mut self) -> Result<Value> {
         let mut left = MAX_VALUE_BYTES;
-        self.taken = self.place;
-        let parsed = match self.peek()? {
+        let (first, start) = (self.peek()?, self.place);
+        let parsed = match first {
             Some(b'{' | b'[' | b'"') => {
                 let mut input = Read::take(&mut *self, MAX_VALUE_BYTES);
                 let parsed =
@@ -211,7 +219,7 @@ impl<R: Read> Reader<R> {
             }
             _ if error.is_eof() => self.fault(ENDS_EARLY),
             text if error.is_io() => self.fault(&text),
-            text => self.taken.invalid(
+            text => start.after(&error).invalid(
                 text.rsplit_once(" at line ")
                     .map_or(&text, |(cause, _)| cause),
             ),
@@ -223,10 +231,9 @@ impl<R: Read> Read for Reader<R> {
     #[inline]
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(bytes)?;
-        for &byte in &bytes[..count] {
-            self.taken = self.place;
-            self.place.pass(byte);
-        }
+        bytes[..count]
+            .iter()
+            .for_each(|&byte| self.place.pass(byte));
         Ok(count)
     }
 }

@@ -4,8 +4,11 @@ use spanloom_plugin::SpanMut;
 
 use crate::Facts;
 
-/// The fact with the time, the event, the fact with its attribute's value, and that attribute.
-const EVENTS: [(&str, &str, Option<(&str, &str)>); 4] = [
+/// A fact, and the attribute that its value becomes.
+type Attribute = (&'static str, &'static str);
+
+/// The fact with each event's time, and the event's name and attribute.
+const EVENTS: [(&str, &str, Option<Attribute>); 4] = [
     (
         "llm.prefill_server.time",
         "ctx_server.selected",
@@ -29,6 +32,10 @@ pub(crate) fn add(span: SpanMut<'_>, facts: &Facts) {
         let Some(time) = facts.instant(time) else {
             continue;
         };
+        // A trace that is read back from a file has been here before.
+        if span.events().iter().any(|event| event.name == name) {
+            continue;
+        }
         let event = span.add_event(name, time);
         if let Some((fact, key)) = attribute
             && let Some(value) = facts.get(fact)

@@ -234,7 +234,7 @@ fn a_rotated_set_is_read_in_order_and_its_faults_are_named() {
         .filter_map(|line| {
             line.split_once("dtypes/trace.json.")?
                 .1
-                .split_once(": line 1, column ")
+                .split_once(": line ")
         })
         .collect();
     assert_eq!(
