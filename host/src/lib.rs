@@ -66,6 +66,7 @@ pub mod convert;
 pub mod http;
 #[cfg(feature = "proxy")]
 pub mod proxy;
+pub mod workbench;
 
 pub use error::Error;
 pub use host::{Builder, Host, OutputStats, PluginStats, Stats, Unflushed};

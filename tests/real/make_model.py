@@ -30,7 +30,7 @@ def read_weights(path: Path) -> dict[str, NDArray[np.float32]]:
 def interleave(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     """Pair each head's rotary dimensions, which the checkpoint keeps in two halves."""
     rows = np.arange(len(weight)).reshape(heads, 2, -1).transpose(0, 2, 1)
-    return weight[rows.ravel()]
+    return weight.take(rows.ravel(), axis=0)
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Span = dict[str, Any]
 
-PATIENCE = 120
+MODEL = "smollm2-135m-instruct"
+PATIENCE = 300
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
@@ -78,7 +79,9 @@ def running(
 ) -> Iterator[Server]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     with log.open("wb") as out:
-        process = subprocess.Popen(command, stdout=out, stderr=out, env={**inherited, **(env or {})})
+        process = subprocess.Popen(
+            command, stdout=out, stderr=out, env={**inherited, **(env or {})}
+        )
     try:
         yield Server(process, log)
     finally:
@@ -98,6 +101,19 @@ def proxy(upstream: str, folder: Path, *flags: str) -> Iterator[tuple[str, Serve
         yield server.logged(r"listening on http://(\S+) "), server
     if server.process.returncode != 0:
         raise RuntimeError(f"the proxy exited with {server.process.returncode}:\n{server.log()}")
+
+
+@contextmanager
+def llama(folder: Path, *flags: str) -> Iterator[tuple[str, Server]]:
+    """A real llama.cpp server. Yields its URL."""
+    port = free_port()
+    command = [required("LLAMA_SERVER"), "-m", required("LLAMA_MODEL"), "--alias", MODEL]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui", "-t", "1"]
+    command += ["-c", "4096", "-np", "2", "--cache-ram", "0", *flags]
+    with running(command, folder / "llama.log") as server:
+        url = f"http://127.0.0.1:{port}"
+        server.wait_for("it is healthy", lambda: answers(f"{url}/health"))
+        yield url, server
 
 
 @contextmanager

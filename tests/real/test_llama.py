@@ -2,35 +2,15 @@
 
 import json
 import urllib.request
-from contextlib import contextmanager
 
 import openai
 import pytest
-from servers import answers, collected, filed, free_port, proxy, required, rotel, running
+from servers import MODEL, collected, filed, llama, proxy, rotel
 
-MODEL = "smollm2-135m-instruct"
 QUESTION = "What is 2 plus 2? Answer briefly."
 MESSAGES = [{"role": "user", "content": QUESTION}]
 CHAT = {"model": MODEL, "messages": MESSAGES, "max_tokens": 12, "temperature": 0}
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
-
-
-@contextmanager
-def llama(folder, *flags):
-    port = free_port()
-    command = [required("LLAMA_SERVER"), "-m", required("LLAMA_MODEL"), "--alias", MODEL]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui", "-t", "1"]
-    command += ["-c", "4096", "-np", "2", "--cache-ram", "0", *flags]
-    with running(command, folder / "llama.log") as server:
-        url = f"http://127.0.0.1:{port}"
-        server.wait_for("it is healthy", lambda: answers(f"{url}/health"))
-        yield url, server
-
-
-@pytest.fixture(scope="module")
-def generator(tmp_path_factory):
-    with llama(tmp_path_factory.mktemp("generator")) as started:
-        yield started
 
 
 def client(address):

@@ -87,7 +87,9 @@ def requests(folder):
         ("grpc", True, "gzip"),
     ],
 )
-def test_tensors_of_every_type_are_captured_as_sent(server, tmp_path, protocol, binary, compression):
+def test_tensors_of_every_type_are_captured_as_sent(
+    server, tmp_path, protocol, binary, compression
+):
     sent = {"BOOL": np.array([True, False])}
     for name in INTEGERS:
         limits = np.iinfo(triton_to_np_dtype(name))
@@ -110,10 +112,16 @@ def test_tensors_of_every_type_are_captured_as_sent(server, tmp_path, protocol, 
 
     assert proxied.get_response() == direct.get_response()
     (request,) = requests(tmp_path)
-    assert [request[key] for key in ("model_name", "model_version", "request_id")] == ["echo", 1, "r-1"]
+    assert [request[key] for key in ("model_name", "model_version", "request_id")] == [
+        "echo",
+        1,
+        "r-1",
+    ]
     assert len(request["stamps"]) == 6 and not [s for s in request["stamps"] if "COMPUTE" in s]
     captured = {record["name"]: raw(decoded(record)) for record in request["tensors"]}
-    assert captured == {f"{side}_{name}": raw(sent[name]) for side in ("IN", "OUT") for name in sent}
+    assert captured == {
+        f"{side}_{name}": raw(sent[name]) for side in ("IN", "OUT") for name in sent
+    }
     for name in sent:
         assert raw(proxied.as_numpy(f"OUT_{name}")) == raw(direct.as_numpy(f"OUT_{name}"))
 
@@ -139,13 +147,22 @@ def test_an_ensemble_and_failing_requests(server, tmp_path, protocol):
     assert [span["status"].get("code") for span in spans] == [None, None, 2, 2, 2, 2]
     assert spans[0]["attributes"]["triton.first_non_finite.model"] == "pipeline"
     output = spans[1]["events"][-1]["attributes"]
-    assert (output["tensor.name"], output["tensor.nan_count"], output["tensor.max"]) == ("OUT", "1", 0)
+    assert (output["tensor.name"], output["tensor.nan_count"], output["tensor.max"]) == (
+        "OUT",
+        "1",
+        0,
+    )
     assert "nothing to scale" not in (tmp_path / "spans").read_text()
 
 
 @pytest.mark.parametrize("says_when_done", [True, False])
 def test_each_request_of_a_stream_has_its_own_trace(server, tmp_path, says_when_done):
-    asked = [("repeat", "a", [1, 2, 3]), ("scale", "b", [4]), ("scale", "c", []), ("repeat", "d", [5])]
+    asked = [
+        ("repeat", "a", [1, 2, 3]),
+        ("scale", "b", [4]),
+        ("scale", "c", []),
+        ("repeat", "d", [5]),
+    ]
 
     def results(client):
         answers = queue.Queue()
@@ -185,7 +202,9 @@ def test_tensors_in_shared_memory_are_marked_as_unseen(server, tmp_path, protoco
         assert list(shared_memory.get_contents_as_numpy(region, np.float32, [4])) == [1, 2, 2, 4]
     finally:
         shared_memory.destroy_shared_memory_region(region)
-    found = [(t["name"], t["shape"], t["data"], t["problem"]) for t in requests(tmp_path)[0]["tensors"]]
+    found = [
+        (t["name"], t["shape"], t["data"], t["problem"]) for t in requests(tmp_path)[0]["tensors"]
+    ]
     assert found == [("IN", "2", "", "shared_memory"), ("OUT", "2", "", "shared_memory")]
 
 
@@ -203,7 +222,9 @@ def test_the_settings_client_changes_what_is_traced(server, tmp_path, protocol):
                     client.infer(model, floats(protocol, *[1] * 100_000), request_id=str(number))
             admin.update_trace_settings("scale", {"trace_rate": None})
             settings = admin.get_trace_settings("scale")
-    rate = settings["trace_rate"] if protocol == "http" else settings.settings["trace_rate"].value[0]
+    rate = (
+        settings["trace_rate"] if protocol == "http" else settings.settings["trace_rate"].value[0]
+    )
     assert rate == "1"
     found = [(r["model_name"], r["request_id"], r["tensors"]) for r in requests(tmp_path)]
     assert found == [("scale", "1", []), ("scale", "3", [])]

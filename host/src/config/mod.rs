@@ -26,7 +26,7 @@ macro_rules! settings {
         $($(#[$inner:meta])* $field:ident: $type:ty $(= $default:expr)?,)*
     })*) => {$(
         $(#[$outer])*
-        #[derive(Clone, Debug, Deserialize, Serialize)]
+        #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
         #[serde(default, expecting = "a table of settings")]
         pub(crate) struct $name {
             $($(#[$inner])* pub(crate) $field: $type,)*
@@ -157,6 +157,8 @@ settings! {
         timeout: Time = Time(Duration::from_secs(10)),
         json: bool,
         gzip: bool,
+        /// Whether `otlp-json` has the facts too, for trying plugins on real traffic.
+        facts: bool,
         headers_env: Option<String>,
         headers_file: Option<PathBuf>,
         ca_file: Option<PathBuf>,

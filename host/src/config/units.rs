@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Bytes: a number, or text such as `"16MiB"`.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub(crate) struct Size(pub(crate) usize);
 
 /// Text such as `"250ms"` or `"10m"`. A bare number is refused, since its unit is a guess.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Time(pub(crate) Duration);
 
 /// Adding more than this to a clock's reading could overflow it.

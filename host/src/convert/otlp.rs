@@ -8,8 +8,8 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
 
 use super::ConvertError;
-use super::feed::Feed;
 use super::json::{Place, Reader};
+use super::reader::Feed;
 use crate::model::{Span, TraceId};
 use crate::otlp::{import, json_reader};
 
@@ -64,7 +64,7 @@ impl Window {
     pub(super) fn read(
         &mut self,
         reader: &mut Reader<impl Read>,
-        feed: &mut Feed,
+        feed: &mut Feed<'_>,
     ) -> Result<(), ConvertError> {
         reader.elements(|reader| {
             let mut group = Group::default();
@@ -87,7 +87,7 @@ impl Window {
         &mut self,
         reader: &mut Reader<impl Read>,
         group: &mut Group,
-        feed: &mut Feed,
+        feed: &mut Feed<'_>,
     ) -> Result<(), ConvertError> {
         if group
             .scopes
@@ -121,7 +121,7 @@ impl Window {
         })
     }
 
-    fn take(&mut self, group: &mut Group, feed: &mut Feed) -> Result<(), ConvertError> {
+    fn take(&mut self, group: &mut Group, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         for scope in &mut group.scopes {
             let origin = import::origin(group.resource.clone(), scope.scope.clone());
             for (place, span) in scope.spans.drain(..) {
@@ -139,7 +139,7 @@ impl Window {
         Ok(())
     }
 
-    fn pop(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+    fn pop(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         let Some((id, spans)) = self
             .order
             .pop_front()
@@ -148,10 +148,10 @@ impl Window {
             return Ok(());
         };
         self.weight -= spans.iter().map(weight).sum::<usize>();
-        feed.push(import::assemble(id, spans))
+        feed(import::assemble(id, spans))
     }
 
-    pub(super) fn drain(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+    pub(super) fn drain(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         (0..self.order.len()).try_for_each(|_| self.pop(feed))
     }
 }

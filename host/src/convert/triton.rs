@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::ConvertError;
-use super::feed::Feed;
+use super::reader::Feed;
 use super::tensor_text::Written;
 use crate::inference::{GRPC_WAITREAD_START, INFER_RESPONSE_COMPLETE, TensorRole};
 use crate::model::{Event, OVERHEAD, Origin, Span, SpanId, SpanKind, Trace, TraceId};
@@ -132,7 +132,7 @@ impl Window {
     }
 
     /// The newest request stays whatever its size, unless it alone is beyond all reason.
-    pub(super) fn make_room(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+    pub(super) fn make_room(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         while self.order.len() > MAX_REQUESTS
             || (self.bytes > MAX_BYTES && self.oldest_is_done())
             || self.bytes > 16 * MAX_BYTES
@@ -164,7 +164,7 @@ impl Window {
         std::iter::successors(Some(id), |id| self.requests.get(id)?.parent).take(MAX_REQUESTS)
     }
 
-    pub(super) fn drain(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+    pub(super) fn drain(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         while !self.order.is_empty() {
             self.pop(feed)?;
         }
@@ -173,7 +173,7 @@ impl Window {
     }
 
     /// Hands on the oldest request's whole tree.
-    fn pop(&mut self, feed: &mut Feed) -> Result<(), ConvertError> {
+    fn pop(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         let Some(oldest) = self.order.pop_front() else {
             return Ok(());
         };
@@ -185,13 +185,10 @@ impl Window {
         while let Some((id, parent)) = next.pop_front() {
             if let Some(request) = self.requests.remove(&id) {
                 self.bytes -= request.bytes;
-                next.extend(
-                    self.children
-                        .remove(&id)
-                        .into_iter()
-                        .flatten()
-                        .map(|child| (child, Some(tree.len()))),
-                );
+                // Triton writes them in no order, and numbers them as they start.
+                let mut children = self.children.remove(&id).unwrap_or_default();
+                children.sort_unstable();
+                next.extend(children.into_iter().map(|child| (child, Some(tree.len()))));
                 tree.push((id, parent, request));
             }
         }
@@ -205,7 +202,7 @@ impl Window {
             self.children
                 .extend((!siblings.is_empty()).then_some((*parent, siblings)));
         }
-        feed.push(self.trace(tree))
+        feed(self.trace(tree))
     }
 
     /// `tree` has each request with its id and the index of its parent, the top one first.

@@ -4,8 +4,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+use indexmap::IndexMap;
 use parking_lot::Mutex;
 
+use super::reload::Reloader;
 use super::worker::Pipeline;
 use super::{Host, Running, housekeeper};
 use crate::Error;
@@ -31,9 +34,9 @@ pub struct Builder {
 
 /// Where settings and plugins come from.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sources {
+pub(crate) struct Sources {
     steps: Vec<Step>,
-    plugins: Vec<PathBuf>,
+    pub(crate) plugins: Vec<PathBuf>,
     trace_config: Vec<String>,
 }
 
@@ -99,6 +102,10 @@ impl Builder {
         thread::run("start", || start(self.sources, self.exporters))
     }
 
+    pub(crate) fn sources(&self) -> &Sources {
+        &self.sources
+    }
+
     fn step(mut self, step: Step) -> Self {
         self.sources.steps.push(step);
         self
@@ -106,7 +113,20 @@ impl Builder {
 }
 
 impl Sources {
-    fn config(&self, has_exporter: bool) -> Result<Config, String> {
+    /// The settings under `plugins`, as the files say now.
+    pub(super) fn plugin_settings(&self) -> Result<IndexMap<String, config::Plugin>, String> {
+        let mut layers = Layers::default();
+        for step in &self.steps {
+            match step {
+                Step::File(path) => layers.file(path)?,
+                Step::Set(key, value) => layers.set(key, value)?,
+                Step::Output(..) | Step::TraceConfig => {}
+            }
+        }
+        Ok(layers.config()?.plugins)
+    }
+
+    pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
         let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
         for step in &self.steps {
             match step {
@@ -132,20 +152,28 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
         .map_err(Error::Config)?;
     let (sampler, origin) = (Sampler::new(&config.sampling)?, origin(&config)?);
     let engine = Engine::new(&config.cache)?;
-    let plugins = PluginSet::load(&engine, &config, &sources.plugins)?;
+    let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
+    let plugins = Arc::new(ArcSwap::from_pointee(plugins));
     let lanes = output::start(&config, &plugins, exporters)?;
 
     if let Some(reason) = sampler.idle_because() {
         log::warn!("{reason}, so nothing is traced until the settings change");
     }
     let (recorder, jobs) = Recorder::new(&config, sampler, origin);
-    recorder.request_headers.store(Arc::new(plugins.headers()));
+    recorder
+        .request_headers
+        .store(Arc::new(plugins.load().headers()));
     let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, config.queue.workers)?;
     Ok(Host(Arc::new(Running {
         housekeeper: housekeeper::start(pipeline.clone())?,
         body_budget: Budget::new(config.http.max_buffered_size.0),
         config,
         pipeline,
+        reloader: Reloader {
+            sources,
+            engine,
+            turn: Mutex::default(),
+        },
         stopped: Mutex::new(None),
     })))
 }

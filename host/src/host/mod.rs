@@ -2,6 +2,7 @@
 
 mod builder;
 mod housekeeper;
+mod reload;
 mod stats;
 mod worker;
 
@@ -34,6 +35,7 @@ struct Running {
     config: Config,
     pipeline: Arc<Pipeline>,
     body_budget: Arc<Budget>,
+    reloader: reload::Reloader,
     housekeeper: Thread,
     /// Held during a shutdown, and set after one.
     stopped: Mutex<Option<Result<(), Unflushed>>>,
@@ -87,6 +89,18 @@ impl Host {
         update: &TraceUpdate,
     ) -> Result<TraceSettings, Error> {
         self.0.pipeline.recorder.sampler.update(model, update)
+    }
+
+    /// Reads the plugins' files and their settings again, and changes over to them.
+    ///
+    /// It blocks while they compile, and traffic goes on meanwhile. Each trace is edited by the old
+    /// plugins or by the new ones. If anything is wrong, nothing changes. A plugin whose file and
+    /// settings are as before keeps its instances. Settings outside `plugins` need a restart.
+    pub fn reload_plugins(&self) -> Result<(), Error> {
+        let running = &*self.0;
+        crate::support::thread::run("reload", || {
+            running.reloader.reload(&running.config, &running.pipeline)
+        })
     }
 
     /// Blocks until every trace that is complete now has been delivered or dropped.

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
 use crossbeam_channel::Receiver;
 
 use super::housekeeper::Reported;
 use crate::Error;
 use crate::model::{Span, Trace};
 use crate::output::Lane;
-use crate::plugin::{Chain, PluginSet};
+use crate::plugin::{Chain, Current};
 use crate::record::{Job, Recorder};
 use crate::support::tally::Counter;
 use crate::support::thread;
@@ -23,7 +22,7 @@ const POLLS_BEFORE_BLOCKING: u32 = 20;
 
 pub(super) struct Pipeline {
     pub(super) recorder: Arc<Recorder>,
-    pub(super) plugins: ArcSwap<PluginSet>,
+    pub(super) plugins: Current,
     pub(super) lanes: Vec<Arc<Lane>>,
     pub(super) counters: Counters,
     pub(super) reported: Reported,
@@ -53,13 +52,13 @@ impl Pipeline {
     pub(super) fn start(
         recorder: Arc<Recorder>,
         jobs: &Receiver<Job>,
-        plugins: PluginSet,
+        plugins: Current,
         lanes: Vec<Arc<Lane>>,
         workers: usize,
     ) -> Result<Arc<Self>, Error> {
         let pipeline = Arc::new(Self {
             recorder,
-            plugins: ArcSwap::from_pointee(plugins),
+            plugins,
             lanes,
             counters: Counters::default(),
             reported: Reported::default(),
@@ -76,7 +75,7 @@ impl Pipeline {
     }
 
     fn work(&self, jobs: &Receiver<Job>, progress: &Progress) {
-        let mut chain = Chain::new(&self.plugins.load());
+        let mut chain = Chain::new(self.plugins.load_full());
         while !self.is_stopped() {
             let trace = match next(jobs) {
                 Job::Stop => return,
@@ -90,6 +89,7 @@ impl Pipeline {
                 }
             };
             if let Some(trace) = trace {
+                chain.follow(&self.plugins.load());
                 self.process(trace, &mut chain);
             }
             progress.done.bump();
@@ -97,13 +97,13 @@ impl Pipeline {
     }
 
     fn process(&self, mut trace: Trace, chain: &mut Chain) {
-        (trace.spans.iter_mut().flat_map(|span| &mut span.tensors)).for_each(|t| t.examine());
+        trace.examine_tensors();
         if trace.ticket.tentative && !self.recorder.sampler.keep.keeps(&trace) {
             return self.counters.not_kept.bump();
         }
         self.counters.partial.add(trace.partial.is_some().into());
         self.counters.without_usage.add(lacks_usage(&trace).into());
-        self.number(&mut trace);
+        trace.number_requests(|| self.counters.requests.next());
         let Some(trace) = chain.run(trace) else {
             return self.counters.withheld.bump();
         };
@@ -117,24 +117,6 @@ impl Pipeline {
                 false => light.get_or_insert_with(|| Arc::new(without_tensor_data(&trace))),
             };
             lane.offer(trace, weight);
-        }
-    }
-
-    /// Numbers each model's request, or else the trace, as Triton's trace ids do. Plugins cannot,
-    /// since each worker has its own instances.
-    fn number(&self, trace: &mut Trace) {
-        let is_request = |span: &Span| span.facts.has_prefix("inference.");
-        let has_requests = trace.spans.iter().any(is_request);
-        for (index, span) in trace.spans.iter_mut().enumerate() {
-            let wanted = if has_requests {
-                is_request(span)
-            } else {
-                index == 0
-            };
-            if wanted && span.facts.get("request.number").is_none() {
-                span.facts
-                    .set("request.number", self.counters.requests.next() as i64);
-            }
         }
     }
 

@@ -23,6 +23,9 @@ pub(crate) mod mark {
     pub(crate) const FAILED_PLUGINS: &str = "spanloom.failed_plugins";
 }
 
+/// An OTLP attribute with this prefix is a fact.
+pub(crate) const FACT_ATTRIBUTE: &str = "spanloom.fact.";
+
 /// The facts that hold request headers begin with this. Each is granted to a plugin by name.
 pub(crate) const HEADER_FACT: &str = "http.request.header.";
 
@@ -131,6 +134,31 @@ impl Trace {
 
     pub(crate) fn tensor_bytes(&self) -> usize {
         self.tensors().map(|tensor| tensor.bytes().len()).sum()
+    }
+
+    /// This reads every element, so it belongs on a worker.
+    pub(crate) fn examine_tensors(&mut self) {
+        self.spans
+            .iter_mut()
+            .flat_map(|span| &mut span.tensors)
+            .for_each(Tensor::examine);
+    }
+
+    /// Numbers each model's request, or else the trace, as Triton's trace ids do. Plugins cannot,
+    /// since each worker has its own instances.
+    pub(crate) fn number_requests(&mut self, mut next: impl FnMut() -> u64) {
+        let is_request = |span: &Span| span.facts.has_prefix("inference.");
+        let has_requests = self.spans.iter().any(is_request);
+        for (index, span) in self.spans.iter_mut().enumerate() {
+            let wanted = if has_requests {
+                is_request(span)
+            } else {
+                index == 0
+            };
+            if wanted && span.facts.get("request.number").is_none() {
+                span.facts.set("request.number", next() as i64);
+            }
+        }
     }
 
     pub(crate) fn mark_partial(&mut self, reason: &'static str) {

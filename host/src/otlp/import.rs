@@ -10,13 +10,10 @@ use opentelemetry_proto::tonic::trace::v1 as proto;
 use super::any_value::to_model;
 use super::json_writer::REMOTE;
 use crate::model::{
-    Entry, Event, Link, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table, Trace, TraceId,
-    Value, mark,
+    Entry, Event, FACT_ATTRIBUTE, Link, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table,
+    Trace, TraceId, Value, mark,
 };
 use crate::sampling::Ticket;
-
-/// An attribute with this prefix is a fact.
-const FACT: &str = "spanloom.fact.";
 
 pub(crate) fn origin(
     resource: (Resource, String),
@@ -43,11 +40,11 @@ pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(Trace
     let state = |state: String| (!state.is_empty()).then(|| state.into());
     let mut facts: Vec<_> = from
         .attributes
-        .extract_if(.., |pair| pair.key.starts_with(FACT))
+        .extract_if(.., |pair| pair.key.starts_with(FACT_ATTRIBUTE))
         .collect();
     facts
         .iter_mut()
-        .for_each(|pair| drop(pair.key.drain(..FACT.len())));
+        .for_each(|pair| drop(pair.key.drain(..FACT_ATTRIBUTE.len())));
     let event = |event: proto::span::Event| {
         let mut attributes = table(event.attributes, event.dropped_attributes_count);
         // It is another server's error, which may echo a prompt.

@@ -114,12 +114,12 @@ struct Attributes<'a> {
 /// Ids and 64-bit numbers are strings in OTLP/JSON.
 struct Text<T>(T);
 
-pub(crate) fn write_json_line(trace: &Trace) -> Vec<u8> {
+pub(crate) fn write_json_line(trace: &Trace, with_facts: bool) -> Vec<u8> {
     let runs = trace
         .spans
         .chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
     let resource_spans = runs.map(|run| {
-        let spans = run.iter().map(|one| span(trace, one)).collect();
+        let spans = run.iter().map(|one| span(trace, one, with_facts)).collect();
         resource_spans(&run[0].origin, spans)
     });
     let resource_spans = resource_spans.collect();
@@ -145,7 +145,14 @@ fn resource_spans<'a>(origin: &'a Origin, spans: Vec<Span<'a>>) -> ResourceSpans
     }
 }
 
-fn span<'a>(trace: &Trace, span: &'a model::Span) -> Span<'a> {
+fn span<'a>(trace: &Trace, span: &'a model::Span, with_facts: bool) -> Span<'a> {
+    let mut own = Cow::Borrowed(&span.attributes);
+    for fact in span.facts.entries.iter().filter(|_| with_facts) {
+        own.to_mut().set(
+            &format!("{}{}", model::FACT_ATTRIBUTE, fact.key),
+            fact.value.clone(),
+        );
+    }
     let event = |time, name, table| Event {
         time_unix_nano: Text(trace.unix_nanos(time)),
         name,
@@ -180,7 +187,7 @@ fn span<'a>(trace: &Trace, span: &'a model::Span) -> Span<'a> {
         },
         start_time_unix_nano: Text(trace.unix_nanos(span.start)),
         end_time_unix_nano: Text(trace.unix_nanos(span.end)),
-        attributes: attributes(Cow::Borrowed(&span.attributes)),
+        attributes: attributes(own),
         events: events.chain(tensors).collect(),
         dropped_events_count: span.dropped_events,
         links: span.links.iter().map(link).collect(),

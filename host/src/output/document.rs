@@ -6,12 +6,12 @@ use super::series::Series;
 use super::{Lane, Outcome, Sink, loss};
 use crate::model::Trace;
 use crate::otlp;
-use crate::plugin::{Framing, Plugin, Runner};
+use crate::plugin::{Current, Framing, Runner};
 use crate::sampling::Ticket;
 
 pub(super) enum Encoder {
-    OtlpJson,
-    Formatter(Box<Runner>),
+    OtlpJson { with_facts: bool },
+    Formatter(Box<Runner>, Current),
 }
 
 pub(super) struct Document {
@@ -19,29 +19,45 @@ pub(super) struct Document {
     files: Series,
 }
 
-impl Encoder {
-    pub(super) fn formatter(plugin: &Arc<Plugin>) -> Self {
-        Self::Formatter(Runner::new(plugin.clone()).into())
-    }
-}
-
 impl Document {
     /// `log_frequency` is given if the output has indexed files.
     pub(super) fn open(
-        mut encoder: Encoder,
+        encoder: Encoder,
         target: &str,
         log_frequency: Option<u32>,
     ) -> Result<Self, String> {
-        let framing = match &mut encoder {
-            Encoder::OtlpJson => Framing {
-                prefix: vec![],
-                separator: vec![],
-                suffix: vec![],
-            },
-            Encoder::Formatter(runner) => runner.frame().ok_or("its formatter failed to start")?,
+        let framing = match &encoder {
+            Encoder::OtlpJson { .. } => None,
+            Encoder::Formatter(runner, _) => runner.plugin.framing.clone(),
         };
+        let framing = framing.unwrap_or(Framing {
+            prefix: vec![],
+            separator: vec![],
+            suffix: vec![],
+        });
         let files = Series::open(target, framing, log_frequency)?;
         Ok(Self { encoder, files })
+    }
+
+    /// After a reload, the old formatter has its last call and the new one goes on.
+    fn follow_reload(&mut self, lane: &Lane) {
+        if let Encoder::Formatter(runner, plugins) = &self.encoder
+            && let Some(current) = plugins.load().get(&runner.plugin.profile.name)
+            && !Arc::ptr_eq(current, &runner.plugin)
+        {
+            let next = Encoder::Formatter(Runner::new(current.clone()).into(), plugins.clone());
+            self.finish_formatter(lane);
+            self.encoder = next;
+        }
+    }
+
+    fn finish_formatter(&mut self, lane: &Lane) {
+        if let Encoder::Formatter(runner, _) = &mut self.encoder
+            && let Some(bytes) = runner.finish(self.files.terminal())
+        {
+            // It has been logged, and no trace is left to count it against.
+            let _ = self.append(&bytes, None, lane);
+        }
     }
 
     fn append(&mut self, bytes: &[u8], ticket: Option<&Ticket>, lane: &Lane) -> Outcome {
@@ -57,11 +73,12 @@ impl Document {
 
 impl Sink for Document {
     fn deliver(&mut self, batch: &[Arc<Trace>], lane: &Lane) -> Vec<Outcome> {
+        self.follow_reload(lane);
         let terminal = self.files.terminal();
         let deliver = |trace: &Arc<Trace>| {
             let bytes = match &mut self.encoder {
-                Encoder::OtlpJson => Some(otlp::write_json_line(trace)),
-                Encoder::Formatter(runner) => runner.format(trace, terminal),
+                Encoder::OtlpJson { with_facts } => Some(otlp::write_json_line(trace, *with_facts)),
+                Encoder::Formatter(runner, _) => runner.format(trace, terminal),
             };
             self.append(
                 &bytes.ok_or(loss::FORMATTER_FAILED)?,
@@ -73,12 +90,7 @@ impl Sink for Document {
     }
 
     fn close(mut self: Box<Self>, lane: &Lane) {
-        if let Encoder::Formatter(runner) = &mut self.encoder
-            && let Some(bytes) = runner.finish(self.files.terminal())
-        {
-            // It has been logged, and no trace is left to count it against.
-            let _ = self.append(&bytes, None, lane);
-        }
+        self.finish_formatter(lane);
         if let Err(error) = self.files.close() {
             lane.warn(format_args!("cannot finish {}: {error}", self.files.name()));
         }

@@ -18,7 +18,7 @@ use self::document::{Document, Encoder};
 use crate::Error;
 use crate::config::{self, Config};
 use crate::model::Trace;
-use crate::plugin::PluginSet;
+use crate::plugin::{Current, Runner};
 use crate::support::{text, thread};
 
 /// Why an output did not deliver a trace. These are the keys of [`OutputStats::dropped`].
@@ -52,7 +52,7 @@ enum Plan<'a> {
 /// Opens every output and starts its thread.
 pub(crate) fn start(
     config: &Config,
-    plugins: &PluginSet,
+    plugins: &Current,
     custom: Vec<(String, Custom)>,
 ) -> Result<Vec<Arc<Lane>>, Error> {
     let failed = |name: &str, problem| Error::Output {
@@ -74,7 +74,7 @@ pub(crate) fn start(
     let mut opened = Vec::new();
     for (name, plan) in plans {
         let mut settings = config.outputs.get(&name).cloned().unwrap_or_default();
-        let reads_tensors = matches!(plan, Plan::Document(Encoder::Formatter(_), _));
+        let reads_tensors = matches!(plan, Plan::Document(Encoder::Formatter(..), _));
         let sink = match plan {
             Plan::Exporter(sink) => sink,
             Plan::Document(encoder, target) => {
@@ -100,10 +100,10 @@ pub(crate) fn start(
 fn plan<'a>(
     name: &str,
     settings: &'a config::Output,
-    plugins: &PluginSet,
+    plugins: &Current,
 ) -> Result<Plan<'a>, String> {
-    let (kind, target) = (settings.kind(name), &*settings.target);
-    let encoder = match (kind, plugins.get(kind)) {
+    let (kind, target, set) = (settings.kind(name), &*settings.target, plugins.load());
+    let encoder = match (kind, set.get(kind)) {
         _ if target.is_empty() => {
             return Err(format!(
                 "it has no target; set `outputs.{name}.target` to a URL, a path or `-` for stdout"
@@ -111,8 +111,12 @@ fn plan<'a>(
         }
         ("otlp-grpc", _) => return exporter::grpc(settings).map(Plan::Exporter),
         ("otlp-http", _) => return exporter::http(settings).map(Plan::Exporter),
-        ("otlp-json", _) => Encoder::OtlpJson,
-        (_, Some(plugin)) if plugin.formats() => Encoder::formatter(plugin),
+        ("otlp-json", _) => Encoder::OtlpJson {
+            with_facts: settings.facts,
+        },
+        (_, Some(plugin)) if plugin.framing.is_some() => {
+            Encoder::Formatter(Runner::new(plugin.clone()).into(), plugins.clone())
+        }
         (_, Some(_)) => {
             return Err(format!(
                 "the plugin `{kind}` has no formatting hook; name a formatter"
@@ -120,7 +124,7 @@ fn plan<'a>(
         }
         (_, None) => {
             let mut kinds = vec!["otlp-grpc", "otlp-http", "otlp-json"];
-            kinds.extend(plugins.formatters());
+            kinds.extend(set.formatters());
             return Err(match text::nearest(kind, &kinds) {
                 Some(&nearest) if nearest == kind => {
                     format!("the plugin `{kind}` is turned off; turn it on")

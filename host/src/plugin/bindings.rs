@@ -2,7 +2,7 @@
 
 pub(super) use self::spanloom::plugin::{host, logging, types};
 pub(crate) use exports::spanloom::plugin::formatting::Framing;
-pub(super) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
+pub(crate) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
 
 use crate::model::{SpanKind, Status, TraceId, Value};
 

@@ -11,6 +11,8 @@ pub(super) fn open(dir: &Path) -> Option<Cache> {
     let opened = make_private(dir).and_then(|()| {
         let mut config = CacheConfig::new();
         config.with_directory(std::path::absolute(dir)?);
+        // By default a much-used entry is compressed again at a level that takes over 150 MB.
+        config.with_optimized_compression_usage_counter_threshold(u64::MAX);
         Cache::new(config).map_err(|error| io::Error::other(format!("{error:#}")))
     });
     opened

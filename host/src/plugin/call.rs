@@ -23,6 +23,8 @@ pub(super) struct Sandbox {
     pub(super) profile: Arc<Profile>,
     pub(super) limiter: Limiter,
     pub(super) call: Call,
+    /// Made when the plugin first uses WASI.
+    pub(super) wasi: Option<Box<super::wasi::Wasi>>,
 }
 
 #[derive(Default)]

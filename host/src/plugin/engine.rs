@@ -1,10 +1,11 @@
 //! The compiler, what plugins may import, and the clock that interrupts them.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
+use tokio::runtime::{EnterGuard, Runtime};
 use wasmtime::component::{HasSelf, Linker};
 
 use super::bindings::Everything;
@@ -24,6 +25,9 @@ pub(crate) struct Engine {
     pub(super) linker: Linker<Sandbox>,
     activity: Arc<Activity>,
     ticker: Thread,
+    /// For the timers of WASI, once a plugin imports it. Otherwise wasmtime-wasi would start a
+    /// runtime of its own for the whole process.
+    runtime: OnceLock<Runtime>,
 }
 
 #[derive(Default)]
@@ -34,7 +38,10 @@ struct Activity {
 }
 
 /// Keeps the clock running while a plugin does.
-pub(super) struct Ticking<'a>(&'a Activity);
+pub(super) struct Ticking<'a> {
+    activity: &'a Activity,
+    _runtime: Option<EnterGuard<'a>>,
+}
 
 impl Engine {
     pub(crate) fn new(cache: &config::Cache) -> Result<Arc<Self>, Error> {
@@ -54,6 +61,8 @@ impl Engine {
         Everything::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)
             .map_err(system)?;
 
+        super::wasi::add_to(&mut linker).map_err(system)?;
+
         let activity = Arc::<Activity>::default();
         let (engine, seen) = (wasm.clone(), activity.clone());
         let ticker = thread::spawn("epoch", move || tick(&engine, &seen))?;
@@ -62,7 +71,15 @@ impl Engine {
             linker,
             activity,
             ticker: ticker.thread().clone(),
+            runtime: OnceLock::new(),
         }))
+    }
+
+    pub(super) fn prepare_wasi(&self) -> Result<(), Error> {
+        if self.runtime.get().is_none() {
+            drop(self.runtime.set(thread::runtime("wasi")?));
+        }
+        Ok(())
     }
 
     pub(super) fn ticking(&self) -> Ticking<'_> {
@@ -70,7 +87,10 @@ impl Engine {
         if self.activity.asleep.load(SeqCst) {
             self.ticker.unpark();
         }
-        Ticking(&self.activity)
+        Ticking {
+            activity: &self.activity,
+            _runtime: self.runtime.get().map(Runtime::enter),
+        }
     }
 }
 
@@ -98,12 +118,17 @@ fn tick(engine: &wasmtime::Engine, activity: &Activity) {
 
 impl Drop for Ticking<'_> {
     fn drop(&mut self) {
-        self.0.calls.fetch_sub(1, SeqCst);
+        self.activity.calls.fetch_sub(1, SeqCst);
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        // The last owner may be in a runtime of its own, where waiting is not allowed.
+        self.runtime
+            .take()
+            .into_iter()
+            .for_each(Runtime::shutdown_background);
         self.activity.stopped.store(true, SeqCst);
         self.ticker.unpark();
     }

@@ -64,6 +64,7 @@ impl Instance {
             profile: profile.clone(),
             limiter: Limiter::new(profile.settings.max_memory.0),
             call: Call::default(),
+            wasi: None,
         };
         let mut store = Store::new(&code.engine.wasm, sandbox);
         store.limiter(|sandbox| &mut sandbox.limiter);

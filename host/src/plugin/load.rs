@@ -1,14 +1,21 @@
 //! From a file's bytes to a plugin that is known to start. Each error says what to do.
 
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
 
 use wasmtime::component::{Component, InstancePre};
 
 use super::Engine;
-use super::bindings::{enrichment, formatting, naming, plugin};
-use super::call::Sandbox;
+use super::bindings::{Framing, enrichment, formatting, naming, plugin};
+use super::call::{Call, Sandbox, Subject};
 use super::instance::{Failure, Instance};
 use super::profile::Profile;
+use super::wasi;
+use crate::config::{self, OnError};
 use crate::model::Trace;
 use crate::support::text;
 
@@ -16,8 +23,20 @@ const PACKAGE: &str = "spanloom:plugin/";
 const VERSION: &str = "1.0.0";
 const REBUILD: &str = "`spanloom plugin build` makes one from a Rust project";
 
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// A component's bytes.
+pub(crate) struct Source {
+    wasm: Cow<'static, [u8]>,
+    pub(super) sha256: String,
+}
+
 /// A compiled component whose imports and exports fit.
 pub(crate) struct Code {
+    pub(crate) sha256: String,
+    /// The version of our package that it was built against.
+    pub(crate) interface: String,
+    pub(crate) imports: Vec<String>,
     pub(super) engine: Arc<Engine>,
     pub(super) pre: InstancePre<Sandbox>,
     pub(super) plugin: plugin::GuestIndices,
@@ -31,12 +50,39 @@ pub(crate) struct Plugin {
     pub(super) code: Arc<Code>,
     pub(crate) profile: Arc<Profile>,
     pub(crate) version: String,
+    /// Present if it is a formatter.
+    pub(crate) framing: Option<Framing>,
     prefixes: Vec<String>,
     config: String,
 }
 
+impl Source {
+    fn new(wasm: Cow<'static, [u8]>) -> Self {
+        Self {
+            sha256: format!("{:x}", Sha256::digest(&wasm)),
+            wasm,
+        }
+    }
+
+    pub(super) fn builtin(wasm: &'static [u8]) -> Self {
+        Self::new(wasm.into())
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self, String> {
+        let (file, mut wasm) = (std::fs::File::open(path), Vec::new());
+        match file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut wasm)) {
+            Ok(size) if size as u64 <= MAX_FILE_BYTES => Ok(Self::new(wasm.into())),
+            Ok(_) => Err("it is larger than 256 MiB; give the path of a .wasm component".into()),
+            Err(error) => Err(format!(
+                "cannot read it: {error}; give the path of a .wasm component"
+            )),
+        }
+    }
+}
+
 impl Code {
-    pub(super) fn compile(engine: &Arc<Engine>, wasm: &[u8]) -> Result<Arc<Self>, String> {
+    pub(crate) fn compile(engine: &Arc<Engine>, source: Source) -> Result<Arc<Self>, String> {
+        let wasm = &*source.wasm;
         match wasm {
             [] => {
                 return Err(format!(
@@ -59,7 +105,10 @@ impl Code {
             let cause = text::printable(&error.root_cause().to_string());
             format!("it is damaged or only partly written ({cause}); build or copy it again")
         })?;
-        check_interfaces(engine, &component)?;
+        let (interface, imports) = check_interfaces(engine, &component)?;
+        if imports.iter().any(|name| wasi::provides(name)) {
+            engine.prepare_wasi().map_err(|error| error.to_string())?;
+        }
 
         let mismatch = |error: wasmtime::Error| {
             let cause = text::printable(&format!("{error:#}"));
@@ -90,6 +139,9 @@ impl Code {
             };
         }
         Ok(Arc::new(Self {
+            sha256: source.sha256,
+            interface,
+            imports,
             engine: engine.clone(),
             plugin: plugin::GuestIndices::new(&pre).map_err(mismatch)?,
             enrichment: hook!(enrichment),
@@ -99,8 +151,31 @@ impl Code {
         }))
     }
 
+    pub(crate) fn hooks(&self) -> Vec<&'static str> {
+        let hooks = [
+            ("enrichment", self.enrichment.is_some()),
+            ("naming", self.naming.is_some()),
+            ("formatting", self.formatting.is_some()),
+        ];
+        hooks
+            .into_iter()
+            .filter(|hook| hook.1)
+            .map(|hook| hook.0)
+            .collect()
+    }
+
+    /// Its own settings are not known before its name is, so this runs under the default limits.
+    pub(crate) fn describe_unnamed(&self, path: &Path) -> Result<plugin::Description, String> {
+        let profile = Profile::new(
+            &path.to_string_lossy(),
+            config::Plugin::default(),
+            Some(path),
+        )?;
+        self.describe(&Arc::new(profile))
+    }
+
     /// Starts an instance only to ask what it is.
-    pub(super) fn describe(&self, profile: &Arc<Profile>) -> Result<plugin::Description, String> {
+    fn describe(&self, profile: &Arc<Profile>) -> Result<plugin::Description, String> {
         let _ticking = self.engine.ticking();
         let described = Instance::new(self, profile).and_then(|mut instance| instance.describe());
         described.map_err(|failure| did_not_start(&failure))
@@ -114,52 +189,76 @@ fn did_not_start(failure: &Failure) -> String {
     )
 }
 
-fn check_interfaces(engine: &Engine, component: &Component) -> Result<(), String> {
+/// Returns the version of our package that it uses, and its imports.
+fn check_interfaces(
+    engine: &Engine,
+    component: &Component,
+) -> Result<(String, Vec<String>), String> {
     let shape = component.component_type();
-    let imports: Vec<_> = shape.imports(&engine.wasm).map(|(name, _)| name).collect();
+    let imports: Vec<_> = shape
+        .imports(&engine.wasm)
+        .map(|(name, _)| name.to_owned())
+        .collect();
     let exports = shape.exports(&engine.wasm).map(|(name, _)| name);
-    for name in imports.iter().copied().chain(exports) {
-        let version = name
+    let mut interface = VERSION;
+    for name in imports
+        .iter()
+        .map(String::as_str)
+        .chain(exports)
+        .filter(|name| name.starts_with(PACKAGE))
+    {
+        interface = name
             .split_once('@')
             .map_or("no version", |(_, version)| version);
-        if name.starts_with(PACKAGE) && !version.starts_with("1.") {
+        if !interface.starts_with("1.") {
             return Err(format!(
                 "it was built for spanloom:plugin at {}, and this host has {VERSION}; build it \
                  against {VERSION}, or use a host that has its version",
-                text::printable(version)
+                text::printable(interface)
             ));
         }
     }
-    match imports.iter().find(|name| !name.starts_with(PACKAGE)) {
-        Some(name) => Err(format!(
+    if let Some(name) = imports
+        .iter()
+        .find(|name| !name.starts_with(PACKAGE) && !wasi::provides(name))
+    {
+        return Err(format!(
             "it imports `{}`, which the sandbox does not have; a plugin can import \
-             spanloom:plugin, so remove what needs the rest",
+             spanloom:plugin and WASI 0.2 without HTTP, so remove what needs the rest",
             text::printable(name)
-        )),
-        None => Ok(()),
+        ));
     }
+    Ok((interface.into(), imports))
 }
 
 impl Plugin {
     pub(super) fn new(code: Arc<Code>, profile: Profile) -> Result<Self, String> {
         let profile = Arc::new(profile);
         let description = code.describe(&profile)?;
-        let plugin = Self {
+        let mut plugin = Self {
+            framing: None,
             config: to_json(profile.settings.config.clone().into()).to_string(),
             version: text::printable(&description.version),
             prefixes: description.prefixes,
             code,
             profile,
         };
-        let ticking = plugin.code.engine.ticking();
-        plugin.configured().map_err(|failure| match failure {
+        let engine = plugin.code.engine.clone();
+        let _ticking = engine.ticking();
+        let mut instance = plugin.configured().map_err(|failure| match failure {
             Failure::Refused(cause) => format!(
                 "it rejected its configuration: {cause}; correct `plugins.{}.config`",
                 plugin.profile.name
             ),
             trapped => did_not_start(&trapped),
         })?;
-        drop(ticking);
+        if plugin.code.formatting.is_some() {
+            let framing = instance.run(
+                &mut Call::new(&plugin.profile, Subject::None),
+                Instance::frame,
+            );
+            plugin.framing = Some(framing.map_err(|failure| did_not_start(&failure))?);
+        }
         Ok(plugin)
     }
 
@@ -179,16 +278,15 @@ impl Plugin {
         self.code.enrichment.is_some() || self.code.naming.is_some()
     }
 
-    pub(crate) fn formats(&self) -> bool {
-        self.code.formatting.is_some()
-    }
-
-    pub(super) fn wants(&self, trace: &Trace) -> bool {
+    /// A plugin that guards the outputs must see every trace, whatever it asks for.
+    pub(crate) fn wants(&self, trace: &Trace) -> bool {
         let found = |prefix: &String| {
             (trace.spans.iter())
                 .any(|s| s.facts.has_prefix(prefix) || s.attributes.has_prefix(prefix))
         };
-        self.prefixes.is_empty() || self.prefixes.iter().any(found)
+        self.profile.settings.on_error == OnError::Drop
+            || self.prefixes.is_empty()
+            || self.prefixes.iter().any(found)
     }
 }
 

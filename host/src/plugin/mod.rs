@@ -14,11 +14,15 @@ mod profile;
 mod reads;
 mod runner;
 mod set;
+mod wasi;
 
 pub(crate) use bindings::Framing;
 pub(crate) use call::Terminal;
 pub(crate) use chain::Chain;
 pub(crate) use engine::Engine;
-pub(crate) use load::Plugin;
+pub(crate) use load::{Code, Plugin, Source};
 pub(crate) use runner::Runner;
-pub(crate) use set::PluginSet;
+pub(crate) use set::{PluginSet, failed};
+
+/// The plugins in force. A reload replaces them all at once.
+pub(crate) type Current = std::sync::Arc<arc_swap::ArcSwap<PluginSet>>;

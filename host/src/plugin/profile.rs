@@ -1,6 +1,9 @@
 //! What the operator allows a plugin, and the record of how it has done.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::config;
 use crate::model::{Entry, HEADER_FACT};
@@ -15,6 +18,8 @@ const LOG_LINES: u32 = 100;
 pub(crate) struct Profile {
     pub(crate) name: String,
     pub(crate) settings: config::Plugin,
+    /// Absent for a built-in.
+    pub(crate) path: Option<PathBuf>,
     pub(super) content: bool,
     /// Granted request headers, in lower case.
     pub(crate) headers: Vec<String>,
@@ -29,11 +34,17 @@ pub(crate) struct Record {
     pub(crate) instances: Counter,
     pub(crate) nanos: Counter,
     own_lines: Throttle,
-    pub(super) failure_lines: Throttle,
+    failure_lines: Throttle,
+    /// In a trial, lines go here and not to the log.
+    transcript: Mutex<Option<Vec<String>>>,
 }
 
 impl Profile {
-    pub(super) fn new(name: &str, settings: config::Plugin, builtin: bool) -> Result<Self, String> {
+    pub(super) fn new(
+        name: &str,
+        settings: config::Plugin,
+        path: Option<&Path>,
+    ) -> Result<Self, String> {
         let headers: Vec<_> = settings
             .headers
             .iter()
@@ -53,7 +64,8 @@ impl Profile {
         }
         Ok(Self {
             name: name.into(),
-            content: settings.content.unwrap_or(builtin),
+            path: path.map(Into::into),
+            content: settings.content.unwrap_or(path.is_none()),
             headers,
             settings,
             record: Arc::new(Record {
@@ -64,6 +76,7 @@ impl Profile {
                 nanos: Counter::default(),
                 own_lines: Throttle::new(LOG_LINES),
                 failure_lines: Throttle::new(5),
+                transcript: Mutex::default(),
             }),
         })
     }
@@ -74,10 +87,50 @@ impl Profile {
             && entry.key.strip_prefix(HEADER_FACT).is_none_or(granted)
     }
 
+    /// A line of the plugin's own.
     pub(super) fn log(&self, level: log::Level, message: &str) {
-        if log::log_enabled!(target: "spanloom", level) {
-            let line = format_args!("plugin {}: {}", self.name, text::printable(message));
-            self.record.own_lines.log(level, line);
+        let message = text::printable(message);
+        if !self
+            .record
+            .transcribe(format_args!("{}: {message}", level.as_str().to_lowercase()))
+            && log::log_enabled!(target: "spanloom", level)
+        {
+            self.record
+                .own_lines
+                .log(level, format_args!("plugin {}: {message}", self.name));
         }
+    }
+
+    pub(super) fn log_failure(&self, cause: &str, consequence: &str) {
+        if !self.record.transcribe(format_args!("failed: {cause}")) {
+            self.record.failure_lines.warn(format_args!(
+                "plugin {} failed: {cause}; {consequence}",
+                self.name
+            ));
+        }
+    }
+}
+
+impl Record {
+    pub(crate) fn keep_transcript(&self) {
+        *self.transcript.lock() = Some(Vec::new());
+    }
+
+    pub(crate) fn take_transcript(&self) -> Vec<String> {
+        self.transcript
+            .lock()
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
+    /// Says whether there is a transcript. A full one keeps its start and its latest line.
+    fn transcribe(&self, line: std::fmt::Arguments<'_>) -> bool {
+        let mut transcript = self.transcript.lock();
+        transcript.as_mut().is_some_and(|lines| {
+            lines.truncate(LOG_LINES as usize);
+            lines.push(line.to_string());
+            true
+        })
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::bindings::Framing;
 use super::call::{Call, Subject, Terminal};
 use super::instance::{Failure, Instance};
 use super::load::Plugin;
@@ -33,7 +32,7 @@ impl Runner {
     }
 
     /// Returns the trace with all of the plugin's edits and `true`, or with none and `false`.
-    pub(super) fn edit(&mut self, trace: Trace) -> (Option<Trace>, bool) {
+    pub(crate) fn edit(&mut self, trace: Trace) -> (Option<Trace>, bool) {
         let mut call = Call::new(&self.plugin.profile, Subject::Editable(trace));
         let consequence = match self.plugin.profile.settings.on_error {
             OnError::Skip => "the trace goes on without its edits",
@@ -45,9 +44,9 @@ impl Runner {
         (call.into_trace(done), done)
     }
 
-    pub(crate) fn frame(&mut self) -> Option<Framing> {
-        let mut call = Call::new(&self.plugin.profile, Subject::None);
-        self.run(&mut call, "its output cannot open", Instance::frame)
+    /// Ends a pause.
+    pub(crate) fn resume(&mut self) {
+        self.paused_until = None;
     }
 
     pub(crate) fn format(&mut self, trace: &Arc<Trace>, terminal: Terminal) -> Option<Vec<u8>> {
@@ -60,7 +59,7 @@ impl Runner {
     pub(crate) fn finish(&mut self, terminal: Terminal) -> Option<Vec<u8>> {
         let mut call = Call::new(&self.plugin.profile, Subject::None);
         call.terminal = terminal;
-        self.paused_until = None;
+        self.resume();
         self.run(&mut call, "its output has no ending", Instance::finish)?;
         Some(call.output)
     }
@@ -71,7 +70,7 @@ impl Runner {
         consequence: &str,
         hook: impl FnOnce(&mut Instance) -> Result<T, Failure>,
     ) -> Option<T> {
-        let (plugin, started) = (&*self.plugin, Instant::now());
+        let (plugin, mut started) = (&*self.plugin, Instant::now());
         let record = &plugin.profile.record;
         if self.paused_until.is_some_and(|until| started < until) {
             record.skipped.bump();
@@ -84,7 +83,10 @@ impl Runner {
             none => (plugin
                 .start()
                 .map_err(|failure| Failure::Trapped(failure.cause().into())))
-            .and_then(|instance| none.insert(instance).run(call, hook)),
+            .and_then(|instance| {
+                started = Instant::now();
+                none.insert(instance).run(call, hook)
+            }),
         };
         drop(ticking);
         record.calls.bump();
@@ -101,12 +103,13 @@ impl Runner {
         result
             .inspect_err(|failure| {
                 record.failures.bump();
-                let (name, cause) = (&plugin.profile.name, failure.cause());
+
                 let paused = pause(self.traps_in_a_row).map_or(String::new(), |pause| {
                     format!(", and it is paused for {pause:?}")
                 });
-                let line = format_args!("plugin {name} failed: {cause}; {consequence}{paused}");
-                record.failure_lines.warn(line);
+                plugin
+                    .profile
+                    .log_failure(failure.cause(), &format!("{consequence}{paused}"));
             })
             .ok()
     }

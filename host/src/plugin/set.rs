@@ -1,20 +1,15 @@
 //! Which plugins a configuration asks for, loaded and in order.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
 use super::builtin::BUILTINS;
-use super::load::Code;
+use super::load::{Code, Source};
 use super::profile::Profile;
 use super::{Engine, Plugin};
 use crate::Error;
 use crate::config::{self, Config};
 use crate::support::text;
-
-const MAX_FILE_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub(crate) struct PluginSet {
@@ -24,14 +19,17 @@ pub(crate) struct PluginSet {
 struct Loader<'a> {
     engine: &'a Arc<Engine>,
     config: &'a Config,
+    running: &'a PluginSet,
     plugins: Vec<Arc<Plugin>>,
     /// Each name that is taken, and by what.
     names: Vec<(String, String)>,
 }
 
 impl PluginSet {
-    /// The built-ins, then the configuration's plugins, then `files`, which name themselves.
-    pub(crate) fn load(
+    /// Loads the built-ins, then the configuration's plugins, then `files`, which name themselves.
+    /// A plugin of this set whose bytes and settings are unchanged is in the new set too.
+    pub(crate) fn successor(
+        &self,
         engine: &Arc<Engine>,
         config: &Config,
         files: &[PathBuf],
@@ -39,6 +37,7 @@ impl PluginSet {
         let mut loader = Loader {
             engine,
             config,
+            running: self,
             plugins: Vec::new(),
             names: Vec::new(),
         };
@@ -52,14 +51,15 @@ impl PluginSet {
             if let Some(path) = &settings.path {
                 loader.file(path, Some(builtin.name))?;
             } else if settings.enabled {
-                let label = format!("{} (built in)", builtin.name);
                 loader
                     .names
                     .push((builtin.name.into(), "a built-in plugin".into()));
                 if used || !builtin.only_formats {
-                    let added = Code::compile(engine, builtin.wasm)
-                        .and_then(|code| loader.add(builtin.name, code, true));
-                    added.map_err(|problem| failed(label, problem))?;
+                    let code = loader.code(Source::builtin(builtin.wasm));
+                    let added = code.and_then(|code| loader.add(builtin.name, code, None));
+                    added.map_err(|problem| {
+                        failed(format!("{} (built in)", builtin.name), problem)
+                    })?;
                 }
             }
         }
@@ -96,7 +96,10 @@ impl PluginSet {
 
     /// What `--output` could name.
     pub(crate) fn formatters(&self) -> Vec<&str> {
-        let loaded = self.plugins.iter().filter(|plugin| plugin.formats());
+        let loaded = self
+            .plugins
+            .iter()
+            .filter(|plugin| plugin.framing.is_some());
         let builtin = BUILTINS.iter().filter(|builtin| builtin.only_formats);
         let mut names: Vec<_> = (loaded.map(|plugin| &*plugin.profile.name))
             .chain(builtin.map(|builtin| builtin.name))
@@ -119,7 +122,7 @@ impl PluginSet {
     }
 }
 
-fn failed(plugin: String, problem: String) -> Error {
+pub(crate) fn failed(plugin: String, problem: String) -> Error {
     Error::Plugin { plugin, problem }
 }
 
@@ -128,35 +131,45 @@ impl Loader<'_> {
         self.config.plugins.get(name).cloned().unwrap_or_default()
     }
 
+    fn code(&self, source: Source) -> Result<Arc<Code>, String> {
+        let compiled = self
+            .running
+            .plugins
+            .iter()
+            .chain(&self.plugins)
+            .map(|plugin| &plugin.code);
+        match compiled
+            .into_iter()
+            .find(|code| code.sha256 == source.sha256)
+        {
+            Some(code) => Ok(code.clone()),
+            None => Code::compile(self.engine, source),
+        }
+    }
+
     fn file(&mut self, path: &Path, name: Option<&str>) -> Result<(), Error> {
-        let label = path.display().to_string();
         self.try_file(path, name)
-            .map_err(|problem| failed(label, problem))
+            .map_err(|problem| failed(path.display().to_string(), problem))
     }
 
     fn try_file(&mut self, path: &Path, name: Option<&str>) -> Result<(), String> {
         if let Some(name) = name.filter(|name| !self.settings(name).enabled) {
             return self.claim(name, path);
         }
-        let wasm = read(path)?;
+        let source = Source::read(path)?;
         // Where the name is known, a file that fails its pin is not even compiled.
         if let Some(name) = name {
-            self.check_pin(name, &wasm)?;
+            self.check_pin(name, &source.sha256)?;
         }
-        let code = Code::compile(self.engine, &wasm)?;
+        let code = self.code(source)?;
         let name = match name {
             Some(name) => name.to_owned(),
-            None => {
-                let unnamed =
-                    Profile::new(&path.to_string_lossy(), config::Plugin::default(), false);
-                let name = code.describe(&Arc::new(unnamed?))?.name;
-                self.check_pin(&name, &wasm)?;
-                name
-            }
+            None => code.describe_unnamed(path)?.name,
         };
+        self.check_pin(&name, &code.sha256)?;
         self.claim(&name, path)?;
         match self.settings(&name).enabled {
-            true => self.add(&name, code, false),
+            true => self.add(&name, code, Some(path)),
             false => Ok(()),
         }
     }
@@ -182,34 +195,31 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn check_pin(&self, name: &str, wasm: &[u8]) -> Result<(), String> {
-        let Some(pin) = self.settings(name).sha256 else {
-            return Ok(());
-        };
-        match format!("{:x}", Sha256::digest(wasm)) {
-            found if found.eq_ignore_ascii_case(pin.trim()) => Ok(()),
-            found => Err(format!(
+    fn check_pin(&self, name: &str, found: &str) -> Result<(), String> {
+        match self.settings(name).sha256 {
+            Some(pin) if !found.eq_ignore_ascii_case(pin.trim()) => Err(format!(
                 "its SHA-256 is {found}, and `plugins.{name}.sha256` is {pin}; restore the file, \
                  or change the pin if you trust this one"
             )),
+            _ => Ok(()),
         }
     }
 
-    fn add(&mut self, name: &str, code: Arc<Code>, builtin: bool) -> Result<(), String> {
-        let profile = Profile::new(name, self.settings(name), builtin)?;
-        self.plugins.push(Arc::new(Plugin::new(code, profile)?));
+    /// A built-in has no `path`.
+    fn add(&mut self, name: &str, code: Arc<Code>, path: Option<&Path>) -> Result<(), String> {
+        let (settings, before) = (self.settings(name), self.running.get(name));
+        let unchanged =
+            |old: &&Arc<Plugin>| Arc::ptr_eq(&old.code, &code) && old.profile.settings == settings;
+        let plugin = match before.filter(unchanged) {
+            Some(old) => old.clone(),
+            None => {
+                let mut profile = Profile::new(name, settings, path)?;
+                // Counters never go back, whatever is loaded under the name.
+                profile.record = before.map_or(profile.record, |old| old.profile.record.clone());
+                Arc::new(Plugin::new(code, profile)?)
+            }
+        };
+        self.plugins.push(plugin);
         Ok(())
-    }
-}
-
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    let mut wasm = Vec::new();
-    let file = std::fs::File::open(path);
-    match file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut wasm)) {
-        Ok(size) if size as u64 <= MAX_FILE_BYTES => Ok(wasm),
-        Ok(_) => Err("it is larger than 256 MiB; give the path of a .wasm component".into()),
-        Err(error) => Err(format!(
-            "cannot read it: {error}; give the path of a .wasm component"
-        )),
     }
 }

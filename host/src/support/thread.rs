@@ -8,19 +8,46 @@ use crate::Error;
 /// so plugins run only on threads made here.
 const STACK_BYTES: usize = 4 << 20;
 
-pub(crate) fn spawn<T: Send + 'static>(
+fn builder(role: &str) -> Builder {
+    Builder::new()
+        .name(format!("spanloom-{role}"))
+        .stack_size(STACK_BYTES)
+}
+
+fn refused(role: &str, error: &std::io::Error) -> Error {
+    Error::System(format!("cannot start the {role} thread: {error}"))
+}
+
+pub(crate) fn spawn(
     role: &str,
-    body: impl FnOnce() -> T + Send + 'static,
-) -> Result<JoinHandle<T>, Error> {
-    let builder = Builder::new().name(format!("spanloom-{role}"));
-    (builder.stack_size(STACK_BYTES).spawn(body))
-        .map_err(|error| Error::System(format!("cannot start the {role} thread: {error}")))
+    body: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>, Error> {
+    builder(role)
+        .spawn(body)
+        .map_err(|error| refused(role, &error))
 }
 
 /// Runs `body` away from the caller's stack and async runtime, and waits for it.
-pub(crate) fn run<T: Send + 'static>(
+pub(crate) fn run<T: Send>(
     role: &str,
-    body: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    body: impl FnOnce() -> Result<T, Error> + Send,
 ) -> Result<T, Error> {
-    (spawn(role, body)?.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    std::thread::scope(|scope| {
+        let thread = builder(role)
+            .spawn_scoped(scope, body)
+            .map_err(|error| refused(role, &error))?;
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// An async runtime with one thread, for timers and connections.
+pub(crate) fn runtime(role: &str) -> Result<tokio::runtime::Runtime, Error> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder
+        .worker_threads(1)
+        .thread_name(format!("spanloom-{role}"))
+        .enable_all();
+    builder.build().map_err(|error| refused(role, &error))
 }

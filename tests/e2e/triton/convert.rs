@@ -246,13 +246,13 @@ fn a_rotated_set_is_read_in_order_and_its_faults_are_named() {
     assert!(
         ended
             .stderr
-            .contains("trace.json.1: line 1, column 416: invalid JSON"),
+            .contains("trace.json.1: line 1, column 415: invalid JSON"),
         "{}",
         ended.stderr
     );
 
     assert_eq!(
-        std::fs::read(fixture("tensors/dtypes/trace.json.1")).unwrap()[415],
+        std::fs::read(fixture("tensors/dtypes/trace.json.1")).unwrap()[414],
         0
     );
 

@@ -202,7 +202,7 @@ fn chosen(settings: &[(&str, &str)], meanwhile: impl Fn(&Host) + Sync) -> usize 
 #[test]
 fn eight_threads_select_exactly_the_right_number() {
     let update =
-        |host: &Host, model, update| drop(host.update_trace_settings(model, &update).unwrap());
+        |host: &Host, model, update| _ = host.update_trace_settings(model, &update).unwrap();
     assert_eq!(chosen(&[("sampling.rate", "7")], |_| {}), 40_000 / 7);
     assert_eq!(
         chosen(&[("sampling.rate", "7"), ("sampling.count", "500")], |_| {}),

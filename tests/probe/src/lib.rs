@@ -1,5 +1,7 @@
 //! A plugin for the tests. It reports what it sees, and misbehaves as the model's name tells it.
 
+mod wasi;
+
 use std::hint::black_box;
 use std::io::Write;
 
@@ -49,7 +51,12 @@ fn seen(trace: Trace<'_>) -> String {
                 tensor.stats()
             ));
         }
-        seen.push(span.status_message());
+        seen.extend(
+            span.links()
+                .iter()
+                .map(|(link, _)| format!("link to {}", link.trace_id)),
+        );
+        seen.extend([span.status_message(), span.scope().0]);
     }
     seen.join("\n")
 }
@@ -71,6 +78,14 @@ fn misbehave(order: &str) -> Result {
         "grow" => loop {
             black_box(Vec::<u8>::with_capacity(1 << 20)).leak();
         },
+        "flood-stdout" => loop {
+            wasi::print("line\n");
+        },
+        "oversleep" => wasi::sleep(3_600_000),
+        "nap-for-ever" => loop {
+            wasi::sleep(1);
+        },
+        "hoard" => wasi::hoard(),
         "flood-log" => (0..5000).for_each(|line| log::warn(format!("line {line}"))),
         _ => {}
     }
@@ -85,6 +100,14 @@ impl Enrich for Probe {
         root.set_attribute("probe.label", &*self.label);
         match &*order {
             "report" => root.set_attribute("probe.seen", seen),
+            "wasi" => {
+                wasi::print("printed \x1b[2J\n");
+                root.set_attribute("probe.seen", wasi::look_around());
+            }
+            "drop-tensors" => root
+                .tensors()
+                .iter()
+                .for_each(|tensor| root.drop_tensor_data(tensor.index)),
             "flood-edits" => loop {
                 root.set_attribute("probe.flood", "x".repeat(1 << 16));
             },
@@ -96,6 +119,7 @@ impl Enrich for Probe {
             ),
             "bad-value" => root.set_attribute("probe.other", Value::Other("}".into())),
             "edit" | "edit-then-fail" => {
+                root.set_name("renamed");
                 root.set_kind(SpanKind::Consumer);
                 root.set_status(StatusCode::Ok, "");
                 root.set_attribute("gen_ai.request.model", "replaced");

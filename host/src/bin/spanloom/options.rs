@@ -16,18 +16,24 @@ pub(crate) struct Options {
     #[arg(long, value_name = "PATH")]
     pub(crate) plugin: Vec<PathBuf>,
 
-    /// Read settings from a TOML file
-    #[arg(long, value_name = "FILE")]
-    pub(crate) config: Option<PathBuf>,
-
-    /// Change one setting, as in sampling.rate=100
-    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
-    pub(crate) set: Vec<(String, String)>,
+    #[command(flatten)]
+    settings: Settings,
 
     /// Triton's flag, as in level=TIMESTAMPS or triton,file=trace.json; the keys left out then
     /// have Triton's defaults
     #[arg(long, value_name = "[MODE,]KEY=VALUE")]
     trace_config: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// Read settings from a TOML file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Change one setting, as in sampling.rate=100
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
 }
 
 fn output(text: &str) -> Result<(String, String), String> {
@@ -50,22 +56,27 @@ impl Options {
         !self.output.is_empty() || !self.trace_config.is_empty()
     }
 
-    /// Flags replace the file, and `--set` replaces the other flags.
     pub(crate) fn builder(&self) -> Builder {
-        let mut builder = Host::builder();
-        if let Some(dir) = cache_dir() {
-            builder = builder.set("cache.dir", dir.display());
-        }
-        builder = self.config.iter().fold(builder, Builder::config_file);
-        builder = self
-            .trace_config
-            .iter()
-            .fold(builder, |builder, flag| builder.trace_config(flag));
-        builder = self.plugin.iter().fold(builder, Builder::plugin);
-        builder = self
-            .output
-            .iter()
-            .fold(builder, |b, (kind, target)| b.output(kind, target));
+        self.settings.builder(|builder| {
+            let builder = self
+                .trace_config
+                .iter()
+                .fold(builder, |builder, flag| builder.trace_config(flag));
+            let builder = self.plugin.iter().fold(builder, Builder::plugin);
+            self.output.iter().fold(builder, |builder, (kind, target)| {
+                builder.output(kind, target)
+            })
+        })
+    }
+}
+
+impl Settings {
+    /// Other `flags` replace the file, and `--set` replaces those.
+    pub(crate) fn builder(&self, flags: impl FnOnce(Builder) -> Builder) -> Builder {
+        let builder = cache_dir().iter().fold(Host::builder(), |builder, dir| {
+            builder.set("cache.dir", dir.display())
+        });
+        let builder = flags(self.config.iter().fold(builder, Builder::config_file));
         self.set
             .iter()
             .fold(builder, |builder, (key, value)| builder.set(key, value))

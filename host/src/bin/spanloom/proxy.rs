@@ -39,6 +39,7 @@ impl Proxy {
         let host = self.options.builder().build()?;
         let proxy = spanloom::proxy::Proxy::new(&host, &self.upstream)?;
         let signals = Signals::watch()?;
+        serve::reload_on_hangup(&host)?;
         serve::admin(&host, admin)?;
         log::info!(
             "listening on http://{} and forwarding to {}",

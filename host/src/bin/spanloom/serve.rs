@@ -111,6 +111,29 @@ pub(crate) fn finish(host: &Host) -> bool {
     losses.is_empty()
 }
 
+/// Reloads the plugins on each SIGHUP, for as long as the runtime lives.
+pub(crate) fn reload_on_hangup(host: &Host) -> Result<()> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let (mut hangups, host) = (
+            signal(SignalKind::hangup()).context("cannot watch for signals")?,
+            host.clone(),
+        );
+        tokio::spawn(async move {
+            while hangups.recv().await.is_some() {
+                let host = host.clone();
+                let reload = move || match host.reload_plugins() {
+                    Ok(()) => log::info!("the plugins are reloaded"),
+                    Err(error) => log::error!("the old plugins go on running: {error}"),
+                };
+                drop(tokio::task::spawn_blocking(reload).await);
+            }
+        });
+    }
+    Ok(())
+}
+
 /// Serves the admin routes for as long as the runtime lives, if they were asked for.
 pub(crate) fn admin(host: &Host, listener: Option<TcpListener>) -> Result<()> {
     if let Some(listener) = listener {

@@ -68,11 +68,7 @@ impl Custom {
 
 /// Connections need a thread that answers pings and notices hang-ups between exports.
 fn runtime() -> Result<Runtime, String> {
-    (tokio::runtime::Builder::new_multi_thread().worker_threads(1))
-        .thread_name("spanloom-export")
-        .enable_all()
-        .build()
-        .map_err(|error| format!("cannot start its thread: {error}"))
+    crate::support::thread::runtime("export").map_err(|error| error.to_string())
 }
 
 /// The SDK's own wording adds nothing to the cause.

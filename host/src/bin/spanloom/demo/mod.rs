@@ -33,7 +33,8 @@ const RECORDINGS: &[&str] = &recordings![
 ];
 
 /// Triton's own trace of an ensemble, which shows the steps that a proxy cannot see.
-const TRITON_FILE: &[u8] = include_bytes!("../../../../recordings/triton/ensemble_trace.json");
+pub(crate) const TRITON_FILE: &[u8] =
+    include_bytes!("../../../../recordings/triton/ensemble_trace.json");
 
 const OPENING: &str = "\
 This is a replay. No model is running: exchanges recorded from real llama.cpp and Triton

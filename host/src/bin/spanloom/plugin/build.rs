@@ -60,7 +60,7 @@ impl Build {
             .ok()
             .with_context(|| {
                 format!(
-                    "{} has no Cargo.toml; name a plugin's folder",
+                    "{} has no Cargo.toml; name a plugin's folder, or make one with `spanloom plugin new`",
                     self.dir.display()
                 )
             })?;

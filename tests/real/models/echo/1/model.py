@@ -10,5 +10,7 @@ class TritonPythonModel:
         return [self.answer(request) for request in requests]
 
     def answer(self, request: Any) -> Any:
-        outputs = [pb.Tensor("OUT" + t.name().removeprefix("IN"), t.as_numpy()) for t in request.inputs()]
+        outputs = [
+            pb.Tensor("OUT" + t.name().removeprefix("IN"), t.as_numpy()) for t in request.inputs()
+        ]
         return pb.InferenceResponse(outputs)

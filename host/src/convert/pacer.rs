@@ -11,7 +11,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_ROUND_BYTES: usize = 8 << 20;
 
 /// Traces go in rounds that fit in every queue, and a round is flushed before the next begins.
-pub(super) struct Feed {
+pub(super) struct Pacer {
     host: Host,
     max_traces: usize,
     max_bytes: usize,
@@ -20,7 +20,7 @@ pub(super) struct Feed {
     total: u64,
 }
 
-impl Feed {
+impl Pacer {
     pub(super) fn new(host: &Host) -> Self {
         let (queue, outputs) = (&host.config().queue, host.config().outputs.values());
         let traces = outputs.clone().map(|output| output.max_queue_traces);

@@ -1,0 +1,120 @@
+//! `spanloom plugin test`.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use spanloom::workbench::{self, Trial};
+
+use crate::demo::TRITON_FILE;
+use crate::options::Settings;
+
+/// The demo's LLM traffic as it is before any plugin, with its facts.
+const LLM_SAMPLES: &[u8] = include_bytes!("../../../../recordings/samples.jsonl");
+const MAX_OUTPUT_LINES: usize = 40;
+const MAX_LINE_CHARS: usize = 400;
+
+#[derive(clap::Args)]
+pub(crate) struct Test {
+    /// A component
+    plugin: PathBuf,
+
+    /// Triton trace files, or OTLP/JSON; an otlp-json output has the facts if its setting `facts`
+    /// is on [default: samples of LLM and Triton traffic]
+    #[arg(value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Test {
+    pub(crate) fn run(self) -> Result<()> {
+        let mut inputs: Vec<(String, Box<dyn Read + Send>)> = Vec::new();
+        for path in &self.traces {
+            let file =
+                File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+            inputs.push((path.display().to_string(), Box::new(file)));
+        }
+        if inputs.is_empty() {
+            inputs.extend(
+                [LLM_SAMPLES, TRITON_FILE].map(|bytes| ("a sample".into(), Box::new(bytes) as _)),
+            );
+        }
+
+        let (mut traces, mut failures) = (0, 0);
+        workbench::trial(
+            &self.settings.builder(|builder| builder),
+            &self.plugin,
+            inputs,
+            |trial| {
+                traces += u64::from(trial.trace.is_some());
+                failures += u64::from(trial.failed);
+                // A reader that has gone, such as `head`, does not change the verdict.
+                drop(show(&trial, &mut io::stdout().lock()));
+            },
+        )?;
+        ensure!(
+            traces > 0,
+            "the input has no traces; name another, or none for the samples"
+        );
+        ensure!(
+            failures == 0,
+            "the plugin failed {failures} times on {traces} traces; the causes are above"
+        );
+        drop(writeln!(io::stdout(), "{traces} traces, no failures"));
+        Ok(())
+    }
+}
+
+fn show(trial: &Trial, out: &mut impl Write) -> io::Result<()> {
+    let idle = trial.changes.is_empty() && trial.output.is_empty();
+    let verdict = match trial {
+        Trial {
+            trace: None,
+            failed: false,
+            ..
+        } if idle && trial.log.is_empty() => return Ok(()),
+        Trial { called: false, .. } => "not called: it has none of the plugin's prefixes".into(),
+        Trial { failed: true, .. } => format!("FAILED after {:.1?}", trial.time),
+        _ if idle => format!("{:.1?}, nothing changed or written", trial.time),
+        _ => format!("{:.1?}", trial.time),
+    };
+    writeln!(
+        out,
+        "{} ({verdict})",
+        trial.trace.as_deref().unwrap_or("the end of the output")
+    )?;
+    for line in trial.changes.iter().chain(&trial.log) {
+        writeln!(out, "  {line}")?;
+    }
+    let output = String::from_utf8_lossy(&trial.output);
+    for line in output.lines().take(MAX_OUTPUT_LINES) {
+        // A stranger's plugin does not get to write to the terminal.
+        let safe = |c: char| {
+            if c.is_control() {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        };
+        let more = if line.chars().count() > MAX_LINE_CHARS {
+            "…"
+        } else {
+            ""
+        };
+        writeln!(
+            out,
+            "  > {}{more}",
+            line.chars()
+                .take(MAX_LINE_CHARS)
+                .map(safe)
+                .collect::<String>()
+        )?;
+    }
+    if output.lines().count() > MAX_OUTPUT_LINES {
+        writeln!(out, "  > … ({} bytes in all)", trial.output.len())?;
+    }
+    writeln!(out)
+}

@@ -1,0 +1,58 @@
+//! Looks at a plugin and tries it out, apart from any traffic: what `spanloom plugin inspect` and
+//! `spanloom plugin test` run.
+
+mod changes;
+mod trial;
+
+use std::path::Path;
+
+pub use trial::{Trial, trial};
+
+use crate::plugin::{Code, Engine, Source, failed};
+use crate::support::{text, thread};
+use crate::{Builder, Error};
+
+/// What a plugin is. The texts are safe to print.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The name that it gives itself.
+    pub name: String,
+    /// Its own version.
+    pub version: String,
+    /// Those of `enrichment`, `naming` and `formatting` that it exports.
+    pub hooks: Vec<&'static str>,
+    /// The version of `spanloom:plugin` that it was built against.
+    pub interface: String,
+    /// The interfaces that it imports.
+    pub imports: Vec<String>,
+    /// The key prefixes that it asks to be called for. None means every trace.
+    pub prefixes: Vec<String>,
+    /// Of its file, for `plugins.NAME.sha256`.
+    pub sha256: String,
+}
+
+/// Compiles a plugin and asks it what it is. Of `settings`, only the cache's are used.
+pub fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
+    let (config, path) = (
+        settings.sources().config(true).map_err(Error::Config)?,
+        plugin.as_ref(),
+    );
+    thread::run("inspect", || {
+        let engine = Engine::new(&config.cache)?;
+        let code = Source::read(path).and_then(|source| Code::compile(&engine, source));
+        let described = code.and_then(|code| Ok((code.describe_unnamed(path)?, code)));
+        let (description, code) =
+            described.map_err(|problem| failed(path.display().to_string(), problem))?;
+        let printable = |texts: &[String]| texts.iter().map(|item| text::printable(item)).collect();
+        Ok(Inspection {
+            name: text::printable(&description.name),
+            version: text::printable(&description.version),
+            hooks: code.hooks(),
+            interface: text::printable(&code.interface),
+            imports: printable(&code.imports),
+            prefixes: printable(&description.prefixes),
+            sha256: code.sha256.clone(),
+        })
+    })
+}

@@ -1,0 +1,174 @@
+//! Runs one plugin on traces from files, where it would run in a host.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::changes;
+use crate::convert::{ConvertError, Reader};
+use crate::model::Trace;
+use crate::plugin::{Chain, Engine, Plugin, PluginSet, Runner, Terminal, failed};
+use crate::support::{text, thread};
+use crate::{Builder, Error};
+
+/// What a plugin did with one trace. All but `output` is safe to print.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Trial {
+    /// The name of the trace's first span as the plugin got it. Absent for a formatter's last call.
+    pub trace: Option<String>,
+    /// Whether the plugin was called. It is not if the trace has none of its prefixes.
+    pub called: bool,
+    /// What it changed, a line each, for people to read.
+    pub changes: Vec<String>,
+    /// What it wrote, if it is a formatter.
+    pub output: Vec<u8>,
+    /// What it logged, and why it failed if it did.
+    pub log: Vec<String>,
+    /// Whether a call failed.
+    pub failed: bool,
+    /// The time of its calls.
+    pub time: Duration,
+}
+
+/// Runs `plugin` on each trace of `inputs`, and reports each run.
+///
+/// An input has a name for errors, and is anything that [`Converter`](crate::convert::Converter)
+/// reads. The plugin has its settings, grants and limits from `settings`, and sees the edits of
+/// the plugins that are before it there. Nothing is exported.
+pub fn trial(
+    settings: &Builder,
+    plugin: impl AsRef<Path>,
+    inputs: Vec<(String, Box<dyn Read + Send>)>,
+    mut report: impl FnMut(Trial) + Send,
+) -> Result<(), Error> {
+    let (sources, path) = (settings.sources(), plugin.as_ref());
+    let config = sources.config(true).map_err(Error::Config)?;
+    let same_file = |other: &Path| {
+        other == path
+            || other
+                .canonicalize()
+                .is_ok_and(|other| path.canonicalize().is_ok_and(|p| p == other))
+    };
+    let configured = config
+        .plugins
+        .values()
+        .filter_map(|plugin| plugin.path.as_deref());
+    let is_named = configured
+        .chain(sources.plugins.iter().map(|file| &**file))
+        .any(same_file);
+    let files: Vec<_> = sources
+        .plugins
+        .iter()
+        .cloned()
+        .chain((!is_named).then(|| path.into()))
+        .collect();
+
+    thread::run("trial", || {
+        let mut set =
+            PluginSet::default().successor(&Engine::new(&config.cache)?, &config, &files)?;
+        let at = set
+            .plugins
+            .iter()
+            .position(|plugin| plugin.profile.path.as_deref().is_some_and(same_file));
+        let at = at.ok_or_else(|| {
+            failed(
+                path.display().to_string(),
+                "the settings turn it off; turn it on".into(),
+            )
+        })?;
+        let mut bench = Bench::new(set.plugins.split_off(at).swap_remove(0), set);
+
+        let mut reader = Reader::new(Arc::default());
+        let mut feed = |trace| {
+            bench.run(trace).into_iter().for_each(&mut report);
+            Ok::<_, ConvertError>(())
+        };
+        for (name, input) in inputs {
+            let read = reader.read(input, &mut feed).and(reader.finish(&mut feed));
+            read.map_err(|error| Error::Config(format!("{name}: {error}")))?;
+        }
+        bench.finish().into_iter().for_each(report);
+        Ok(())
+    })
+}
+
+struct Bench {
+    before: Chain,
+    editor: Runner,
+    formatter: Runner,
+    requests: u64,
+}
+
+impl Bench {
+    fn new(plugin: Arc<Plugin>, before: PluginSet) -> Self {
+        plugin.profile.record.keep_transcript();
+        Self {
+            before: Chain::new(Arc::new(before)),
+            editor: Runner::new(plugin.clone()),
+            formatter: Runner::new(plugin),
+            requests: 0,
+        }
+    }
+
+    /// Nothing, if an earlier plugin withheld the trace.
+    fn run(&mut self, mut trace: Trace) -> Option<Trial> {
+        trace.examine_tensors();
+        trace.number_requests(|| {
+            self.requests += 1;
+            self.requests
+        });
+        let before = self.before.run(trace)?;
+        let (plugin, name) = (
+            self.editor.plugin.clone(),
+            text::printable(&before.spans[0].name),
+        );
+        Some(self.observe(Some(name), |bench, trial| {
+            let mut after = before.clone();
+            if plugin.edits() && plugin.wants(&before) {
+                bench.editor.resume();
+                after = bench.editor.edit(after).0.unwrap_or_else(|| before.clone());
+                trial.changes = changes::between(&before, &after);
+            }
+            if plugin.framing.is_some() {
+                bench.formatter.resume();
+                trial.output = bench
+                    .formatter
+                    .format(&Arc::new(after), Terminal::default())
+                    .unwrap_or_default();
+            }
+        }))
+    }
+
+    fn finish(&mut self) -> Option<Trial> {
+        self.formatter.plugin.framing.as_ref()?;
+        Some(self.observe(None, |bench, trial| {
+            trial.output = bench
+                .formatter
+                .finish(Terminal::default())
+                .unwrap_or_default()
+        }))
+    }
+
+    fn observe(&mut self, trace: Option<String>, run: impl FnOnce(&mut Self, &mut Trial)) -> Trial {
+        let record = self.editor.plugin.profile.record.clone();
+        let (calls, failures, nanos) = (
+            record.calls.get(),
+            record.failures.get(),
+            record.nanos.get(),
+        );
+        let mut trial = Trial {
+            trace,
+            ..Trial::default()
+        };
+        run(self, &mut trial);
+        Trial {
+            called: record.calls.get() > calls,
+            failed: record.failures.get() > failures,
+            time: Duration::from_nanos(record.nanos.get() - nanos),
+            log: record.take_transcript(),
+            ..trial
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Plugins change while the host runs.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::process::Signal;
+
+use crate::plugins::altered;
+use crate::support::process::Process;
+use crate::support::{CHAT, PATIENCE, PROBE, Rig, builder, eventually, net, post, spans};
+
+/// The probe, with its label under another key.
+fn second_version() -> Vec<u8> {
+    altered(&[("probe.label", "probe.newer")])
+}
+
+fn settings(folder: &Path, text: &str) {
+    std::fs::write(
+        folder.join("s.toml"),
+        format!("[plugins.probe]\npath = 'p.wasm'\n{text}"),
+    )
+    .unwrap();
+}
+
+fn rig() -> Rig {
+    Rig::with(|folder| {
+        std::fs::copy(PROBE, folder.join("p.wasm")).unwrap();
+        settings(folder, "config.label = 'one'");
+        builder(&[])
+            .config_file(folder.join("s.toml"))
+            .output("probe", folder.join("out").display())
+    })
+}
+
+fn probed(rig: &Rig) -> String {
+    rig.chat("m");
+    rig.span().under("probe.").to_string()
+}
+
+#[test]
+fn a_reload_takes_new_code_and_settings_and_leaves_the_rest_alone() {
+    let rig = rig();
+    assert_eq!(probed(&rig), r#"{"calls":1,"label":"one"}"#);
+    rig.host.reload_plugins().unwrap();
+    assert_eq!(probed(&rig), r#"{"calls":2,"label":"one"}"#);
+    settings(rig.folder.path(), "config.label = 'two'");
+    rig.host.reload_plugins().unwrap();
+    assert_eq!(probed(&rig), r#"{"calls":1,"label":"two"}"#);
+    std::fs::write(rig.folder.path().join("p.wasm"), second_version()).unwrap();
+    rig.host.reload_plugins().unwrap();
+    assert_eq!(probed(&rig), r#"{"calls":1,"newer":"two"}"#);
+
+    // Each formatter has its last call, in one document. Counters go on.
+    rig.host.shutdown(PATIENCE).unwrap();
+    assert_eq!(rig.file("out"), r#"["m","m","end","m","end","m","end"]"#);
+    let counts: Vec<_> = rig
+        .host
+        .stats()
+        .plugins
+        .iter()
+        .map(|plugin| (plugin.calls, plugin.instances))
+        .collect();
+    assert_eq!(counts, [(4, 1), (0, 0), (4 + 4 + 3, 6)]);
+}
+
+#[test]
+fn a_reload_that_fails_changes_nothing() {
+    let (rig, new) = (rig(), second_version());
+    let (folder, mut calls) = (rig.folder.path(), 0);
+    let mut refused = |wasm: &[u8], text: &str, cause: &str| {
+        std::fs::write(folder.join("p.wasm"), wasm).unwrap();
+        settings(folder, text);
+        let error = rig.host.reload_plugins().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+        calls += 1;
+        assert_eq!(
+            probed(&rig),
+            format!(r#"{{"calls":{calls},"label":"one"}}"#)
+        );
+    };
+    for length in [0, 8, new.len() / 2, new.len() - 1] {
+        refused(&new[..length], "", "p.wasm: ");
+    }
+    refused(&new, "config.label = 1", "rejected its configuration");
+    refused(&new, "label = ", "line 3 is not valid TOML");
+    refused(&new, "enabled = false", "would be gone");
+    // The first plugin is good, and is not taken without the second.
+    refused(
+        &new,
+        "[plugins.second]\npath = 'none.wasm'",
+        "none.wasm: cannot read it",
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[cfg(target_os = "linux")]
+async fn five_hundred_reloads_under_traffic_lose_no_trace_and_memory_levels_off() {
+    let (folder, (_port, down)) = (tempfile::tempdir().unwrap(), net::closed_port());
+    let (path, versions) = (
+        folder.path().join("p.wasm"),
+        [std::fs::read(PROBE).unwrap(), second_version()],
+    );
+    std::fs::write(&path, &versions[0]).unwrap();
+    let flags = [
+        "--plugin",
+        path.to_str().unwrap(),
+        "--output=otlp-json=out",
+        "--output=probe=formatted",
+        "--set=plugins.triton.enabled=false",
+    ];
+    let (mut process, proxy) = Process::proxy(down, &flags, &[]);
+    let done = Arc::new(AtomicBool::new(false));
+    let traffic = tokio::spawn({
+        let done = done.clone();
+        async move {
+            let mut sent = 0;
+            while !done.load(Relaxed) && sent < 50_000 {
+                assert_eq!(
+                    net::send(proxy, post(CHAT, r#"{"model":"m"}"#))
+                        .await
+                        .status(),
+                    502
+                );
+                sent += 1;
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            }
+            sent
+        }
+    });
+
+    let mut resident = Vec::new();
+    for reload in 1..=500 {
+        std::fs::write(&path, &versions[reload % 2]).unwrap();
+        process.signal(Signal::HUP);
+        eventually("the reload", || {
+            process
+                .file("stderr")
+                .matches("the plugins are reloaded")
+                .count()
+                == reload
+        });
+        resident.push(process.resident_kibibytes());
+    }
+    done.store(true, Relaxed);
+    let sent = traffic.await.unwrap();
+    process.stop();
+
+    let spans = spans::from_json_lines(&process.file("out"));
+    let with = |key| spans.iter().filter(|span| span[key] == "").count();
+    assert!(with("probe.label") > 0 && with("probe.newer") > 0);
+    assert_eq!(
+        (spans.len(), with("probe.label") + with("probe.newer")),
+        (sent, sent)
+    );
+    assert_eq!(process.file("formatted").matches("\"m\"").count(), sent);
+    // Keeping each version would take over 100 MiB between these two.
+    let most = |range: std::ops::Range<usize>| *resident[range].iter().max().unwrap();
+    assert!(
+        most(400..500) < most(100..200) + 16 * 1024,
+        "{} KiB, then {}",
+        most(100..200),
+        most(400..500)
+    );
+}
