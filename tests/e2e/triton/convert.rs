@@ -264,16 +264,19 @@ fn a_rotated_set_is_read_in_order_and_its_faults_are_named() {
         .map(|record| record["id"].as_u64().unwrap())
         .collect();
     assert_eq!(ids, Vec::from_iter(1..=20));
-    let input = |id| {
+    let output = |id| {
         &records
             .iter()
-            .find(|record| record["id"] == id && record["activity"] == "TENSOR_QUEUE_INPUT")
+            .find(|record| record["id"] == id && record["activity"] == "TENSOR_BACKEND_OUTPUT")
             .unwrap()["tensor"]
     };
-    assert_eq!(input(3)["data"], "65,66,67");
-    assert_eq!([&input(11)["data"], &input(11)["problem"]], ["", "unknown"]);
+    assert_eq!(output(3)["data"], "65,66,67");
     assert_eq!(
-        (&input(20)["data"], &input(20)["problem"]),
+        [&output(11)["data"], &output(11)["problem"]],
+        ["", "unknown"]
+    );
+    assert_eq!(
+        (&output(20)["data"], &output(20)["problem"]),
         (&json!(""), &Value::Null)
     );
 }
