@@ -29,8 +29,9 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cli` (default) | the `spanloom` binary, and with it `admin`, `http` and `proxy` |
+//! | `cli` (default) | the `spanloom` binary, and with it the next four |
 //! | `admin` | the module `admin`: the settings routes, `/healthz` and `/metrics` |
+//! | `collect` | the module `collect`: an OTLP receiver |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
 //! | `proxy` | the module `proxy`: a reverse proxy around that layer |
 //! | `otel-0_33` | adapters for the OpenTelemetry SDK, version 0.33 |
@@ -61,6 +62,8 @@ mod wire;
 
 #[cfg(feature = "admin")]
 pub mod admin;
+#[cfg(feature = "collect")]
+pub mod collect;
 pub mod convert;
 #[cfg(feature = "http")]
 pub mod http;
@@ -72,7 +75,8 @@ pub use error::Error;
 pub use host::{Builder, Host, OutputStats, PluginStats, Stats, Unflushed};
 pub use model::{SpanContext, SpanId, SpanKind, TraceId};
 pub use record::{
-    RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, inference, llm,
+    RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, image, inference, llm,
+    stage,
 };
 pub use sampling::{Level, TraceSettings, TraceUpdate};
 

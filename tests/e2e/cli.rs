@@ -24,6 +24,7 @@ fn the_demo_needs_nothing_and_says_what_it_is() {
         "░█",
         "error: invalid_request_error: HTTP 400",
         "out OUT FP32[3]",
+        "denoising_step 3",
         "first NaN or infinity: output OUT of log",
     ] {
         assert!(out.contains(part), "{part} is not in\n{out}");

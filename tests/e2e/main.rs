@@ -9,6 +9,8 @@
 mod support;
 
 mod cli;
+mod collect;
+mod diffusion;
 mod engines;
 mod export;
 mod layer;

@@ -228,7 +228,7 @@ fn a_guard_that_fails_or_is_paused_lets_no_trace_pass() {
     (0..300).for_each(|_| rig.chat("panic"));
     let (spans, stats) = (rig.spans(), rig.host.stats());
     assert!(
-        spans.is_empty() && stats.plugins[2].skipped > 0,
+        spans.is_empty() && stats.plugins.last().unwrap().skipped > 0,
         "{stats:?}"
     );
     assert_eq!(
@@ -367,7 +367,10 @@ const FIRST_RELEASE: [(&str, &str); 4] = [
 fn plugins_compiled_against_1_0_0_still_work() {
     let path = |name: &str| repository(&format!("tests/fixtures/plugins-1.0.0/{name}.wasm"));
     let rig = Rig::with(|folder| {
-        let builder = builder(&[("sampling.level", "timestamps,tensors")]);
+        let builder = builder(&[
+            ("sampling.level", "timestamps,tensors"),
+            ("plugins.diffusion.enabled", "false"),
+        ]);
         let builder = FIRST_RELEASE
             .iter()
             .fold(builder, |builder, (name, sha256)| {

@@ -61,7 +61,7 @@ fn a_reload_takes_new_code_and_settings_and_leaves_the_rest_alone() {
         .iter()
         .map(|plugin| (plugin.calls, plugin.instances))
         .collect();
-    assert_eq!(counts, [(4, 1), (0, 0), (4 + 4 + 3, 6)]);
+    assert_eq!(counts, [(4, 1), (0, 0), (0, 0), (4 + 4 + 3, 6)]);
 }
 
 #[test]
@@ -108,6 +108,7 @@ async fn five_hundred_reloads_under_traffic_lose_no_trace_and_memory_levels_off(
         "--output=otlp-json=out",
         "--output=probe=formatted",
         "--set=plugins.triton.enabled=false",
+        "--set=plugins.diffusion.enabled=false",
     ];
     let (mut process, proxy) = Process::proxy(down, &flags, &[]);
     let done = Arc::new(AtomicBool::new(false));

@@ -123,7 +123,7 @@ fn test_runs_on_the_samples() {
     );
     let out = &ended.stdout;
     assert!(
-        ended.code == Some(0) && out.ends_with("8 traces, no failures\n"),
+        ended.code == Some(0) && out.ends_with("9 traces, no failures\n"),
         "{out}{}",
         ended.stderr
     );

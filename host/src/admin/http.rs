@@ -46,6 +46,11 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
                 metrics::text(&admin.host.stats()),
             ));
         }
+        "/set_trace_level" => {
+            return admin
+                .admit(&head.headers)
+                .and_then(|()| detail(admin, &head));
+        }
         "/v2/trace/setting" => None,
         path => {
             let model = path
@@ -56,7 +61,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
                 .filter(|model| !model.is_empty() && !model.contains("/versions/"))
                 .ok_or_else(|| {
                     let routes =
-                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /healthz and /metrics";
+                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /set_trace_level, /healthz and /metrics";
                     Refusal(
                         StatusCode::NOT_FOUND,
                         format!("no such route; there are {routes}"),
@@ -98,6 +103,25 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
         JSON,
         format!("{{{}}}", members.collect::<Vec<_>>().join(",")),
     ))
+}
+
+/// SGLang's route, which takes GET as well as POST. Without `level` it only reads.
+fn detail(admin: &Admin, head: &http::request::Parts) -> Result<(&'static str, String), Refusal> {
+    if !matches!(head.method, Method::GET | Method::POST) {
+        return Err(Refusal(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "use GET or POST".into(),
+        ));
+    }
+    if let Some(query) = head.uri.query() {
+        let level = query
+            .strip_prefix("level=")
+            .and_then(|level| level.parse().ok());
+        admin.host.set_detail(
+            level.ok_or_else(|| Refusal::bad("write `?level=N`, with N from 0 to 255".into()))?,
+        );
+    }
+    Ok((JSON, json!({ "level": admin.host.detail() }).to_string()))
 }
 
 fn changes(body: &[u8]) -> Result<Vec<Setting>, String> {

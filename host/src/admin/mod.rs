@@ -130,10 +130,14 @@ impl Admin {
                 "beyond loopback the settings need a token; set `admin.token_env`",
             ),
             // Any web page can make a browser post to loopback.
-            Access::Anyone if headers.contains_key(ORIGIN) => (
-                StatusCode::FORBIDDEN,
-                "a browser needs a token; set `admin.token_env`",
-            ),
+            Access::Anyone
+                if (headers.contains_key(ORIGIN) || headers.contains_key("sec-fetch-site")) =>
+            {
+                (
+                    StatusCode::FORBIDDEN,
+                    "a browser needs a token; set `admin.token_env`",
+                )
+            }
             Access::Anyone => return Ok(()),
         };
         Err(Refusal(status, message.into()))

@@ -51,6 +51,7 @@ settings! {
         queue: Queue,
         http: Http,
         proxy: Proxy,
+        collect: Collect,
         admin: Admin,
         cache: Cache,
         plugins: IndexMap<String, Plugin>,
@@ -69,6 +70,7 @@ settings! {
         log_frequency: u32,
         parent: Parent,
         detail: u8 = 3,
+        modules: Vec<String>,
         keep: Keep,
         models: IndexMap<String, Rule>,
     }
@@ -119,6 +121,14 @@ settings! {
         /// request that is sent as they do so fails.
         idle_timeout: Time = Time(Duration::from_secs(4)),
         drain_timeout: Time = Time(Duration::from_secs(20)),
+    }
+
+    Collect {
+        /// Longer than the five seconds for which the SDKs hold a batch.
+        wait: Time = Time(Duration::from_secs(7)),
+        max_wait: Time = Time(Duration::from_secs(120)),
+        max_size: Size = Size(128 * MIB),
+        max_request_size: Size = Size(8 * MIB),
     }
 
     Admin {

@@ -39,10 +39,6 @@ struct Scope {
     spans: Vec<(Place, proto::Span)>,
 }
 
-fn weight(span: &Span) -> usize {
-    size_of::<Span>() + span.exported_weight() + span.facts.weight()
-}
-
 /// Reads a value with one of [`json_reader`]'s functions. `null` is the default.
 fn read<T: Default>(
     reader: &mut Reader<impl Read>,
@@ -127,7 +123,7 @@ impl Window {
             for (place, span) in scope.spans.drain(..) {
                 let (id, span) =
                     import::span(span, &origin).map_err(|problem| place.fault(&problem))?;
-                self.weight += weight(&span);
+                self.weight += span.weight();
                 let spans = self.traces.entry(id).or_default();
                 self.order.extend(spans.is_empty().then_some(id));
                 spans.push(span);
@@ -147,7 +143,7 @@ impl Window {
         else {
             return Ok(());
         };
-        self.weight -= spans.iter().map(weight).sum::<usize>();
+        self.weight -= spans.iter().map(Span::weight).sum::<usize>();
         feed(import::assemble(id, spans))
     }
 

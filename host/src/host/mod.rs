@@ -91,6 +91,17 @@ impl Host {
         self.0.pipeline.recorder.sampler.update(model, update)
     }
 
+    /// The detail level now. See [`set_detail`](Self::set_detail).
+    pub fn detail(&self) -> u8 {
+        self.0.pipeline.recorder.sampler.detail()
+    }
+
+    /// Changes `sampling.detail` for the requests that start from now on. Stages and spans of a
+    /// higher level are left out, and at 0 nothing is recorded.
+    pub fn set_detail(&self, level: u8) {
+        self.0.pipeline.recorder.sampler.set_detail(level);
+    }
+
     /// Reads the plugins' files and their settings again, and changes over to them.
     ///
     /// It blocks while they compile, and traffic goes on meanwhile. Each trace is edited by the old
@@ -118,6 +129,32 @@ impl Host {
     /// It blocks for at most `timeout`. A second call only repeats the result.
     pub fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
         self.0.shutdown(timeout)
+    }
+
+    /// How many imported traces, and how much of their weight, every queue can take now.
+    pub(crate) fn room(&self) -> (usize, usize) {
+        let (pipeline, mut room) = (&self.0.pipeline, (self.0.config.queue.max_traces, 8 << 20));
+        for (traces, weight) in pipeline.lanes.iter().map(|lane| lane.room()) {
+            // Plugins add to a trace's weight.
+            room = (room.0.min(traces), room.1.min(weight / 4));
+        }
+        if pipeline.is_busy() { (0, 0) } else { room }
+    }
+
+    /// Whether no trace is on its way through the workers or the outputs.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.0.pipeline.is_busy()
+            && self
+                .0
+                .pipeline
+                .lanes
+                .iter()
+                .all(|lane| lane.ledger().pending == 0)
+    }
+
+    /// Waits until the workers have finished with what is queued now.
+    pub(crate) fn drain(&self, timeout: Duration) {
+        self.0.pipeline.drain(deadline(timeout));
     }
 
     pub(crate) fn config(&self) -> &Config {

@@ -125,6 +125,10 @@ impl Pipeline {
         self.progress.iter().map(|worker| worker.done.get()).sum()
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.done() < self.recorder.intake.counters.queued.get()
+    }
+
     /// Waits until what is queued now has reached the outputs, and returns how much has not.
     pub(super) fn drain(&self, deadline: Instant) -> u64 {
         let wait = |done: &dyn Fn() -> bool| {

@@ -138,6 +138,26 @@ impl SpanContext {
     }
 }
 
+/// One line of text for a message to another process: `traceparent`, and then a space and
+/// `tracestate` if there is one. [`FromStr`](std::str::FromStr) reads it.
+impl fmt::Display for SpanContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.traceparent())?;
+        self.tracestate()
+            .map_or(Ok(()), |state| write!(f, " {state}"))
+    }
+}
+
+impl std::str::FromStr for SpanContext {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (parent, state) = text.trim().split_once(' ').unwrap_or((text.trim(), ""));
+        let problem = "a context must begin with a W3C `traceparent`, as `to_string` writes it";
+        Self::parse(parent, Some(state)).ok_or_else(|| crate::Error::Config(problem.into()))
+    }
+}
+
 fn parse_state(header: &str) -> Option<Arc<str>> {
     let valid = |member: &&str| {
         let key_byte =

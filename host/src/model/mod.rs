@@ -124,8 +124,7 @@ impl Trace {
 
     /// About how many bytes it takes, without tensor data, which has a budget of its own.
     pub(crate) fn weight(&self) -> usize {
-        let weight = |span: &Span| span.exported_weight() + span.facts.weight() + size_of::<Span>();
-        self.spans.iter().map(weight).sum()
+        self.spans.iter().map(Span::weight).sum()
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -206,6 +205,10 @@ impl Span {
 
     pub(crate) fn failed(&self) -> bool {
         matches!(self.status, Status::Error(_))
+    }
+
+    pub(crate) fn weight(&self) -> usize {
+        size_of::<Self>() + self.exported_weight() + self.facts.weight()
     }
 
     /// At least the size of what is exported of it.

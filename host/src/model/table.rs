@@ -6,7 +6,7 @@ use super::OVERHEAD;
 pub(crate) const MAX_ENTRIES: usize = 1024;
 
 /// Keys whose values are content whoever wrote them, besides the prefixes below.
-const CONTENT_KEYS: [&str; 19] = [
+const CONTENT_KEYS: [&str; 21] = [
     "gen_ai.input.messages",
     "gen_ai.output.messages",
     "gen_ai.system_instructions",
@@ -23,6 +23,8 @@ const CONTENT_KEYS: [&str; 19] = [
     "llm.request.tools",
     "llm.request.stop",
     "llm.response.messages",
+    "image.request.prompt",
+    "diffusion.prompt",
     "llm.prompts",
     "input.value",
     "output.value",

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
@@ -14,6 +15,27 @@ use crate::model::{
     Trace, TraceId, Value, mark,
 };
 use crate::sampling::Ticket;
+
+pub(crate) fn request(request: ExportTraceServiceRequest) -> Result<Vec<(TraceId, Span)>, String> {
+    let mut spans = Vec::new();
+    for group in request.resource_spans {
+        let resource = (group.resource.unwrap_or_default(), group.schema_url);
+        for scope in group
+            .scope_spans
+            .into_iter()
+            .filter(|scope| !scope.spans.is_empty())
+        {
+            let origin = origin(
+                resource.clone(),
+                (scope.scope.unwrap_or_default(), scope.schema_url),
+            );
+            for one in scope.spans {
+                spans.push(span(one, &origin)?);
+            }
+        }
+    }
+    Ok(spans)
+}
 
 pub(crate) fn origin(
     resource: (Resource, String),

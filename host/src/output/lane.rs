@@ -110,6 +110,17 @@ impl Lane {
             || state.queue.len() >= self.settings.max_queue_traces / 2
     }
 
+    /// How many more traces, and how much more weight, its queue can take.
+    pub(crate) fn room(&self) -> (usize, usize) {
+        let (state, limits) = (self.state.lock(), &self.settings);
+        (
+            limits
+                .max_queue_traces
+                .saturating_sub(state.ledger.pending as usize),
+            limits.max_queue_size.0.saturating_sub(state.weight),
+        )
+    }
+
     pub(crate) fn ledger(&self) -> Ledger {
         self.state.lock().ledger.clone()
     }

@@ -22,6 +22,7 @@ macro_rules! builtin {
 pub(super) const BUILTINS: &[Builtin] = &[
     builtin!("genai", only_formats: false),
     builtin!("triton", only_formats: false),
+    builtin!("diffusion", only_formats: false),
     builtin!("waterfall", only_formats: true),
     builtin!("summary", only_formats: true),
 ];

@@ -131,6 +131,8 @@ macro_rules! setters {
     };
 }
 
+pub(super) use setters;
+
 fn seconds(time: Duration) -> f64 {
     time.as_secs_f64()
 }

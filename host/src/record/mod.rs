@@ -6,12 +6,14 @@
 
 mod clock;
 mod decode;
+pub mod image;
 pub mod inference;
 pub mod llm;
 mod log;
 mod recorder;
 mod slot;
 mod span;
+pub mod stage;
 mod start;
 mod value;
 

@@ -49,6 +49,8 @@ pub(crate) struct Intake {
     pub(crate) queue_budget: Arc<Budget>,
     pub(crate) tensor_budget: Arc<Budget>,
     pub(super) max_tensor: usize,
+    /// The modules whose stages are recorded. None means all.
+    pub(super) modules: Vec<String>,
     pub(crate) counters: Counters,
     recorder: Weak<Recorder>,
 }
@@ -81,6 +83,7 @@ impl Recorder {
                 queue_budget: Budget::new(config.queue.max_size.0),
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),
                 max_tensor: config.record.max_tensor_size.0,
+                modules: config.sampling.modules.clone(),
                 counters: Counters::default(),
                 recorder: recorder.clone(),
             }),

@@ -26,6 +26,8 @@ pub(super) struct State {
     /// Spans that have not ended.
     pub(super) open: u32,
     pub(super) spans: u32,
+    /// The outermost stage that began last, here or in the process before.
+    pub(super) last_stage: Option<SpanId>,
     pub(super) log: Log,
 }
 
@@ -48,6 +50,7 @@ impl State {
             sealed: false,
             open: 0,
             spans: 0,
+            last_stage: None,
             log,
         }
     }

@@ -35,6 +35,8 @@ pub(super) struct Live {
     pub(super) index: u32,
     /// The span itself is left out. `index` is that of its nearest recorded ancestor.
     pub(super) skipped: bool,
+    /// It is a stage, or inside one.
+    pub(super) in_stage: bool,
     pub(super) level: Level,
     pub(super) detail: u8,
     pub(super) content: bool,
@@ -55,6 +57,7 @@ impl Live {
             generation,
             index: 0,
             skipped: false,
+            in_stage: false,
             level,
             detail,
             content: recorder.limits.content,

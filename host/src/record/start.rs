@@ -38,6 +38,7 @@ pub struct SpanBuilder<'a> {
     kind: SpanKind,
     start: Option<Timestamp>,
     detail: u8,
+    wanted: bool,
 }
 
 impl Tracer {
@@ -131,6 +132,8 @@ impl<'a> RequestBuilder<'a> {
 
         let parent_id = parent.as_ref().map(|parent| parent.span_id);
         let mut context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
+        let (detail, last_stage) =
+            super::stage::take_handoff(&mut context).unwrap_or((detail, None));
         context.span_id = span_id;
         context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!ticket.tentative);
         let (opened, level) = (Timestamp::now(), ticket.level);
@@ -143,6 +146,7 @@ impl<'a> RequestBuilder<'a> {
             cut: None,
         });
         state.open = 1;
+        state.last_stage = last_stage;
         push_start(
             &mut state,
             0,
@@ -170,6 +174,7 @@ impl SpanHandle {
             kind: SpanKind::Internal,
             start: None,
             detail: 0,
+            wanted: true,
         }
     }
 }
@@ -197,6 +202,10 @@ impl SpanBuilder<'_> {
         self
     }
 
+    pub(super) fn only_if(self, wanted: bool) -> Self {
+        Self { wanted, ..self }
+    }
+
     /// Starts the span.
     #[inline]
     pub fn start(self) -> Span {
@@ -212,7 +221,7 @@ impl SpanBuilder<'_> {
         // A span that is left out still holds the trace open, for the sake of its children.
         state.open += 1;
         let mut live = parent.clone();
-        live.skipped = self.detail > parent.detail || !state.log.has_room_to_grow();
+        live.skipped = !self.wanted || self.detail > parent.detail || !state.log.has_room_to_grow();
         if !live.skipped {
             let (id, start) = (
                 SpanId::nonzero(random()),

@@ -146,6 +146,16 @@ impl Sampler {
         Ok(settings)
     }
 
+    pub(crate) fn detail(&self) -> u8 {
+        self.rules.load().detail
+    }
+
+    pub(crate) fn set_detail(&self, level: u8) {
+        let mut layers = self.layers.lock();
+        layers.detail = level;
+        self.rules.store(Arc::new(layers.resolve()));
+    }
+
     /// Why no request can be traced, if none can.
     pub(crate) fn idle_because(&self) -> Option<&'static str> {
         let rules = self.rules.load();

@@ -2,7 +2,7 @@
 
 pub(crate) mod budget;
 pub(crate) mod credentials;
-#[cfg(any(feature = "admin", feature = "proxy"))]
+#[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod server;
 pub(crate) mod tally;
 pub(crate) mod text;

@@ -6,7 +6,7 @@ use http::{HeaderMap, StatusCode, request, response};
 use super::kserve::{self, Payload, Times};
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
-use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, Unread, llm};
+use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, Unread, image, llm};
 use crate::{SpanHandle, Timestamp};
 
 /// The gRPC statuses that the conventions blame on a server.
@@ -39,6 +39,7 @@ pub(super) enum Body {
     Ignored,
     Whole(Payload),
     Stream(Box<llm::Stream>),
+    Outline(Box<image::Outline>),
 }
 
 /// An error that a server reported.
@@ -113,6 +114,17 @@ impl Exchange {
                     self.times.started,
                     &self.limits,
                 )
+            }
+            (Route::Image, Some(request)) => {
+                let is_error = self
+                    .status
+                    .is_some_and(|status| status.is_client_error() || status.is_server_error());
+                let answer = if let Body::Outline(outline) = &body {
+                    Some((&**outline, is_error))
+                } else {
+                    None
+                };
+                image::record(span, &request.capture, answer, &self.timing)
             }
             (Route::Kserve(call), Some(request)) => {
                 let answer = if let Body::Whole(answer) = &body {
@@ -221,6 +233,9 @@ impl Observer for Exchange {
             Route::Llm(api) if is_stream && head.status.is_success() => Body::Stream(
                 llm::Stream::new(*api, &head.headers, &self.limits, self.content).into(),
             ),
+            // A stream of partial images has nothing that the request lacks.
+            Route::Image if is_stream => Body::Ignored,
+            Route::Image => Body::Outline(image::Outline::new(&head.headers, &self.limits).into()),
             // An error page is not in the route's own framing.
             Route::Kserve(_) if !head.status.is_success() => {
                 Body::Whole(Payload::plain(Capture::new(&head.headers, &self.limits)))
@@ -239,6 +254,7 @@ impl Observer for Exchange {
         match &mut self.body {
             Body::Whole(payload) => payload.capture.push(chunk),
             Body::Stream(stream) => stream.push(chunk),
+            Body::Outline(outline) => outline.push(chunk),
             Body::Ignored => {}
         }
     }
@@ -252,6 +268,7 @@ impl Observer for Exchange {
         match &mut self.body {
             Body::Whole(payload) if end == End::Complete => payload.capture.complete(),
             Body::Stream(stream) => stream.finish(),
+            Body::Outline(outline) if end == End::Complete => outline.capture.complete(),
             _ => {}
         }
     }

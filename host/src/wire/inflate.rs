@@ -1,10 +1,11 @@
 //! Decompresses a copy of a body, a chunk at a time and within a limit.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use flate2::write::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
-use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, HeaderValue};
 
 use super::{MALFORMED, TOO_LARGE, UNKNOWN_ENCODING, Unread};
 
@@ -92,6 +93,27 @@ impl Inflater {
             }
         }
     }
+}
+
+/// A whole body in the encoding that a header names, if that comes to at most `max` bytes.
+pub(crate) fn decompress<'a>(
+    encoding: Option<&HeaderValue>,
+    bytes: &'a [u8],
+    max: usize,
+) -> Result<Cow<'a, [u8]>, Unread> {
+    let Some(mut inflater) = Inflater::new(Encoding::named(
+        encoding.map_or(&[], HeaderValue::as_bytes),
+    )?) else {
+        return Ok(bytes.into());
+    };
+    let inflated = inflater.push(bytes, max)?;
+    // A stream that is cut short may well inflate to the start of a valid message.
+    match inflater {
+        Inflater::Gzip(mut decoder) => decoder.try_finish().or(Err(MALFORMED))?,
+        Inflater::Undecided(_) => return Err(MALFORMED),
+        Inflater::Zlib(_) | Inflater::Bare(_) => {}
+    }
+    Ok(inflated.into())
 }
 
 impl Write for Bounded {

@@ -5,6 +5,7 @@
 
 mod capture;
 mod exchange;
+mod image;
 mod inflate;
 mod json;
 mod kserve;
@@ -21,6 +22,7 @@ pub(crate) use kserve::{Payload, Streamed};
 pub(crate) use route::Route;
 
 use crate::SpanHandle;
+pub(crate) use inflate::decompress;
 
 /// Is told of everything that passes in one HTTP exchange.
 pub(crate) trait Observer: Send {
@@ -48,8 +50,8 @@ pub(crate) enum End {
 /// `spanloom.response_body`.
 type Unread = &'static str;
 
-const TOO_LARGE: Unread = "too_large";
+pub(crate) const TOO_LARGE: Unread = "too_large";
 const OVER_BUDGET: Unread = "over_budget";
-const MALFORMED: Unread = "malformed";
+pub(crate) const MALFORMED: Unread = "malformed";
 const UNKNOWN_ENCODING: Unread = "unknown_encoding";
 const INCOMPLETE: Unread = "incomplete";

@@ -1,6 +1,7 @@
 //! The OpenTelemetry GenAI semantic conventions (v1.41), from the host's `llm.*` facts.
 
 mod attributes;
+mod engines;
 mod events;
 mod messages;
 
@@ -12,6 +13,8 @@ use spanloom_plugin::{Enrich, Entry, Name, Result, Span, SpanMut, TraceMut, Valu
 struct Genai {
     /// `gen_ai.provider.name`, for spans that do not name their provider.
     provider: Option<String>,
+    /// `gen_ai.request.model`, for an engine's spans that do not name their model.
+    model: Option<String>,
     /// Whether to write `gen_ai.usage.*`. Off when the engine's own spans carry it.
     usage: bool,
     /// Whether to export the content that the host recorded.
@@ -23,12 +26,13 @@ struct Genai {
 /// A span's `llm.*` facts, fetched in one call.
 struct Facts(Vec<Entry>);
 
-export!(Genai: Enrich, Name; prefixes = ["llm."]);
+export!(Genai: Enrich, Name; prefixes = ["llm.", "gen_ai."]);
 
 impl Default for Genai {
     fn default() -> Self {
         Self {
             provider: None,
+            model: None,
             usage: true,
             content: true,
             legacy_names: false,
@@ -38,11 +42,13 @@ impl Default for Genai {
 
 impl Enrich for Genai {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
+        let collected = trace.spans_with("gen_ai.");
         for span in trace.spans_with("llm.") {
             let facts = Facts(span.facts().entries("llm."));
             events::add(span, &facts);
             self.describe(span, facts);
         }
+        collected.for_each(|span| engines::update(span, self));
         Ok(())
     }
 }
@@ -50,12 +56,24 @@ impl Enrich for Genai {
 impl Name for Genai {
     fn name(&mut self, span: Span<'_>) -> Option<String> {
         let facts = span.facts();
-        let operation = attributes::operation(&facts.text("llm.operation")?).to_owned();
-        Some(match facts.text("llm.request.model") {
-            Some(model) if !model.is_empty() => format!("{operation} {model}"),
-            _ => operation,
-        })
+        let operation = facts.text("llm.operation")?;
+        Some(span_name(
+            attributes::operation(&operation),
+            facts.text("llm.request.model"),
+        ))
     }
+}
+
+fn span_name(operation: &str, model: Option<String>) -> String {
+    match model {
+        Some(model) if !model.is_empty() => format!("{operation} {model}"),
+        _ => operation.into(),
+    }
+}
+
+/// Back ends add up usage over nested spans, so the outermost that has it speaks for the rest.
+fn has_usage(span: Span<'_>) -> bool {
+    !span.attributes().entries("gen_ai.usage.").is_empty()
 }
 
 impl Genai {
@@ -67,9 +85,7 @@ impl Genai {
         if self.content {
             messages::write(&facts, &mut out);
         }
-        // Back ends add up usage over nested spans, so the outermost one speaks for the rest.
-        let usage = self.usage
-            && !(span.ancestors()).any(|outer| !outer.facts().entries("llm.usage.").is_empty());
+        let usage = self.usage && !span.ancestors().any(has_usage);
         attributes::renamed(facts, usage, self, &mut out);
         span.attributes().set_all(&out);
     }

@@ -166,9 +166,13 @@ impl Summary {
 }
 
 fn model(span: Span<'_>) -> Option<String> {
-    let fact = ["llm.request.model", "inference.model"]
-        .iter()
-        .find_map(|key| span.facts().text(key));
+    let fact = [
+        "llm.request.model",
+        "inference.model",
+        "image.request.model",
+    ]
+    .iter()
+    .find_map(|key| span.facts().text(key));
     fact.or_else(|| {
         ["gen_ai.request.model", "triton.model_name"]
             .iter()

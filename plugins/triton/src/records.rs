@@ -102,7 +102,8 @@ fn requests(trace: Trace<'_>) -> Vec<Request<'_>> {
 
 fn model(span: Span<'_>) -> Option<String> {
     let named = known(span, "triton.model_name", "inference.model")
-        .or_else(|| known(span, "gen_ai.request.model", "llm.request.model"));
+        .or_else(|| known(span, "gen_ai.request.model", "llm.request.model"))
+        .or_else(|| span.facts().get("image.request.model"));
     match named {
         Some(Value::Text(model)) => Some(model),
         _ => (!is_triton(span)).then(|| span.name()),

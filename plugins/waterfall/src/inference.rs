@@ -1,6 +1,6 @@
 //! The notes on a model's request: its phases and its tensors.
 
-use spanloom_plugin::{Span, Tensor};
+use spanloom_plugin::{Span, Table, Tensor, Value};
 
 use crate::text::{Style, duration};
 
@@ -26,46 +26,83 @@ pub(crate) fn first_non_finite(span: Span<'_>) -> Option<String> {
     Some(format!("first NaN or infinity: output {tensor} of {model}"))
 }
 
-pub(crate) fn tensors(span: Span<'_>) -> Vec<(Style, String)> {
-    let tensors = span.tensors();
-    let mut notes: Vec<_> = tensors.iter().take(MAX_TENSORS).map(tensor).collect();
-    if tensors.len() > MAX_TENSORS {
-        notes.push((
-            Style::Dim,
-            format!("and {} more tensors", tensors.len() - MAX_TENSORS),
-        ));
-    }
-    notes
+/// What is said of a tensor, whether it was recorded or came as an event in OTLP.
+struct Shown {
+    title: String,
+    /// The least, the greatest and the mean.
+    range: [Option<f64>; 3],
+    nans: u64,
+    infinities: u64,
+    problem: Option<String>,
 }
 
-fn tensor(tensor: &Tensor<'_>) -> (Style, String) {
-    let side = if tensor.role == "backend_output" {
-        "out"
-    } else {
-        "in"
-    };
-    let mut parts = vec![format!(
-        "{side} {} {}{:?}",
-        tensor.name, tensor.dtype, tensor.shape
-    )];
-    let mut faults = Vec::from_iter(tensor.problem.clone());
-    if let Some(stats) = tensor.stats() {
-        if let (Some(min), Some(max), Some(mean)) = (stats.min, stats.max, stats.mean) {
-            parts.push(format!(
-                "{} to {}, mean {}",
-                number(min),
-                number(max),
-                number(mean)
-            ));
-        }
-        let counts = [(stats.nan_count, "NaN"), (stats.infinity_count, "infinite")];
-        faults.extend(
-            counts
-                .iter()
-                .filter(|(n, _)| *n > 0)
-                .map(|(n, what)| format!("{n} {what}")),
-        );
+pub(crate) fn tensors(span: Span<'_>) -> Vec<(Style, String)> {
+    let events = span
+        .events()
+        .into_iter()
+        .filter(|event| event.name == "tensor");
+    let all: Vec<_> = span
+        .tensors()
+        .iter()
+        .map(recorded)
+        .chain(events.map(|e| reported(e.attributes)))
+        .collect();
+    let more = all.len().checked_sub(MAX_TENSORS).filter(|&more| more > 0);
+    let more = more.map(|more| (Style::Dim, format!("and {more} more tensors")));
+    all.into_iter()
+        .take(MAX_TENSORS)
+        .map(note)
+        .chain(more)
+        .collect()
+}
+
+fn title(role: &str, name: &str, dtype: &str, shape: &[i64]) -> String {
+    let side = if role.ends_with("input") { "in" } else { "out" };
+    format!("{side} {name} {dtype}{shape:?}")
+}
+
+fn recorded(tensor: &Tensor<'_>) -> Shown {
+    let stats = tensor.stats();
+    Shown {
+        title: title(&tensor.role, &tensor.name, &tensor.dtype, &tensor.shape),
+        range: stats.map_or([None; 3], |stats| [stats.min, stats.max, stats.mean]),
+        nans: stats.map_or(0, |stats| stats.nan_count),
+        infinities: stats.map_or(0, |stats| stats.infinity_count),
+        problem: tensor.problem.clone(),
     }
+}
+
+fn reported(event: Table<'_>) -> Shown {
+    let [role, name, dtype] = ["tensor.role", "tensor.name", "tensor.dtype"]
+        .map(|key| event.text(key).unwrap_or_default());
+    let shape = if let Some(Value::Ints(shape)) = event.get("tensor.shape") {
+        shape
+    } else {
+        Vec::new()
+    };
+    let count = |key| event.int(key).unwrap_or(0).unsigned_abs();
+    Shown {
+        title: title(&role, &name, &dtype, &shape),
+        range: ["tensor.min", "tensor.max", "tensor.mean"].map(|key| event.double(key)),
+        nans: count("tensor.nan_count"),
+        infinities: count("tensor.infinity_count"),
+        problem: event.text("tensor.problem"),
+    }
+}
+
+fn note(tensor: Shown) -> (Style, String) {
+    let mut parts = vec![tensor.title];
+    if let [Some(min), Some(max), Some(mean)] = tensor.range.map(|bound| bound.map(number)) {
+        parts.push(format!("{min} to {max}, mean {mean}"));
+    }
+    let counts = [(tensor.nans, "NaN"), (tensor.infinities, "infinite")]
+        .into_iter()
+        .filter(|(n, _)| *n > 0);
+    let faults: Vec<_> = tensor
+        .problem
+        .into_iter()
+        .chain(counts.map(|(n, what)| format!("{n} {what}")))
+        .collect();
     let style = if faults.is_empty() {
         Style::Dim
     } else {

@@ -1,5 +1,6 @@
 //! One tree a request, with time bars, for a person at a terminal.
 
+mod diffusion;
 mod inference;
 mod notes;
 mod text;
@@ -56,7 +57,12 @@ impl Format for Waterfall {
         for row in &rows {
             let failed = row.span.status() == StatusCode::Error;
             let room = name_columns.saturating_sub(text::width(&row.branch));
-            let name = text::fit(&text::printable(&row.span.name()), room);
+            let step = row
+                .span
+                .attributes()
+                .int("diffusion.step")
+                .map_or(String::new(), |step| format!(" {step}"));
+            let name = text::fit(&text::printable(&(row.span.name() + &step)), room);
             let style = if failed { Style::Error } else { Style::Bar };
             writeln!(
                 out,

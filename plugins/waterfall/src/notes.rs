@@ -2,14 +2,15 @@
 
 use spanloom_plugin::{Span, StatusCode, Value};
 
-use crate::inference;
 use crate::text::{Style, duration};
+use crate::{diffusion, inference};
 
 pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     let mut notes = Vec::new();
     let summary: Vec<_> = [
         route,
         inference::phases,
+        diffusion::asked,
         model,
         tokens,
         latency,
@@ -22,7 +23,9 @@ pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     if !summary.is_empty() {
         notes.push((Style::Plain, summary.join(" · ")));
     }
+    notes.extend(diffusion::shares(span).map(|note| (Style::Plain, note)));
     notes.extend(inference::tensors(span));
+    notes.extend(diffusion::first_nan(span).map(|note| (Style::Warning, note)));
     notes.extend(inference::first_non_finite(span).map(|note| (Style::Warning, note)));
     notes.extend(error(span).map(|note| (Style::Error, note)));
     for mark in span.attributes().entries("spanloom.") {

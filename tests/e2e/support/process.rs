@@ -97,9 +97,19 @@ impl Process {
 
     #[cfg(target_os = "linux")]
     pub(crate) fn resident_kibibytes(&self) -> u64 {
+        self.memory("VmRSS:")
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn peak_kibibytes(&self) -> u64 {
+        self.memory("VmHWM:")
+    }
+
+    #[cfg(target_os = "linux")]
+    fn memory(&self, field: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         status
-            .split_once("VmRSS:")
+            .split_once(field)
             .unwrap()
             .1
             .split_whitespace()

@@ -1,5 +1,6 @@
 //! The `spanloom` command. It uses the library's public API and nothing else of it.
 
+mod collect;
 mod convert;
 mod demo;
 mod options;
@@ -26,6 +27,8 @@ enum Command {
     Demo(demo::Demo),
     /// Trace an inference server by standing in front of it
     Proxy(proxy::Proxy),
+    /// Receive OTLP from engines and SDKs, and pass it through the plugins
+    Collect(collect::Collect),
     /// Read Triton trace files or OTLP/JSON, and write them to any output
     Convert(convert::Convert),
     /// Work on plugins
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Demo(demo) => demo.run(),
         Command::Proxy(proxy) => proxy.run(),
+        Command::Collect(collect) => collect.run(),
         Command::Convert(convert) => convert.run(),
         Command::Plugin(plugin) => plugin.run(),
     };

@@ -99,13 +99,6 @@ impl HttpClient for Observer {
 }
 
 fn judge(head: &http::response::Parts, body: &[u8]) -> Verdict {
-    /// `google.rpc.Status`.
-    #[derive(Message)]
-    struct Status {
-        #[prost(string, tag = "2")]
-        message: String,
-    }
-
     let json = serde_json::from_slice::<serde_json::Value>(body).ok();
     if head.status.is_success() {
         let partial = match &json {
@@ -128,7 +121,9 @@ fn judge(head: &http::response::Parts, body: &[u8]) -> Verdict {
     }
 
     let message = (json.and_then(|json| Some(json.get("message")?.as_str()?.to_owned())))
-        .or_else(|| Some(Status::decode(body).ok()?.message).filter(|text| !text.is_empty()))
+        .or_else(|| {
+            Some(crate::otlp::RpcStatus::decode(body).ok()?.message).filter(|text| !text.is_empty())
+        })
         .unwrap_or_else(|| String::from_utf8_lossy(body).into());
     let cause = match text::head(message.trim(), 200) {
         "" => format!("HTTP {}", head.status),

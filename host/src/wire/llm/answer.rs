@@ -117,38 +117,9 @@ impl Answer {
         }
     }
 
-    /// The error is nested under `error`, is the text there, or is the body itself.
     pub(super) fn fail(&mut self, body: &Object<'_>) {
-        let nested = body.get("error");
-        let inner = nested.object();
-        let error = if nested.is_object() { &inner } else { body };
-        let is_identifier = |kind: &String| {
-            (1..=64).contains(&kind.len())
-                && kind != "error"
-                && kind
-                    .bytes()
-                    .all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b))
-        };
-        // A code is more exact than a type, unless it is only the status again.
-        let (code, kind) = (error.get("code"), error.any(&["type", "error_type"]));
-        let kinds = [
-            code.text(),
-            kind.text(),
-            code.count().map(|code| code.to_string().into()),
-        ];
-        let message = error.any(&["message", "detail", "error"]);
-        let message = message
-            .text()
-            .or(message.raw().map(Into::into))
-            .filter(|_| self.keeps_content());
-        self.error.get_or_insert(ApiError {
-            kind: kinds
-                .into_iter()
-                .flatten()
-                .map(String::from)
-                .find(is_identifier),
-            message: message.map(String::from),
-        });
+        let error = error_in(body, self.keeps_content());
+        self.error.get_or_insert(error);
     }
 
     /// llama.cpp's `timings` and vLLM's `metrics`.
@@ -348,6 +319,40 @@ impl Usage {
             cache_write: newer.cache_write.or(self.cache_write),
             reasoning: newer.reasoning.or(self.reasoning),
         };
+    }
+}
+
+/// The error is nested under `error`, is the text there, or is the body itself.
+pub(in crate::wire) fn error_in(body: &Object<'_>, with_message: bool) -> ApiError {
+    let nested = body.get("error");
+    let inner = nested.object();
+    let error = if nested.is_object() { &inner } else { body };
+    let is_identifier = |kind: &String| {
+        (1..=64).contains(&kind.len())
+            && kind != "error"
+            && kind
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b))
+    };
+    // A code is more exact than a type, unless it is only the status again.
+    let (code, kind) = (error.get("code"), error.any(&["type", "error_type"]));
+    let kinds = [
+        code.text(),
+        kind.text(),
+        code.count().map(|code| code.to_string().into()),
+    ];
+    let message = error.any(&["message", "detail", "error"]);
+    let message = message
+        .text()
+        .or(message.raw().map(Into::into))
+        .filter(|_| with_message);
+    ApiError {
+        kind: kinds
+            .into_iter()
+            .flatten()
+            .map(String::from)
+            .find(is_identifier),
+        message: message.map(String::from),
     }
 }
 

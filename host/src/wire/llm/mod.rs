@@ -8,6 +8,7 @@ mod request;
 mod responses;
 mod stream;
 
+pub(super) use answer::error_in;
 use http::{HeaderMap, StatusCode};
 pub(super) use stream::Stream;
 
@@ -91,7 +92,7 @@ pub(super) fn record(
     };
 
     let answer = match body {
-        Body::Ignored => return reading,
+        Body::Ignored | Body::Outline(_) => return reading,
         Body::Stream(stream) => {
             span.llm_timing()
                 .first_chunk(stream.first_output.map(|time| time.since(started)));

@@ -35,11 +35,14 @@ const RECORDINGS: &[&str] = &recordings![
 /// Triton's own trace of an ensemble, which shows the steps that a proxy cannot see.
 pub(crate) const TRITON_FILE: &[u8] =
     include_bytes!("../../../../recordings/triton/ensemble_trace.json");
+/// What a diffusers pipeline exported through the OpenTelemetry SDK.
+pub(crate) const DIFFUSERS_FILE: &[u8] =
+    include_bytes!("../../../../recordings/diffusion/diffusers.jsonl");
 
 const OPENING: &str = "\
 This is a replay. No model is running: exchanges recorded from real llama.cpp and Triton
-servers go through the real proxy and plugins, at their recorded pace. The last trace is one
-that Triton wrote itself, read as `spanloom convert` reads it.
+servers go through the real proxy and plugins, at their recorded pace. The last two traces were
+written by Triton itself and by a diffusers pipeline, and go through the plugins alone.
 ";
 
 const CLOSING: &str = "
@@ -80,8 +83,9 @@ impl Demo {
         // An answer's last byte can reach the client just before its span ends.
         runtime.shutdown_timeout(Duration::from_secs(1));
         let mut converter = Converter::new(&host);
-        let converted = converter
-            .read(TRITON_FILE)
+        let converted = [TRITON_FILE, DIFFUSERS_FILE]
+            .into_iter()
+            .try_for_each(|file| converter.read(file))
             .and_then(|()| converter.finish());
         // Outputs that lost anything say so here.
         if serve::finish(&host) {

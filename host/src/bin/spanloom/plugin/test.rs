@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use spanloom::workbench::{self, Trial};
 
-use crate::demo::TRITON_FILE;
+use crate::demo::{DIFFUSERS_FILE, TRITON_FILE};
 use crate::options::Settings;
 
 /// The demo's LLM traffic as it is before any plugin, with its facts.
@@ -21,7 +21,7 @@ pub(crate) struct Test {
     plugin: PathBuf,
 
     /// Triton trace files, or OTLP/JSON; an otlp-json output has the facts if its setting `facts`
-    /// is on [default: samples of LLM and Triton traffic]
+    /// is on [default: samples of LLM, Triton and diffusion traffic]
     #[arg(value_name = "TRACE")]
     traces: Vec<PathBuf>,
 
@@ -39,7 +39,8 @@ impl Test {
         }
         if inputs.is_empty() {
             inputs.extend(
-                [LLM_SAMPLES, TRITON_FILE].map(|bytes| ("a sample".into(), Box::new(bytes) as _)),
+                [LLM_SAMPLES, TRITON_FILE, DIFFUSERS_FILE]
+                    .map(|bytes| ("a sample".into(), Box::new(bytes) as _)),
             );
         }
 

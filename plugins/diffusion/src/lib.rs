@@ -1,0 +1,56 @@
+//! Stable names and `diffusion.*` attributes for the stages of image generation, and on the
+//! request's span an account of its time.
+
+mod account;
+mod request;
+mod stage;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use spanloom_plugin::{Enrich, Result, TraceMut, export};
+
+use crate::stage::Stage;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Diffusion {}
+
+// SGLang's slices have no attributes. Its root has `module`, and its threads `thread_label`.
+export!(Diffusion: Enrich; prefixes = ["stage.", "image.", "diffusion.", "module", "thread_label"]);
+
+impl Enrich for Diffusion {
+    fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
+        let mut requests = BTreeMap::<u32, (_, Vec<_>)>::new();
+        let mut whole = trace.partial().is_none();
+        for span in trace.spans() {
+            if let Some(stage) = Stage::of(span) {
+                stage.describe();
+                match request::above(*span) {
+                    Some(request) => requests
+                        .entry(request.index())
+                        .or_insert((trace.edit(request), Vec::new()))
+                        .1
+                        .push(stage),
+                    // Its parent is missing, and other stages may be too.
+                    None => whole = false,
+                }
+            } else if request::is_marked(*span) {
+                requests.entry(span.index()).or_insert((span, Vec::new()));
+            } else if let Some(label) = stage::sglang_thread(*span) {
+                // SGLang's name has the host and the process in it, and so do its attributes.
+                span.set_name(&label);
+            }
+        }
+        for (span, stages) in requests.into_values() {
+            request::describe(span);
+            // A trace that is read back from a file no longer knows why it was partial.
+            if whole && span.attributes().get("diffusion.partial").is_none() {
+                account::write(span, &stages);
+            } else {
+                span.set_attribute("diffusion.partial", true);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,360 @@
+//! `spanloom collect`. The real-server suite has the official SDK as its client.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::Request;
+use serde_json::{Value, json};
+use spanloom::Host;
+use spanloom::collect::Collector;
+
+use crate::recordings::encode;
+use crate::support::spans::{self, Span};
+use crate::support::{
+    PATIENCE, PROBE, Rig, TRACE_ID, builder, chat, collector, eventually, net, repository,
+};
+
+const QUICK: [(&str, &str); 2] = [("collect.wait", "0s"), ("collect.max_wait", "0s")];
+
+async fn start(host: &Host) -> (SocketAddr, Arc<Collector>, tokio::task::JoinHandle<()>) {
+    let ((listener, address), collector) = (
+        net::listener().await,
+        Arc::new(Collector::new(host).unwrap()),
+    );
+    let own = collector.clone();
+    (
+        address,
+        collector,
+        tokio::spawn(async move { own.serve(listener, std::future::pending()).await.unwrap() }),
+    )
+}
+
+/// Sends bodies one after another, stops the collector, and returns what came out.
+async fn collected(rig: &Rig, bodies: &[Value]) -> Vec<Span> {
+    let (address, collector, serving) = start(&rig.host).await;
+    for body in bodies {
+        assert_eq!(send(address, body).await, 200);
+    }
+    serving.abort();
+    drop(serving.await);
+    Arc::into_inner(collector).unwrap().finish(PATIENCE);
+    rig.spans()
+}
+
+async fn send(to: SocketAddr, body: &Value) -> u16 {
+    let request = Request::post("/v1/traces").header("content-type", "application/json");
+    net::send(to, request.body(body.to_string().into()).unwrap())
+        .await
+        .status()
+        .as_u16()
+}
+
+fn body(service: &str, spans: &[Value]) -> Value {
+    let resource =
+        json!({"attributes": [{"key": "service.name", "value": {"stringValue": service}}]});
+    json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": {"name": "s", "attributes": []}, "spans": spans}]}]})
+}
+
+fn span(id: u64, parent: u64, name: &str, attributes: Value) -> Value {
+    let any = |value: &Value| match value {
+        Value::String(text) => json!({"stringValue": text}),
+        Value::Number(number) if number.is_i64() => json!({"intValue": number}),
+        Value::Number(number) => json!({"doubleValue": number}),
+        any => any.clone(),
+    };
+    let attributes: Vec<_> = attributes
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| json!({"key": key, "value": any(value)}))
+        .collect();
+    json!({
+        "traceId": TRACE_ID, "spanId": format!("{id:016x}"), "parentSpanId": format!("{parent:016x}"), "name": name, "kind": 1,
+        "startTimeUnixNano": (1000 + id).to_string(), "endTimeUnixNano": (2000 - id).to_string(), "attributes": attributes,
+    })
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn real_triton_bodies_pass_through_whole() {
+    let rig = Rig::new(&[]);
+    for name in [
+        "ensemble",
+        "model_error",
+        "single_grpc",
+        "single_http",
+        "traceparent",
+    ] {
+        let file = std::fs::read(repository(&format!(
+            "tests/fixtures/triton/otlp/{name}.json"
+        )))
+        .unwrap();
+        let sent: Value = serde_json::from_slice(&file).unwrap();
+        let essence = |mut spans: Vec<Span>| {
+            spans.sort_by_key(|span| span.start);
+            let ids = |span: &Span| ["traceId", "spanId", "kind"].map(|key| span.raw[key].clone());
+            let parent = |span: &Span| {
+                span.raw["parentSpanId"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .trim_start_matches('0')
+                    .to_owned()
+            };
+            spans
+                .iter()
+                .map(|s| {
+                    json!([
+                        s.name,
+                        s.start,
+                        s.end,
+                        s.attributes,
+                        s.events,
+                        s.resource,
+                        ids(s),
+                        parent(s)
+                    ])
+                })
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(
+            essence(collected(&rig, std::slice::from_ref(&sent)).await),
+            essence(spans::from_request(&sent)),
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_part_of_a_span_survives_and_each_resource_stays_its_own() {
+    let pairs = json!([
+        {"key": "nan", "value": {"doubleValue": "NaN"}}, {"key": "bytes", "value": {"bytesValue": "/w=="}},
+        {"key": "map", "value": {"kvlistValue": {"values": [{"key": "k", "value": {"boolValue": true}}]}}},
+        {"key": "gen_ai.system", "value": {"stringValue": "left alone"}},
+    ]);
+    let whole = json!({"resourceSpans": [{
+        "resource": {"attributes": pairs, "droppedAttributesCount": 1}, "schemaUrl": "r",
+        "scopeSpans": [{"scope": {"name": "s", "version": "1", "attributes": pairs}, "schemaUrl": "s", "spans": [{
+            "traceId": TRACE_ID, "spanId": "0000000000000001", "parentSpanId": "00000000000000ff", "traceState": "a=1", "flags": 0x301,
+            "name": "n", "kind": 4, "startTimeUnixNano": "1", "endTimeUnixNano": "2", "attributes": pairs, "droppedAttributesCount": 2,
+            "events": [{"timeUnixNano": "1", "name": "e", "attributes": pairs}], "droppedEventsCount": 3,
+            "links": [{"traceId": TRACE_ID, "spanId": "0000000000000009", "traceState": "b=2", "flags": 1, "attributes": pairs}],
+            "droppedLinksCount": 4, "status": {"code": 2, "message": "m"},
+        }]}],
+    }]});
+    let rig = Rig::new(&[]);
+    collected(&rig, std::slice::from_ref(&whole)).await;
+    assert_eq!(
+        serde_json::from_str::<Value>(&rig.file("spans.jsonl")).unwrap(),
+        whole
+    );
+
+    let next = collector::Collector::start(&[]).await;
+    let rig = Rig::with(|_| builder(&[]).output("otlp-grpc", next.url()));
+    let bodies = [
+        body(
+            "b",
+            &[span(2, 1, "child", json!({"empty": {"arrayValue": {}}}))],
+        ),
+        body("a", &[span(1, 0, "root", json!({}))]),
+    ];
+    assert_eq!(collected(&rig, &bodies).await[1]["empty"], json!([]));
+    let services: Value = next
+        .spans()
+        .iter()
+        .map(|span| json!([span.name, span.resource["service.name"]]))
+        .collect();
+    assert_eq!(
+        (services, rig.file("spans.jsonl").lines().count()),
+        (json!([["root", "a"], ["child", "b"]]), 1)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_engine_under_a_proxy_learns_its_model_and_leaves_the_usage_to_it() {
+    let outer = json!({"gen_ai.operation.name": "chat", "gen_ai.request.model": "m", "gen_ai.usage.input_tokens": 5});
+    let inner = json!({
+        "gen_ai.usage.prompt_tokens": 5, "gen_ai.request.top_k": 40, "gen_ai.request.n": 1, "gen_ai.request.max_tokens": -1,
+        "gen_ai.request.seed": -1, "gen_ai.response.finish_reasons": "[\"stop\"]", "gen_ai.input.messages": "SECRET",
+        "spanloom.fact.llm.request.model": "report",
+    });
+    let rig = Rig::new(&[]);
+    let bodies = [
+        body("engine", &[span(2, 1, "llm_request", inner.clone())]),
+        body("proxy", &[span(1, 0, "chat m", outer)]),
+    ];
+    let engine = collected(&rig, &bodies).await.remove(1);
+    let expected = json!({
+        "operation.name": "chat", "provider.name": "tensorrt_llm", "request.model": "report", "request.top_k": 40.0,
+        "request.seed": -1, "response.finish_reasons": ["stop"], "input.messages": "SECRET",
+    });
+    assert_eq!(
+        (engine.under("gen_ai."), engine.under("spanloom.")),
+        (expected, json!({}))
+    );
+    let once = rig.file("spans.jsonl");
+    collected(&rig, &[serde_json::from_str(&once).unwrap()]).await;
+    assert_eq!(rig.file("spans.jsonl"), once.repeat(2));
+
+    // Content that arrives under a known key is sensitive.
+    let rig = Rig::with(|_| builder(&[]).plugin(PROBE));
+    let seen = collected(&rig, &[body("engine", &[span(2, 0, "x", inner)])]).await[0]["probe.seen"]
+        .to_string();
+    assert!(
+        seen.contains("gen_ai.request.top_k") && !seen.contains("SECRET"),
+        "{seen}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_late_span_is_passed_on_and_nothing_is_summed_from_it() {
+    let rig = Rig::new(&QUICK);
+    let (address, ..) = start(&rig.host).await;
+    let stage = |id, name| {
+        span(
+            id,
+            1,
+            name,
+            json!({"spanloom.fact.stage.module": "diffusion"}),
+        )
+    };
+    let root = span(1, 0, " Req 1", json!({"module": "sglang::diffusion"}));
+    for (spans, delivered) in [
+        (&[stage(2, "TextEncodingStage")][..], 1),
+        (&[stage(3, "DecodingStage"), root], 2),
+    ] {
+        assert_eq!(send(address, &body("a", spans)).await, 200);
+        eventually("it goes on by itself", || {
+            rig.host.stats().outputs[0].delivered == delivered
+        });
+    }
+    let [early, root, late] = rig.spans().try_into().unwrap();
+    assert_eq!([&early.name, &late.name], ["text_encoding", "decoding"]);
+    assert_eq!(
+        root.under("diffusion."),
+        json!({"request": true, "partial": true})
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn when_it_is_full_exporters_are_told_to_retry_and_nothing_is_lost() {
+    for kind in ["otlp-grpc", "otlp-http"] {
+        let (port, next) = net::closed_port();
+        let limits = [
+            ("collect.max_size", "30KB"),
+            ("collect.wait", "0s"),
+            ("outputs.otlp-http.max_queue_traces", "5"),
+        ];
+        let middle = builder(&limits)
+            .output("otlp-http", format!("http://{next}"))
+            .build()
+            .unwrap();
+        let (address, ..) = start(&middle).await;
+        let key = |key| format!("outputs.{kind}.{key}");
+        let first = builder(&[])
+            .output(kind, format!("http://{address}"))
+            .set(&key("max_batch_spans"), 10)
+            .set(&key("gzip"), true);
+        let first = first.build().unwrap();
+        (0..100).for_each(|_| chat(&first, "m"));
+        eventually("it is refused", || first.stats().outputs[0].retries > 0);
+
+        let last = collector::Collector::on(port.listen(8).unwrap(), None);
+        first.flush(PATIENCE).unwrap();
+        eventually("all arrive", || last.received.lock().spans.len() == 100);
+        assert!(
+            [first, middle]
+                .iter()
+                .all(|host| host.stats().outputs[0].dropped.is_empty()
+                    && host.stats().dropped.is_empty())
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn bad_requests_get_a_4xx_that_says_why() {
+    let rig = Rig::new(&[("collect.max_request_size", "100KB")]);
+    let (address, ..) = start(&rig.host).await;
+    let (json, protobuf) = ("application/json", "application/x-protobuf");
+    let plain = |text: &str| (text.as_bytes().to_vec(), "identity");
+    let cut = (encode(b"{}", 0).0[..14].to_vec(), "gzip");
+    for (path, content_type, (bytes, encoding), status, why) in [
+        ("/v1/traces", json, plain("{}"), 200, "{}"),
+        ("/v1/traces", json, plain("{"), 400, "EOF while parsing"),
+        (
+            "/v1/traces",
+            json,
+            plain(&"[".repeat(50_000)),
+            400,
+            "recursion limit",
+        ),
+        (
+            "/v1/traces",
+            json,
+            plain(&body("a", &[json!({"name": "no ids"})]).to_string()),
+            400,
+            "needs a trace id",
+        ),
+        (
+            "/v1/traces",
+            protobuf,
+            plain("\x0a\x05ab"),
+            400,
+            "is not an OTLP request",
+        ),
+        ("/v1/traces", json, cut, 400, "cannot be decompressed"),
+        (
+            "/v1/traces",
+            json,
+            plain(&" ".repeat(100_001)),
+            413,
+            "collect.max_request_size",
+        ),
+        (
+            "/v1/traces",
+            json,
+            encode(&vec![b' '; 5_000_000], 0),
+            413,
+            "collect.max_request_size",
+        ),
+        ("/v1/traces", json, (vec![], "br"), 415, "gzip"),
+        (
+            "/v1/traces",
+            "text/plain",
+            plain("{}"),
+            415,
+            "application/json",
+        ),
+        ("/v1/metrics", json, plain("{}"), 404, "only traces"),
+    ] {
+        let request = Request::post(path)
+            .header("content-type", content_type)
+            .header("content-encoding", encoding);
+        let answer = net::send(address, request.body(bytes.into()).unwrap()).await;
+        let text = String::from_utf8_lossy(answer.body());
+        assert!(
+            answer.status() == status && text.contains(why),
+            "{} {text}",
+            answer.status()
+        );
+    }
+    assert!(rig.spans().is_empty());
+}
+
+#[tokio::test]
+async fn it_refuses_to_export_to_itself() {
+    let (listener, address) = net::listener().await;
+    let host = builder(&[])
+        .output("otlp-grpc", format!("http://localhost:{}", address.port()))
+        .build()
+        .unwrap();
+    let error = Collector::new(&host)
+        .unwrap()
+        .serve(listener, async {})
+        .await
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .starts_with("output otlp-grpc: it exports to this collector itself"),
+        "{error}"
+    );
+}
