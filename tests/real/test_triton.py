@@ -165,12 +165,14 @@ def test_each_request_of_a_stream_has_its_own_trace(server, tmp_path, says_when_
     ]
 
     def results(client):
-        answers = queue.Queue()
+        answers, found = queue.Queue(), []
         client.start_stream(lambda result, error: answers.put(error or result))
         for model, id, values in asked:
             options = {"request_id": id, "enable_empty_final_response": says_when_done}
             client.async_stream_infer(model, floats("grpc", *values), **options)
-        found = [answers.get(timeout=PATIENCE) for _ in range(8 if says_when_done else 6)]
+            # One request at a time: Triton can abort when two models answer on a stream at once.
+            count = len(values) + says_when_done if model == "repeat" else 1
+            found += [answers.get(timeout=PATIENCE) for _ in range(count)]
         client.stop_stream()
         return sorted(str(a if isinstance(a, Exception) else a.get_response()) for a in found)
 
