@@ -34,6 +34,8 @@
 //! | `collect` | the module `collect`: an OTLP receiver |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
 //! | `proxy` | the module `proxy`: a reverse proxy around that layer |
+//! | `cuda` | the module `gpu`: capture of GPU tensors. It needs a CUDA version, from `cuda-12000` or from your own dependency on cudarc |
+//! | `cudarc-0_19` | the safe form of that capture, for the slices of cudarc 0.19 |
 //! | `otel-0_33` | adapters for the OpenTelemetry SDK, version 0.33 |
 
 // Parts of the core exist for the optional modules, and the default build checks for dead code.
@@ -65,6 +67,8 @@ pub mod admin;
 #[cfg(feature = "collect")]
 pub mod collect;
 pub mod convert;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 #[cfg(feature = "http")]
 pub mod http;
 #[cfg(feature = "proxy")]

@@ -13,6 +13,8 @@ mod collect;
 mod diffusion;
 mod engines;
 mod export;
+#[cfg(target_os = "linux")]
+mod gpu;
 mod layer;
 mod outcomes;
 mod passthrough;

@@ -48,6 +48,7 @@ settings! {
         resource: toml::Table,
         sampling: Sampling,
         record: Record,
+        gpu: Gpu,
         queue: Queue,
         http: Http,
         proxy: Proxy,
@@ -98,6 +99,11 @@ settings! {
         max_open_traces: usize = 65_536,
         max_tensor_size: Size = Size(16 * MIB),
         max_tensor_memory: Size = Size(256 * MIB),
+    }
+
+    Gpu {
+        pool_size: Size = Size(64 * MIB),
+        copy_timeout: Time = Time(Duration::from_secs(10)),
     }
 
     Queue {

@@ -8,7 +8,7 @@ use crate::inference::{DataType, TensorRole};
 use crate::tensor::{Tensor, elements};
 
 /// The reasons that the `triton` plugin may have written for data that is absent.
-const ABSENT: [&str; 8] = [
+const ABSENT: [&str; 15] = [
     "too_large",
     "over_budget",
     "shared_memory",
@@ -16,6 +16,13 @@ const ABSENT: [&str; 8] = [
     "incomplete",
     "dropped",
     "not_granted",
+    "no_driver",
+    "not_prepared",
+    "pool_exhausted",
+    "graph_capture",
+    "driver_error",
+    "timeout",
+    "in_flight",
     "unknown",
 ];
 

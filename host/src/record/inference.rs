@@ -153,18 +153,43 @@ impl SpanHandle {
 
     /// `data` is the bytes, or why there are none.
     pub(crate) fn add_described(&self, tensor: Described<'_>, data: Result<&[u8], &'static str>) {
-        let Some(live) = self.recording().filter(|_| self.records_tensors()) else {
-            return;
-        };
-        let intake = &live.slot.intake;
-        let data = data.and_then(|data| {
-            let mut lease = intake.tensor_budget.lease();
-            match data.len() {
-                size if size > intake.max_tensor => Err("too_large"),
-                size if !lease.grow(size) => Err("over_budget"),
-                _ => Ok(Bytes::from_owner(Leased(data.into(), lease))),
-            }
-        });
+        if self.records_tensors() {
+            self.push_tensor(tensor, data.and_then(|data| self.keep(data)));
+        }
+    }
+
+    /// Adds a tensor whose data comes later, and has `problem` until then.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn await_tensor(
+        &self,
+        tensor: Described<'_>,
+        problem: &'static str,
+    ) -> Option<Awaited> {
+        let step = self.push_tensor(tensor, Err(problem))?;
+        Some(Awaited {
+            span: self.clone(),
+            step,
+            _holds_trace_open: self.child("").only_if(false).start(),
+        })
+    }
+
+    /// A copy, if the budgets allow one.
+    fn keep(&self, data: &[u8]) -> Result<Bytes, &'static str> {
+        let intake = &self.recording().ok_or("dropped")?.slot.intake;
+        let mut lease = intake.tensor_budget.lease();
+        match data.len() {
+            size if size > intake.max_tensor => Err("too_large"),
+            size if !lease.grow(size) => Err("over_budget"),
+            _ => Ok(Bytes::from_owner(Leased(data.into(), lease))),
+        }
+    }
+
+    /// Returns the index of its step in the log.
+    fn push_tensor(
+        &self,
+        tensor: Described<'_>,
+        data: Result<Bytes, &'static str>,
+    ) -> Option<usize> {
         let made = Tensor {
             name: text::head(tensor.name, MAX_NAME_BYTES).into(),
             role: tensor.role,
@@ -177,9 +202,33 @@ impl SpanHandle {
         };
         let weight = made.weight();
         self.write(|log, span| {
-            if log.has_room_to_grow() {
+            log.has_room_to_grow().then(|| {
                 log.push_heavy(span, Step::Tensor(made.into(), tensor.time), weight);
+                log.steps.len() - 1
+            })
+        })?
+    }
+}
+
+/// A tensor whose data is still to come. Its trace stays open until this is dropped.
+#[cfg(feature = "cuda")]
+pub(crate) struct Awaited {
+    span: SpanHandle,
+    step: usize,
+    _holds_trace_open: super::Span,
+}
+
+#[cfg(feature = "cuda")]
+impl Awaited {
+    /// Gives it its data or its problem, and returns the problem that it ends up with.
+    pub(crate) fn fill(&self, data: Result<&[u8], &'static str>) -> Result<(), &'static str> {
+        let data = data.and_then(|data| self.span.keep(data));
+        let problem = data.as_ref().err().copied();
+        self.span.write(|log, _| {
+            if let Some((_, Step::Tensor(tensor, _))) = log.steps.get_mut(self.step) {
+                (tensor.data, tensor.problem) = (data.ok(), problem);
             }
         });
+        problem.map_or(Ok(()), Err)
     }
 }

@@ -5,7 +5,7 @@ mod files;
 mod kserve;
 mod sampling;
 mod settings;
-mod tensors;
+pub(crate) mod tensors;
 
 use std::path::{Path, PathBuf};
 

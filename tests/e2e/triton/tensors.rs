@@ -11,7 +11,7 @@ use crate::support::{PROBE, Rig, builder};
 const INPUT: TensorRole = TensorRole::QueueInput;
 const OUTPUT: TensorRole = TensorRole::BackendOutput;
 
-pub(super) fn tracing_tensors(settings: &[(&str, &str)]) -> Rig {
+pub(crate) fn tracing_tensors(settings: &[(&str, &str)]) -> Rig {
     Rig::with(|folder| {
         let builder = builder(&[&[("sampling.level", "timestamps,tensors")], settings].concat());
         let file = |name| folder.join(name).display().to_string();
@@ -22,12 +22,12 @@ pub(super) fn tracing_tensors(settings: &[(&str, &str)]) -> Rig {
 }
 
 /// The trace file's records, once everything is in it.
-pub(super) fn records(rig: &Rig) -> Vec<Value> {
+pub(crate) fn records(rig: &Rig) -> Vec<Value> {
     rig.spans();
     serde_json::from_str(&rig.file("trace.json")).unwrap()
 }
 
-pub(super) fn tensors(rig: &Rig) -> Vec<Value> {
+pub(crate) fn tensors(rig: &Rig) -> Vec<Value> {
     records(rig)
         .iter()
         .filter_map(|record| record.get("tensor").cloned())
@@ -55,7 +55,7 @@ fn floats(numbers: &[f32]) -> Vec<u8> {
 }
 
 /// Reads a record's `data` without the product's own reader.
-fn decode(tensor: &Value) -> Vec<u8> {
+pub(crate) fn decode(tensor: &Value) -> Vec<u8> {
     let (data, dtype) = (
         tensor["data"].as_str().unwrap(),
         tensor["dtype"].as_str().unwrap(),
@@ -100,7 +100,7 @@ fn decode(tensor: &Value) -> Vec<u8> {
 }
 
 /// Triton's recorded cases, and some that are larger than the plugin's pieces.
-pub(super) fn cases() -> Vec<(DataType, Vec<i64>, Vec<u8>)> {
+pub(crate) fn cases() -> Vec<(DataType, Vec<i64>, Vec<u8>)> {
     let case = |case: Value| {
         let hex = case["raw_hex"].as_str().unwrap();
         let bytes = (0..hex.len())
