@@ -31,7 +31,6 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,11 +70,10 @@ pub struct GpuCapture {
 
 /// A range of device memory, and the stream whose work so far produces it.
 #[derive(Debug)]
-pub struct DeviceData<'a> {
+pub struct DeviceData {
     pointer: u64,
     bytes: usize,
     stream: Stream,
-    borrowed: PhantomData<&'a [u8]>,
 }
 
 /// What a [`GpuCapture`] has done.
@@ -94,7 +92,7 @@ pub struct GpuStats {
     pub pinned_bytes: u64,
 }
 
-impl DeviceData<'_> {
+impl DeviceData {
     /// `pointer` is a `CUdeviceptr`, and `stream` a `CUstream` or `cudaStream_t`. Null is the
     /// default stream of the current context.
     ///
@@ -112,7 +110,6 @@ impl DeviceData<'_> {
             pointer,
             bytes,
             stream: Stream(stream.cast()),
-            borrowed: PhantomData,
         }
     }
 }
@@ -152,7 +149,7 @@ impl GpuCapture {
         name: &str,
         dtype: DataType,
         shape: &[i64],
-        data: DeviceData<'_>,
+        data: DeviceData,
     ) {
         if span.records_tensors() {
             self.capture(
@@ -170,13 +167,7 @@ impl GpuCapture {
         }
     }
 
-    fn capture(
-        &self,
-        span: &SpanHandle,
-        tensor: Described<'_>,
-        data: &DeviceData<'_>,
-        owner: Owner,
-    ) {
+    fn capture(&self, span: &SpanHandle, tensor: Described<'_>, data: &DeviceData, owner: Owner) {
         if data.bytes == 0 {
             return span.add_described(tensor, Ok(&[]));
         }
@@ -199,7 +190,7 @@ impl GpuCapture {
     /// Queues the copy and its event, and returns the buffer that they own.
     fn queue(
         &self,
-        data: &DeviceData<'_>,
+        data: &DeviceData,
         max_bytes: usize,
         owner: Owner,
     ) -> Result<pool::Buffer, &'static str> {

@@ -97,10 +97,10 @@ impl Pool {
             .fold(Ok(()), Result::and);
         // SAFETY: no buffer is out, and without gaps none will be.
         unsafe { driver.free(&self.memory) }?;
-        destroyed
-            .inspect_err(|failure| log::warn!("GPU capture: {failure}"))
-            .or(Ok(()))
-            .map(|()| true)
+        if let Err(failure) = destroyed {
+            log::warn!("GPU capture: {failure}");
+        }
+        Ok(true)
     }
 }
 

@@ -88,10 +88,11 @@ impl GpuCapture {
                 };
                 self.capture(span, tensor, &data, Some(stream.context().clone()));
             }
-            Err(why) => span
-                .await_tensor(tensor, why)
-                .into_iter()
-                .for_each(|awaited| self.shared.resolve(&awaited, Err(why))),
+            Err(why) => {
+                if let Some(awaited) = span.await_tensor(tensor, why) {
+                    self.shared.resolve(&awaited, Err(why));
+                }
+            }
         }
     }
 }

@@ -138,10 +138,9 @@ impl Waiter {
                 }
                 Ok(Message::PrepareContext(context, owner)) => {
                     self.owners.push((context, None, owner));
-                    self.prepare(context)
-                        .err()
-                        .into_iter()
-                        .for_each(|failure| _ = self.shared.note(failure));
+                    if let Err(failure) = self.prepare(context) {
+                        self.shared.note(failure);
+                    }
                 }
                 Ok(Message::Shutdown(patience, ended)) => break (patience, Some(ended)),
                 Err(RecvTimeoutError::Disconnected) => break (self.settings.copy_timeout.0, None),
