@@ -29,17 +29,20 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cli` (default) | the `spanloom` binary, and with it the next four |
+//! | `cli` (default) | the `spanloom` binary, the module `workbench` that it tries plugins with, and the next four |
 //! | `admin` | the module `admin`: the settings routes, `/healthz` and `/metrics` |
 //! | `collect` | the module `collect`: an OTLP receiver |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
 //! | `proxy` | the module `proxy`: a reverse proxy around that layer |
-//! | `cuda` | the module `gpu`: capture of GPU tensors. It needs a CUDA version, from `cuda-12000` or from your own dependency on cudarc |
+//! | `cuda` | the module `gpu`: capture of GPU tensors. It needs a CUDA version, from `cuda-12000` or from your own dependency on cudarc 0.19 |
 //! | `cudarc-0_19` | the safe form of that capture, for the slices of cudarc 0.19 |
-//! | `otel-0_33` | adapters for the OpenTelemetry SDK, version 0.33 |
+//! | `otel-0_33` | the module `otel_0_33` and other adapters for version 0.33 of the OpenTelemetry SDK |
 
-// Parts of the core exist for the optional modules, and the default build checks for dead code.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "see above"))]
+// Parts of the core exist for the optional modules, and a build with them checks for dead code.
+#![cfg_attr(
+    not(all(feature = "cli", feature = "otel-0_33")),
+    allow(dead_code, unused_imports, reason = "see above")
+)]
 
 // Imports point up this list, which is the order of the pipeline.
 mod error;
@@ -53,6 +56,8 @@ mod tensor;
 mod record;
 
 mod otlp;
+
+mod gather;
 mod plugin;
 
 mod output;
@@ -71,8 +76,11 @@ pub mod convert;
 pub mod gpu;
 #[cfg(feature = "http")]
 pub mod http;
+#[cfg(feature = "otel-0_33")]
+pub mod otel_0_33;
 #[cfg(feature = "proxy")]
 pub mod proxy;
+#[cfg(feature = "cli")]
 pub mod workbench;
 
 pub use error::Error;
@@ -84,12 +92,5 @@ pub use record::{
 };
 pub use sampling::{Level, TraceSettings, TraceUpdate};
 
-/// Property tests run the same cases every time.
 #[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
-}
+use support::testing::seeded;

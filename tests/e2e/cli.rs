@@ -3,7 +3,7 @@
 use http::Request;
 use rustix::process::Signal;
 
-use crate::support::net::{self, STREAM_HEAD, Wire};
+use crate::support::net::{self, Wire};
 use crate::support::process::{Process, run};
 use crate::support::{CHAT, PATIENCE, builder, chat, spans, traceparent};
 
@@ -153,12 +153,7 @@ async fn a_signal_lets_open_streams_finish_and_then_flushes() {
     for signal in [Signal::INT, Signal::TERM] {
         let (listener, address) = net::listener().await;
         let (mut process, proxy) = Process::proxy(address, &["--output=otlp-json=-"], &[]);
-        let mut client = Wire::connect(proxy).await;
-        client.post(CHAT, "", "{}").await;
-        let mut upstream = Wire::accept(&listener).await;
-        upstream.read_to("{}").await;
-        upstream.write(STREAM_HEAD).await;
-        client.read_to("\r\n\r\n").await;
+        let (mut client, mut upstream) = Wire::open_stream(proxy, &listener, "m").await;
 
         process.signal(signal);
         process.wait_for_log("stopping");

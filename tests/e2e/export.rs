@@ -70,6 +70,7 @@ async fn every_protocol_delivers_the_same_span_as_the_file() {
             .model("m")
             .temperature(0.5)
             .encodings(&["x"]);
+        span.set_attribute("bytes", &b"\xff"[..]);
         span.record_error("e", "why");
         span.end();
 
@@ -287,31 +288,33 @@ async fn a_stalled_output_fills_only_its_own_queue_and_shutdown_reports_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn partial_success_is_counted() {
-    let collector = Collector::start(&[Fault::Reject(1), Fault::Reject(2)]).await;
-    let host = exporting("otlp-http", &collector.url(), &[]);
-    for _ in 0..2 {
-        host.tracer()
-            .request("parent")
-            .start()
-            .child("child")
-            .start()
-            .end();
-        host.flush(PATIENCE).unwrap();
+    for kind in KINDS {
+        let collector = Collector::start(&[Fault::Reject(1), Fault::Reject(2)]).await;
+        let host = exporting(kind, &collector.url(), &[]);
+        for _ in 0..2 {
+            host.tracer()
+                .request("parent")
+                .start()
+                .child("child")
+                .start()
+                .end();
+            host.flush(PATIENCE).unwrap();
+        }
+        let ledger = ledger(&host);
+        assert_eq!(
+            (
+                ledger.delivered,
+                ledger.dropped["rejected"],
+                ledger.rejected_spans
+            ),
+            (1, 1, 3)
+        );
     }
-    let ledger = ledger(&host);
-    assert_eq!(
-        (
-            ledger.delivered,
-            ledger.dropped["rejected"],
-            ledger.rejected_spans
-        ),
-        (1, 1, 3)
-    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_request_passes_four_mebibytes_and_a_huge_span_is_cut() {
-    for (kind, json) in [(KINDS[0], "false"), (KINDS[1], "true")] {
+    for (kind, json) in [(KINDS[0], "false"), (KINDS[1], "false"), (KINDS[1], "true")] {
         let collector = Collector::start(&[]).await;
         let limits = [
             ("record.max_trace_size", "32MiB"),

@@ -105,6 +105,10 @@ impl Bench {
     }
 
     fn unprepared(settings: &[(&str, &str)]) -> Self {
+        Self::failing_from_the_start("", settings)
+    }
+
+    fn failing_from_the_start(call: &str, settings: &[(&str, &str)]) -> Self {
         let rig = tracing_tensors(
             &[
                 &[("gpu.pool_size", "4MiB"), ("gpu.copy_timeout", "1h")],
@@ -113,7 +117,7 @@ impl Bench {
             .concat(),
         );
         let fake = Fake(LIBRARY.lock());
-        fake.fail("");
+        fake.fail(call);
         let (gpu, stream) = (
             GpuCapture::new(&rig.host).unwrap(),
             CudaContext::new(0).unwrap().new_stream().unwrap(),
@@ -386,6 +390,20 @@ fn gpu_driver_failures_each_give_a_marked_trace_and_no_uncounted_leak() {
         bench.capture(&bench.request(), DataType::Uint8, &[1], &data);
         assert!(bench.problems()[0].is_string(), "{call}");
         assert_eq!(bench.finish(PATIENCE), none, "{call}");
+    }
+    for (call, problem) in [
+        ("cuDeviceGetCount", json!("no_driver")),
+        ("cuThreadExchangeStreamCaptureMode", Value::Null),
+    ] {
+        let bench = Bench::failing_from_the_start(call, &[]);
+        assert_eq!(bench.gpu.prepare(0).is_ok(), problem.is_null(), "{call}");
+        bench.capture_bytes(1);
+        bench.fake.run_all();
+        assert_eq!(
+            (bench.problems(), bench.finish(PATIENCE)),
+            (json!([problem]), none),
+            "{call}"
+        );
     }
 }
 

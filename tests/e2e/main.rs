@@ -11,8 +11,10 @@ mod support;
 mod cli;
 mod collect;
 mod diffusion;
+mod embedding;
 mod engines;
 mod export;
+mod faults;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod layer;
@@ -24,5 +26,6 @@ mod recording;
 mod recordings;
 mod reload;
 mod sandbox;
+mod sdk;
 mod triton;
 mod workbench;

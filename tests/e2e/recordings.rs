@@ -6,11 +6,11 @@ use flate2::Compression;
 use flate2::write::{DeflateEncoder, GzEncoder, ZlibEncoder};
 use http::{Request, Response};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 use serde_json::{Value, json};
 
 use crate::support::spans::Span;
-use crate::support::{Rig, repository};
+use crate::support::{Rig, repository, seeded};
 
 const MODEL: &str = "smollm2-135m-instruct";
 
@@ -288,12 +288,7 @@ fn neither_chunks_nor_line_ends_nor_compression_change_a_span() {
             prop::sample::select(vec!["data: ", "data:"]),
             0..6u8,
         );
-        let config = Config {
-            cases: 32,
-            rng_seed: RngSeed::Fixed(2),
-            failure_persistence: None,
-            ..Config::default()
-        };
+
         let test = |(sizes, line_end, field, encoding): (Vec<usize>, &str, &str, u8)| {
             let span = replay(&rig, file, |chunks| {
                 let text = chunks
@@ -311,7 +306,7 @@ fn neither_chunks_nor_line_ends_nor_compression_change_a_span() {
             prop_assert_eq!(&outcome(span), &reference, "{}", file);
             Ok(())
         };
-        TestRunner::new(config).run(&strategy, test).unwrap();
+        seeded(32).run(&strategy, test).unwrap();
     }
 }
 

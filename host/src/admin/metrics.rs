@@ -1,5 +1,8 @@
 //! The host's counters in Prometheus's text format.
 
+use std::collections::BTreeMap;
+
+use crate::output::loss;
 use crate::{OutputStats, PluginStats, Stats};
 
 /// A sample's labels, without their braces, and its value.
@@ -21,22 +24,13 @@ pub(super) fn text(stats: &Stats) -> String {
             .map(|output| (label("output", &output.name), value(output) as f64))
             .collect()
     };
-    let dropped = stats
-        .dropped
-        .iter()
-        .map(|(reason, &count)| (label("reason", reason), count as f64));
-    let dropped_by_outputs = stats.outputs.iter().flat_map(|output| {
-        let labels = |reason| {
-            format!(
-                "{},{}",
-                label("output", &output.name),
-                label("reason", reason)
-            )
-        };
-        output
-            .dropped
-            .iter()
-            .map(move |(reason, &count)| (labels(reason), count as f64))
+    let dropped = losses("", &Stats::LOSSES, &stats.dropped);
+    let dropped_by_outputs = (stats.outputs.iter()).flat_map(|output| {
+        losses(
+            &(label("output", &output.name) + ","),
+            &loss::ALL,
+            &output.dropped,
+        )
     });
     let families = [
         (
@@ -67,7 +61,7 @@ pub(super) fn text(stats: &Stats) -> String {
         (
             "traces_dropped_total",
             "Traces lost before the outputs.",
-            dropped.collect(),
+            dropped,
         ),
         (
             "traces_partial_total",
@@ -78,6 +72,11 @@ pub(super) fn text(stats: &Stats) -> String {
             "late_spans_total",
             "Spans that started after their trace had gone on.",
             one(stats.late_spans),
+        ),
+        (
+            "dropped_spans_total",
+            "Spans for which a span processor had no room.",
+            one(stats.dropped_spans),
         ),
         (
             "llm_without_usage_total",
@@ -158,6 +157,17 @@ pub(super) fn text(stats: &Stats) -> String {
         }
     }
     text
+}
+
+/// Every reason has a sample from the start, or else `rate` and `increase` would miss its first loss.
+fn losses(labels: &str, reasons: &[&str], counts: &BTreeMap<&str, u64>) -> Vec<Sample> {
+    let sample = |&reason| {
+        (
+            format!("{labels}{}", label("reason", reason)),
+            counts.get(reason).map_or(0.0, |&count| count as f64),
+        )
+    };
+    reasons.iter().map(sample).collect()
 }
 
 fn label(name: &str, value: &str) -> String {

@@ -9,7 +9,7 @@
 //! # Ok::<(), spanloom::Error>(())
 //! ```
 //!
-//! With `admin.token_env` or `admin.token_file`, the settings routes ask for that bearer token.
+//! Mounted, its settings routes need the bearer token of `admin.token_env` or `admin.token_file`.
 //! No route can change a path or load code.
 
 mod body;
@@ -60,7 +60,8 @@ enum Access {
 }
 
 impl Admin {
-    /// Reads the token, if the host's settings name one.
+    /// Reads the token, if the host's settings name one. Without one, the settings routes are closed
+    /// until it is served on loopback or made [`unguarded`](Self::unguarded).
     pub fn new(host: &Host) -> Result<Self, Error> {
         let settings = &host.config().admin;
         let token = match (&settings.token_env, &settings.token_file) {
@@ -82,13 +83,22 @@ impl Admin {
         };
         let token =
             token.map_err(|problem| Error::Config(format!("the admin token: {problem}")))?;
-        let access = token.map_or(Access::Anyone, |token| {
+        let access = token.map_or(Access::Nobody, |token| {
             Access::Token(Sha256::digest(token).into())
         });
         Ok(Self {
             host: host.clone(),
             access: access.into(),
         })
+    }
+
+    /// Opens the settings routes if there is no token, for a router that guards them itself.
+    #[must_use]
+    pub fn unguarded(mut self) -> Self {
+        if matches!(*self.access, Access::Nobody) {
+            self.access = Access::Anyone.into();
+        }
+        self
     }
 
     /// Serves HTTP/1.1, HTTP/2 and gRPC until `stop` is ready. Beyond loopback and without a
@@ -98,14 +108,15 @@ impl Admin {
         server::serve(listener, admin, stop, Duration::from_secs(1)).await;
     }
 
-    fn on(mut self, address: Option<IpAddr>) -> Self {
-        let is_local = address.is_some_and(|address| address.is_loopback());
-        if !is_local && matches!(*self.access, Access::Anyone) {
+    fn on(self, address: Option<IpAddr>) -> Self {
+        if address.is_some_and(|address| address.is_loopback()) {
+            return self.unguarded();
+        }
+        if matches!(*self.access, Access::Nobody) {
             log::warn!(
                 "the admin listener is not on loopback and has no token, so its settings routes \
                  are closed; set `admin.token_env` or `admin.token_file`"
             );
-            self.access = Access::Nobody.into();
         }
         self
     }
@@ -127,7 +138,7 @@ impl Admin {
             ),
             Access::Nobody => (
                 StatusCode::FORBIDDEN,
-                "beyond loopback the settings need a token; set `admin.token_env`",
+                "the settings need a token here; set `admin.token_env`",
             ),
             // Any web page can make a browser post to loopback.
             Access::Anyone
@@ -184,6 +195,7 @@ mod tests {
             .set("plugins.triton.enabled", false)
             .build()
             .unwrap();
+        assert!(Admin::new(&host).unwrap().admit(&HeaderMap::new()).is_err());
         for (address, refusal) in [
             ("127.0.0.1", None),
             ("::1", None),

@@ -15,7 +15,7 @@
 //! # }
 //! ```
 
-mod gather;
+mod gatherer;
 mod receive;
 
 use std::fmt;
@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 
-use self::gather::Gatherer;
+use self::gatherer::Gatherer;
 use self::receive::Receiver;
 use crate::support::{server, url};
 use crate::{Error, Host};

@@ -18,7 +18,8 @@ use tokio::sync::Semaphore;
 use tonic::body::Body;
 use tower_service::Service;
 
-use super::gather::{Gatherer, Refusal};
+use super::gatherer::Gatherer;
+use crate::gather::Refusal;
 use crate::otlp::{RpcStatus, import, json_reader};
 use crate::support::text;
 use crate::support::throttle::Throttle;
@@ -240,7 +241,13 @@ fn answer(protocol: Protocol, result: Result<(), Failure>) -> Response<Body> {
         (Protocol::Grpc, _) => return tonic::Status::invalid_argument(message).into_http(),
         (Protocol::Protobuf, _) => (
             "application/x-protobuf",
-            whole(RpcStatus { message }.encode_to_vec()),
+            whole(
+                RpcStatus {
+                    message,
+                    details: Vec::new(),
+                }
+                .encode_to_vec(),
+            ),
         ),
         (Protocol::Json, StatusCode::OK) => ("application/json", whole("{}".into())),
         (Protocol::Json, _) => (

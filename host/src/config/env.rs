@@ -185,3 +185,21 @@ fn exporter(env: &mut Layers, name: &str) -> Result<(), String> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn encoded_pairs_read_back(given in prop::collection::vec(("[a-z.-]{1,5}", "\\PC{0,8}"), 0..4)) {
+            let encode = |text| percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC);
+            let text: String = given.iter().map(|(key, value)| format!(" {key} = {},", encode(value))).collect();
+            prop_assert_eq!(pairs(&text), Ok(given.clone()));
+        }
+    }
+}

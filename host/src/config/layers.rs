@@ -201,6 +201,8 @@ fn leaves(tree: &serde_json::Value, path: &str) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -273,6 +275,17 @@ mod tests {
                 manual.contains(&format!("`{short}`")),
                 "{key} is not in the manual"
             );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_text_that_is_set_stays_that_text(text in "\\PC{0,4}[\"'\\[{=#\n\\\\]{0,2}[a-z]{1,3} ") {
+            let mut layers = Layers::default();
+            layers.set("outputs.a.target", &format!("/{text}")).unwrap();
+            prop_assert_eq!(&layers.config().unwrap().outputs["a"].target[1..], text);
         }
     }
 }

@@ -165,3 +165,26 @@ fn opentelemetry(flags: &Flags<'_>, layers: &mut Layers) -> Result<Reported, Str
     }
     Ok(reported)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_flags_give_settings_or_a_reason(
+            flags in prop::collection::vec("((triton|opentelemetry|é),)?(mode|level|rate|count|file|url|resource|log-frequency|bsp_max_queue_size|)=?(triton|opentelemetry|tensors|-?[0-9]{1,20}|[a=,.é]{0,4})", 1..4),
+        ) {
+            let mut layers = Layers::default();
+            match apply(&flags, &mut layers).and_then(|_| layers.config()) {
+                // Triton's defaults apply, so there is always a rate.
+                Ok(config) => prop_assert!(config.sampling.rate.is_some()),
+                Err(reason) => prop_assert!(reason.contains(' ')),
+            }
+        }
+    }
+}

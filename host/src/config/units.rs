@@ -67,3 +67,23 @@ impl Serialize for Time {
 pub(super) fn unset<T, S: Serializer>(_: &T, output: S) -> Result<S::Ok, S::Error> {
     output.serialize_none()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_size_is_its_number_times_its_unit(number in 0..100_000usize, power in 0..4u32, noise in "\\PC{0,6}") {
+            let read = |text: String| Size::deserialize(toml::Value::from(text)).ok();
+            let (binary, decimal) = [("B", ""), ("KiB", "kb"), ("mib", "MB"), ("GiB", "GB")][power as usize];
+            prop_assert_eq!(read(format!("{number} {binary}")), Some(Size(number * 1024usize.pow(power))));
+            prop_assert_eq!(read(format!("{number}{decimal}")), Some(Size(number * 1000usize.pow(power))));
+            prop_assert_eq!(read(format!("{noise}?")), None);
+        }
+    }
+}

@@ -237,3 +237,37 @@ impl<R: Read> Read for Reader<R> {
         Ok(count)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::support::testing::json;
+
+    fn walk(reader: &mut Reader<&[u8]>) -> Result<Value> {
+        let (mut items, mut members) = (Vec::new(), serde_json::Map::new());
+        match reader.peek()? {
+            Some(b'[') => (reader.elements(|reader| walk(reader).map(|item| items.push(item))))
+                .map(|()| items.into()),
+            Some(b'{') => {
+                reader.members(|reader, name| {
+                    walk(reader).map(|value| drop(members.insert(name, value)))
+                })?;
+                Ok(members.into())
+            }
+            _ => reader.value(),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn it_agrees_with_serde_json_and_refuses_every_cut(value in json(), cut in any::<prop::sample::Index>()) {
+            let text = format!("{:#}", Value::from(vec![value.clone()]));
+            prop_assert_eq!(&walk(&mut Reader::new(text.as_bytes()))?[0], &value);
+            prop_assert!(walk(&mut Reader::new(&text.as_bytes()[..cut.index(text.len())])).is_err());
+        }
+    }
+}

@@ -52,6 +52,7 @@ pub enum ConvertError {
     },
     /// An output cannot write, or has taken nothing for 30 seconds.
     #[error("an output is not taking traces; its warnings say why")]
+    #[non_exhaustive]
     Output,
 }
 
@@ -59,7 +60,7 @@ impl Converter {
     /// A converter that feeds `host`.
     pub fn new(host: &Host) -> Self {
         Self {
-            reader: Reader::new(host.tracer().0.origin.clone()),
+            reader: Reader::new(host.tracer().0.origin.load_full()),
             pacer: Pacer::new(host),
         }
     }

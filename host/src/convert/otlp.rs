@@ -119,7 +119,7 @@ impl Window {
 
     fn take(&mut self, group: &mut Group, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         for scope in &mut group.scopes {
-            let origin = import::origin(group.resource.clone(), scope.scope.clone());
+            let origin = import::origin(group.resource.clone(), scope.scope.clone()).into();
             for (place, span) in scope.spans.drain(..) {
                 let (id, span) =
                     import::span(span, &origin).map_err(|problem| place.fault(&problem))?;

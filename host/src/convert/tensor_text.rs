@@ -139,3 +139,33 @@ fn strings(mut text: &str, is_base64: bool) -> Option<Vec<u8>> {
     }
     Some(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn quoted_fields_read_back(elements in prop::collection::vec("[a,\"é\n]{0,5}", 0..5)) {
+            let quoted: Vec<_> = elements.iter().map(|text| format!("\"{}\"", text.replace('"', "\"\""))).collect();
+            let framed = elements.iter().flat_map(|text| (text.len() as u32).to_le_bytes().into_iter().chain(text.bytes()));
+            prop_assert_eq!(strings(&quoted.join(","), false), Some(framed.collect()));
+        }
+
+        #[test]
+        fn numbers_read_back(floats in any::<Vec<f32>>(), integers in any::<Vec<i16>>()) {
+            let read = |dtype, fields: Vec<String>| {
+                let written = serde_json::json!({"name": "", "shape": "", "dtype": "", "data": fields.join(",")});
+                Written::deserialize(written).unwrap().bytes(dtype)
+            };
+            let expected = floats.iter().flat_map(|number| number.to_le_bytes()).collect();
+            prop_assert_eq!(read(DataType::Fp32, floats.iter().map(f32::to_string).collect()), Some(expected));
+            let expected = integers.iter().flat_map(|number| number.to_le_bytes()).collect();
+            prop_assert_eq!(read(DataType::Int16, integers.iter().map(i16::to_string).collect()), Some(expected));
+        }
+    }
+}

@@ -16,7 +16,7 @@ const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
 /// How much of each kind the log has told of.
 #[derive(Default)]
 pub(super) struct Reported {
-    losses: [AtomicU64; 3],
+    losses: [AtomicU64; 5],
     ignored_context: AtomicBool,
 }
 
@@ -64,6 +64,14 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
         (
             &counters.late_spans,
             "spans were not recorded because their trace had gone on; keep a span open until its children start",
+        ),
+        (
+            &counters.unfinished,
+            "traces were dropped because none of their spans had arrived at the age cap or at shutdown",
+        ),
+        (
+            &counters.dropped_spans,
+            "spans were dropped before they could be joined; raise `queue.max_traces`, `queue.max_size` or `collect.max_size`, or sample less",
         ),
     ];
     let mut any = false;

@@ -2,6 +2,7 @@
 
 mod builder;
 mod housekeeper;
+mod joiner;
 mod reload;
 mod stats;
 mod worker;
@@ -17,6 +18,7 @@ pub use stats::{OutputStats, PluginStats, Stats};
 use worker::Pipeline;
 
 use crate::config::Config;
+use crate::model::{Origin, Table};
 use crate::record::{Job, Tracer};
 use crate::support::budget::Budget;
 use crate::{Error, TraceSettings, TraceUpdate};
@@ -116,8 +118,17 @@ impl Host {
 
     /// Blocks until every trace that is complete now has been delivered or dropped.
     pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
+        self.flush_cutting(None, timeout)
+    }
+
+    /// With a reason to `cut`, the ended spans of traces that are being joined go on as well.
+    pub(crate) fn flush_cutting(
+        &self,
+        cut: Option<&'static str>,
+        timeout: Duration,
+    ) -> Result<(), Unflushed> {
         let (pipeline, deadline) = (&self.0.pipeline, deadline(timeout));
-        let before_outputs = pipeline.drain(deadline);
+        let before_outputs = joiner::flush(pipeline, cut, deadline) + pipeline.drain(deadline);
         let flushes: Vec<_> = pipeline.lanes.iter().map(|lane| lane.flush()).collect();
         unflushed(
             before_outputs,
@@ -129,6 +140,25 @@ impl Host {
     /// It blocks for at most `timeout`. A second call only repeats the result.
     pub fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
         self.0.shutdown(timeout)
+    }
+
+    /// Makes ready for the spans of an SDK in this process.
+    pub(crate) fn start_joining(&self) -> Result<(), Error> {
+        joiner::start(&self.0.pipeline, &self.0.config)
+    }
+
+    /// Makes an SDK's resource and the host's alike, so that both kinds of span belong to one
+    /// service. The host's `resource` settings come first, and each keeps its `telemetry.sdk.*`.
+    pub(crate) fn share_resource(&self, sdk: &mut Table) {
+        let (origin, set) = (&self.0.pipeline.recorder.origin, &self.0.config.resource);
+        let mut ours = Origin::clone(&origin.load());
+        for entry in (ours.resource.entries.iter()).filter(|entry| set.contains_key(&*entry.key)) {
+            sdk.put(entry.clone());
+        }
+        for entry in (sdk.entries.iter()).filter(|entry| !entry.has_prefix("telemetry.sdk.")) {
+            ours.resource.put(entry.clone());
+        }
+        origin.store(Arc::new(ours));
     }
 
     /// How many imported traces, and how much of their weight, every queue can take now.
@@ -180,13 +210,16 @@ impl Running {
                 }
             });
             // Outputs keep a share of the time, so that files are finished whatever happens.
-            let before_outputs = pipeline.drain(deadline - timeout.min(DROP_TIMEOUT) / 10);
+            let early = deadline - timeout.min(DROP_TIMEOUT) / 10;
+            let before_outputs =
+                joiner::flush(pipeline, Some("shutdown"), early) + pipeline.drain(early);
             pipeline.lanes.iter().for_each(|lane| lane.close(deadline));
             pipeline.stop();
             for _ in 0..self.config.queue.workers {
                 // A full queue wakes the workers just as well.
                 let _ = queue.try_send(Job::Stop);
             }
+            joiner::wake(pipeline);
             self.housekeeper.unpark();
             housekeeper::report(pipeline);
             unflushed(

@@ -23,13 +23,16 @@ pub struct Stats {
     pub queued: u64,
     /// Traces that the keep rules did not keep.
     pub not_kept: u64,
-    /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, and `withheld`
-    /// by the failure of a plugin that has `on_error = "drop"`.
+    /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
+    /// failure of a plugin that has `on_error = "drop"`, and `unfinished` if none of an SDK's spans
+    /// had ended when the trace had to go on. More reasons may come.
     pub dropped: BTreeMap<&'static str, u64>,
     /// Traces that went on incomplete.
     pub partial: u64,
     /// Spans that started after their trace had gone on.
     pub late_spans: u64,
+    /// Spans for which a span processor had no room. The rest of their trace goes on.
+    pub dropped_spans: u64,
     /// Traces in which an LLM answered and no span has token counts.
     pub llm_without_usage: u64,
     /// Each plugin, in the order in which they run.
@@ -74,11 +77,14 @@ pub struct OutputStats {
     pub pending: u64,
     /// Exports that failed in a way that another try may mend.
     pub retries: u64,
-    /// Spans that an OTLP/HTTP receiver said it rejected from requests that it accepted.
+    /// Spans that an OTLP receiver said it rejected from requests that it accepted.
     pub rejected_spans: u64,
 }
 
 impl Stats {
+    /// The keys that `dropped` can have.
+    pub(crate) const LOSSES: [&str; 4] = ["queue_full", "too_many_open", "unfinished", "withheld"];
+
     pub(super) fn of(pipeline: &Pipeline) -> Self {
         let (intake, later) = (&pipeline.recorder.intake.counters, &pipeline.counters);
         // Later stages are read first, so that a trace on its way is never counted twice.
@@ -110,22 +116,21 @@ impl Stats {
         });
         let (done, queued) = (pipeline.done(), intake.queued.get());
         let (queue_full, too_many_open) = (intake.queue_full.get(), intake.too_many_open.get());
-        let mut dropped = BTreeMap::from([
-            ("queue_full", queue_full),
-            ("too_many_open", too_many_open),
-            ("withheld", later.withheld.get()),
-        ]);
+        let unfinished = intake.unfinished.get();
+        let counts = [queue_full, too_many_open, unfinished, later.withheld.get()];
+        let mut dropped: BTreeMap<_, _> = Self::LOSSES.into_iter().zip(counts).collect();
         dropped.retain(|_, count| *count > 0);
         let sampled = intake.sampled.get();
         Self {
             not_sampled: intake.not_sampled.get(),
             sampled,
-            open: sampled.saturating_sub(queued + queue_full + too_many_open),
+            open: sampled.saturating_sub(queued + queue_full + too_many_open + unfinished),
             queued: queued.saturating_sub(done),
             not_kept: later.not_kept.get(),
             dropped,
             partial: later.partial.get(),
             late_spans: intake.late_spans.get(),
+            dropped_spans: intake.dropped_spans.get(),
             llm_without_usage: later.without_usage.get(),
             plugins: plugins.collect(),
             outputs,

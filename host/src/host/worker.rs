@@ -9,16 +9,19 @@ use crossbeam_channel::Receiver;
 use super::housekeeper::Reported;
 use crate::Error;
 use crate::model::{Span, Trace};
-use crate::output::Lane;
+use crate::output::{self, Lane};
 use crate::plugin::{Chain, Current};
 use crate::record::{Job, Recorder};
 use crate::support::tally::Counter;
 use crate::support::thread;
 
-/// How long a worker that has run out of work waits before it blocks. Waking a blocked thread
-/// would cost the request a system call, several times the cost of recording it.
+/// How often a flush or a shutdown looks whether it is done.
 pub(super) const POLL: Duration = Duration::from_millis(1);
-const POLLS_BEFORE_BLOCKING: u32 = 20;
+/// A worker that has run out of work naps a few times before it blocks. Waking a blocked thread
+/// would cost the request a system call, several times the cost of recording it. Shorter naps add
+/// latency too, since each awakening takes a core and its caches from the requests.
+const NAP: Duration = Duration::from_millis(5);
+const NAPS_BEFORE_BLOCKING: u32 = 8;
 
 pub(super) struct Pipeline {
     pub(super) recorder: Arc<Recorder>,
@@ -77,10 +80,11 @@ impl Pipeline {
     fn work(&self, jobs: &Receiver<Job>, progress: &Progress) {
         let mut chain = Chain::new(self.plugins.load_full());
         while !self.is_stopped() {
-            let trace = match next(jobs) {
+            let trace = match next(jobs).unwrap_or(Job::Stop) {
                 Job::Stop => return,
-                Job::Imported(trace) => {
+                Job::Whole(trace, weight) => {
                     progress.taken.bump();
+                    self.recorder.intake.queue_budget.give_back(weight);
                     Some(*trace)
                 }
                 Job::Recorded(slot, weight) => {
@@ -107,17 +111,7 @@ impl Pipeline {
         let Some(trace) = chain.run(trace) else {
             return self.counters.withheld.bump();
         };
-
-        // An output that cannot show tensor data must not hold on to it while it is stalled.
-        let (weight, trace) = (trace.weight(), Arc::new(trace));
-        let mut light = None;
-        for lane in &self.lanes {
-            let trace = match lane.reads_tensors || trace.tensor_bytes() == 0 {
-                true => &trace,
-                false => light.get_or_insert_with(|| Arc::new(without_tensor_data(&trace))),
-            };
-            lane.offer(trace, weight);
-        }
+        output::distribute(trace, &self.lanes);
     }
 
     /// Traces that workers have finished with.
@@ -155,14 +149,19 @@ impl Pipeline {
     }
 }
 
-fn next(jobs: &Receiver<Job>) -> Job {
-    for _ in 0..POLLS_BEFORE_BLOCKING {
-        match jobs.try_recv() {
-            Ok(job) => return job,
-            Err(_) => std::thread::sleep(POLL),
+/// There is nothing only if no sender is left.
+pub(super) fn next<T>(queue: &Receiver<T>) -> Option<T> {
+    poll(queue).or_else(|| queue.recv().ok())
+}
+
+pub(super) fn poll<T>(queue: &Receiver<T>) -> Option<T> {
+    (0..NAPS_BEFORE_BLOCKING).find_map(|_| {
+        let found = queue.try_recv().ok();
+        if found.is_none() {
+            std::thread::sleep(NAP);
         }
-    }
-    jobs.recv().unwrap_or(Job::Stop)
+        found
+    })
 }
 
 /// Whether an LLM answered and nobody said how many tokens that took.
@@ -170,10 +169,4 @@ fn lacks_usage(trace: &Trace) -> bool {
     let answered = |span: &Span| !span.failed() && span.facts.get("llm.operation").is_some();
     trace.spans.iter().any(answered)
         && !trace.spans.iter().any(|s| s.facts.has_prefix("llm.usage."))
-}
-
-fn without_tensor_data(trace: &Trace) -> Trace {
-    let mut trace = trace.clone();
-    (trace.spans.iter_mut().flat_map(|span| &mut span.tensors)).for_each(|t| t.data = None);
-    trace
 }

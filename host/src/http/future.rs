@@ -9,12 +9,14 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{Request, Response};
 use http_body::Body;
+use opentelemetry::trace::TraceContextExt;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::TracedBody;
 use super::watch::{AnswerWatch, Arrival, Watcher};
 use crate::wire::End;
+use crate::{SpanHandle, otlp};
 
 pin_project! {
     /// The future of a [`Trace`](super::Trace). Dropping it records that the client left.
@@ -27,6 +29,8 @@ pin_project! {
         #[pin]
         inner: Option<S::Future>,
         watch: Option<AnswerWatch>,
+        // What is current while the service runs.
+        inside: Option<opentelemetry::Context>,
     }
 }
 
@@ -48,11 +52,12 @@ where
         let (head, body) = request.into_parts();
         let (arrival, body) = (watcher.arrive(&head), TracedBody::new(body));
         if arrival.ahead.is_none() {
-            let (inner, watch) = call(service, watcher, head, body, arrival);
+            let (inner, watch, inside) = call(service, watcher, head, body, arrival);
             return Self {
                 ahead: None,
                 inner: Some(inner),
                 watch,
+                inside,
             };
         }
         // The service that was polled for readiness is the one to call.
@@ -69,6 +74,7 @@ where
             ahead,
             inner: None,
             watch: None,
+            inside: None,
         }
     }
 }
@@ -79,14 +85,26 @@ fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
     mut head: Parts,
     body: TracedBody<B>,
     arrival: Arrival,
-) -> (S::Future, Option<AnswerWatch>) {
+) -> (
+    S::Future,
+    Option<AnswerWatch>,
+    Option<opentelemetry::Context>,
+) {
+    let outside = arrival.current.clone();
     let watch = watcher.start(&mut head, arrival);
+    let inside = outside.and_then(|outside| {
+        let ours = otlp::context_to_sdk(head.extensions.get::<SpanHandle>()?.context()?);
+        // A request that only passes the current span's context on leaves that span current.
+        let is_new = ours.span_id() != outside.span().span_context().span_id();
+        is_new.then(|| outside.with_remote_span_context(ours))
+    });
+    let _current = inside.clone().map(opentelemetry::Context::attach);
     let body = body.watched_by(
         watch
             .as_ref()
             .and_then(|watch| watch.request(&head.headers)),
     );
-    (service.call(Request::from_parts(head, body)), watch)
+    (service.call(Request::from_parts(head, body)), watch, inside)
 }
 
 impl<S, In, Out> Future for ResponseFuture<S, In>
@@ -112,13 +130,14 @@ where
                 body,
                 arrival,
             } = *ahead;
-            let (inner, watch) = call(&mut service, &watcher, head, body, arrival);
+            let (inner, watch, inside) = call(&mut service, &watcher, head, body, arrival);
             this.inner.set(Some(inner));
-            *this.watch = watch;
+            (*this.watch, *this.inside) = (watch, inside);
         }
         let Some(inner) = this.inner.as_pin_mut() else {
             return Poll::Pending;
         };
+        let _current = this.inside.clone().map(opentelemetry::Context::attach);
         let (result, watch) = (ready!(inner.poll(cx)), this.watch.take());
         Poll::Ready(match result {
             Ok(response) => {

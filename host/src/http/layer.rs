@@ -32,6 +32,19 @@ impl TraceLayer {
     pub fn new(host: &Host) -> Self {
         Self(Arc::new(Watcher::new(host)))
     }
+
+    /// Joins each request's span to the tree of OpenTelemetry's spans, such as those that
+    /// `tracing-opentelemetry` makes.
+    ///
+    /// Its parent is the current span, and `traceparent` counts only if there is none. Until your
+    /// service has returned its answer's head it is the current span itself, so the spans that your
+    /// service starts hang under it.
+    #[cfg(feature = "otel-0_33")]
+    #[must_use]
+    pub fn under_current_span(mut self) -> Self {
+        Arc::make_mut(&mut self.0).under_current_span = true;
+        self
+    }
 }
 
 impl<S> Layer<S> for TraceLayer {

@@ -4,17 +4,21 @@ use std::sync::Arc;
 
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Method, StatusCode, Version, request, response};
+use opentelemetry::Context;
+use opentelemetry::trace::TraceContextExt;
 use parking_lot::Mutex;
 
 use super::headers;
 use crate::model::HEADER_FACT;
 use crate::wire::{End, Exchange, Limits, Observer, Payload, Route, Streamed};
-use crate::{Host, Span, SpanHandle, Timestamp, Tracer, config};
+use crate::{Host, Span, SpanHandle, Timestamp, Tracer, config, otlp};
 
+#[derive(Clone)]
 pub(super) struct Watcher {
     tracer: Tracer,
     settings: config::Http,
     limits: Limits,
+    pub(super) under_current_span: bool,
 }
 
 /// A request before its sampling is decided.
@@ -22,6 +26,8 @@ pub(super) struct Arrival {
     time: Timestamp,
     /// Absent if it gets no span.
     route: Option<Route>,
+    /// The OpenTelemetry context that it came in, if the layer hangs under that.
+    pub(super) current: Option<Context>,
     /// Its body, if the decision needs that.
     pub(super) ahead: Option<Payload>,
 }
@@ -63,6 +69,7 @@ impl Watcher {
             tracer: host.tracer(),
             settings,
             limits,
+            under_current_span: false,
         }
     }
 
@@ -80,12 +87,22 @@ impl Watcher {
             .filter(|route| route.hides_model() && self.tracer.needs_model());
         let tensors = || self.tracer.0.sampler.may_record_tensors();
         let ahead = waiting.and_then(|route| route.payload(&head.headers, &self.limits, tensors()));
-        Arrival { time, route, ahead }
+        let current = self.under_current_span.then(Context::current);
+        Arrival {
+            time,
+            route,
+            current,
+            ahead,
+        }
     }
 
     /// Returns nothing if the request is not recorded. Its extensions get a span either way.
     pub(super) fn start(&self, head: &mut request::Parts, arrival: Arrival) -> Option<AnswerWatch> {
-        let parent = headers::extract(&head.headers);
+        let sent = headers::extract(&head.headers);
+        let current = arrival.current.as_ref();
+        let parent = current
+            .and_then(|current| otlp::context_from_sdk(current.span().span_context()))
+            .or_else(|| sent.clone());
         let route = match arrival.route {
             route @ (None | Some(Route::KserveStream)) => {
                 head.extensions.insert(SpanHandle::passing(parent.clone()));
@@ -106,14 +123,11 @@ impl Watcher {
             route.model(arrival.ahead.as_ref()),
             known_method(&head.method),
         );
-        let request = self
-            .tracer
-            .request(method.unwrap_or("HTTP"))
-            .parent(parent.clone());
+        let request = self.tracer.request(method.unwrap_or("HTTP")).parent(parent);
         let span = request.model(model.as_deref()).at(arrival.time).start();
         if let Some(context) = span
             .context()
-            .filter(|&context| Some(context) != parent.as_ref())
+            .filter(|&context| Some(context) != sent.as_ref())
         {
             headers::inject(context, &mut head.headers);
         }

@@ -13,12 +13,22 @@ pub struct TraceId(pub(crate) NonZeroU128);
 pub struct SpanId(pub(crate) NonZeroU64);
 
 /// What a span passes to its children in other processes: W3C `traceparent` and `tracestate`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct SpanContext {
     pub(crate) trace_id: TraceId,
     pub(crate) span_id: SpanId,
     pub(crate) flags: u8,
     pub(crate) state: Option<Arc<str>>,
+    /// Its span is not known to be in this process.
+    pub(crate) remote: bool,
+}
+
+/// Contexts are equal if they give the same headers.
+impl PartialEq for SpanContext {
+    fn eq(&self, other: &Self) -> bool {
+        (self.trace_id, self.span_id, self.flags, &self.state)
+            == (other.trace_id, other.span_id, other.flags, &other.state)
+    }
 }
 
 macro_rules! id {
@@ -34,11 +44,13 @@ macro_rules! id {
                 self.0.get().to_be_bytes()
             }
 
+            #[inline]
             pub(crate) fn new(number: $integer) -> Option<Self> {
                 number.try_into().ok().map(Self)
             }
 
             /// For random and derived numbers, where zero is as good as one.
+            #[inline]
             pub(crate) fn nonzero(number: $integer) -> Self {
                 Self::new(number).unwrap_or(Self(std::num::NonZero::<$integer>::MIN))
             }
@@ -78,15 +90,17 @@ impl SpanId {
 impl SpanContext {
     pub(crate) const SAMPLED: u8 = 0x01;
     /// Trace Context level 2: the trace id is random. Other flags are not passed on.
-    const RANDOM: u8 = 0x02;
+    pub(crate) const RANDOM: u8 = 0x02;
 
     /// A context with no `tracestate`.
+    #[inline]
     pub fn new(trace_id: TraceId, span_id: SpanId, sampled: bool) -> Self {
         Self {
             trace_id,
             span_id,
             flags: sampled.into(),
             state: None,
+            remote: true,
         }
     }
 
@@ -107,6 +121,7 @@ impl SpanContext {
             span_id: SpanId::new(hex(16)? as u64)?,
             flags: hex(2)? as u8 & (Self::SAMPLED | Self::RANDOM),
             state: tracestate.and_then(parse_state),
+            remote: true,
         };
         // A later version may add fields.
         (version != 0xff && (version != 0 || fields.next().is_none())).then_some(context)
@@ -114,7 +129,17 @@ impl SpanContext {
 
     /// The value of the `traceparent` header.
     pub fn traceparent(&self) -> String {
-        format!("00-{}-{}-{:02x}", self.trace_id, self.span_id, self.flags)
+        let mut text = String::with_capacity(55) + "00";
+        for field in [
+            &self.trace_id.to_bytes()[..],
+            &self.span_id.to_bytes(),
+            &[self.flags],
+        ] {
+            text.push('-');
+            let digits = field.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+            text.extend(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])));
+        }
+        text
     }
 
     /// The value of the `tracestate` header, if there is one.
@@ -158,7 +183,7 @@ impl std::str::FromStr for SpanContext {
     }
 }
 
-fn parse_state(header: &str) -> Option<Arc<str>> {
+pub(crate) fn parse_state(header: &str) -> Option<Arc<str>> {
     let valid = |member: &&str| {
         let key_byte =
             |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b"_-*/@".contains(&b);

@@ -5,11 +5,15 @@ mod table;
 
 use std::sync::Arc;
 
+pub(crate) use context::parse_state;
 pub use context::{SpanContext, SpanId, TraceId};
 pub(crate) use table::{Entry, MAX_ENTRIES, Table, Value};
 
 use crate::sampling::Ticket;
 use crate::tensor::Tensor;
+
+/// A key, or the name of an event. Most are short enough to need no allocation.
+pub(crate) type Name = compact_str::CompactString;
 
 /// The attributes with which the host says that something is missing.
 pub(crate) mod mark {
@@ -95,7 +99,7 @@ pub(crate) enum Status {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Event {
-    pub(crate) name: String,
+    pub(crate) name: Name,
     pub(crate) time: u64,
     pub(crate) attributes: Table,
 }
@@ -241,7 +245,7 @@ impl Status {
 }
 
 impl Event {
-    pub(crate) fn new(name: impl Into<String>, time: u64) -> Self {
+    pub(crate) fn new(name: impl Into<Name>, time: u64) -> Self {
         Self {
             name: name.into(),
             time,

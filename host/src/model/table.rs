@@ -1,40 +1,9 @@
 //! Attributes and facts.
 
-use super::OVERHEAD;
+use super::{Name, OVERHEAD};
 
 /// Tables are searched in order, which is fastest at their usual size and bounded by this.
 pub(crate) const MAX_ENTRIES: usize = 1024;
-
-/// Keys whose values are content whoever wrote them, besides the prefixes below.
-const CONTENT_KEYS: [&str; 21] = [
-    "gen_ai.input.messages",
-    "gen_ai.output.messages",
-    "gen_ai.system_instructions",
-    "gen_ai.tool.definitions",
-    "gen_ai.tool.call.arguments",
-    "gen_ai.tool.call.result",
-    "gen_ai.request.stop_sequences",
-    "gen_ai.retrieval.query.text",
-    "gen_ai.retrieval.documents",
-    "gen_ai.prompt",
-    "gen_ai.completion",
-    "llm.request.messages",
-    "llm.request.system",
-    "llm.request.tools",
-    "llm.request.stop",
-    "llm.response.messages",
-    "image.request.prompt",
-    "diffusion.prompt",
-    "llm.prompts",
-    "input.value",
-    "output.value",
-];
-const CONTENT_PREFIXES: [&str; 4] = [
-    "gen_ai.prompt.",
-    "gen_ai.completion.",
-    "llm.input_messages.",
-    "llm.output_messages.",
-];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
@@ -53,7 +22,7 @@ pub(crate) enum Value {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
-    pub(crate) key: String,
+    pub(crate) key: Name,
     pub(crate) value: Value,
     pub(crate) sensitive: bool,
 }
@@ -119,12 +88,9 @@ from!(&str => Text, String => Text, bool => Bool, i64 => Int, f64 => Double, Vec
 
 impl Entry {
     /// A key that is known to hold content is sensitive whatever the caller says.
-    pub(crate) fn new(key: String, value: Value, sensitive: bool) -> Self {
-        let sensitive = sensitive
-            || CONTENT_KEYS.contains(&&*key)
-            || CONTENT_PREFIXES
-                .iter()
-                .any(|prefix| key.starts_with(prefix));
+    pub(crate) fn new(key: impl Into<Name>, value: Value, sensitive: bool) -> Self {
+        let key = key.into();
+        let sensitive = sensitive || is_content(&key);
         Self {
             key,
             value,
@@ -132,9 +98,47 @@ impl Entry {
         }
     }
 
+    /// Most keys differ in their first byte, and comparing that saves a call of `memcmp`.
+    #[inline]
+    pub(crate) fn has_prefix(&self, prefix: &str) -> bool {
+        let first = |text: &str| text.bytes().next();
+        prefix.is_empty() || (first(&self.key) == first(prefix) && self.key.starts_with(prefix))
+    }
+
     pub(crate) fn weight(&self) -> usize {
         OVERHEAD + self.key.len() + self.value.weight()
     }
+}
+
+/// Whether the value of this key is content, whoever wrote it.
+fn is_content(key: &str) -> bool {
+    matches!(
+        key,
+        "gen_ai.input.messages"
+            | "gen_ai.output.messages"
+            | "gen_ai.system_instructions"
+            | "gen_ai.tool.definitions"
+            | "gen_ai.tool.call.arguments"
+            | "gen_ai.tool.call.result"
+            | "gen_ai.request.stop_sequences"
+            | "gen_ai.retrieval.query.text"
+            | "gen_ai.retrieval.documents"
+            | "gen_ai.prompt"
+            | "gen_ai.completion"
+            | "llm.request.messages"
+            | "llm.request.system"
+            | "llm.request.tools"
+            | "llm.request.stop"
+            | "llm.response.messages"
+            | "image.request.prompt"
+            | "diffusion.prompt"
+            | "llm.prompts"
+            | "input.value"
+            | "output.value"
+    ) || key.starts_with("gen_ai.prompt.")
+        || key.starts_with("gen_ai.completion.")
+        || key.starts_with("llm.input_messages.")
+        || key.starts_with("llm.output_messages.")
 }
 
 impl Table {
@@ -147,14 +151,12 @@ impl Table {
     }
 
     pub(crate) fn has_prefix(&self, prefix: &str) -> bool {
-        self.entries
-            .iter()
-            .any(|entry| entry.key.starts_with(prefix))
+        self.entries.iter().any(|entry| entry.has_prefix(prefix))
     }
 
     /// For the host's own few entries, which fit even in a full table.
     pub(crate) fn set(&mut self, key: &str, value: impl Into<Value>) {
-        let entry = Entry::new(key.into(), value.into(), false);
+        let entry = Entry::new(key, value.into(), false);
         match self.position(key) {
             Some(at) => self.entries[at] = entry,
             None => self.entries.push(entry),

@@ -16,8 +16,11 @@ use crate::model::Value;
 
 /// Reads the JSON of an `AnyValue`.
 pub(crate) fn value_from_json(text: &str) -> Result<Value, String> {
-    let json = serde_json::from_str(text).map_err(|error| error.to_string())?;
-    read(&json).map(to_model)
+    from_json(text).map(to_model)
+}
+
+pub(super) fn from_json(text: &str) -> Result<AnyValue, String> {
+    read(&serde_json::from_str(text).map_err(|error| error.to_string())?)
 }
 
 pub(super) fn to_model(any: AnyValue) -> Value {

@@ -8,13 +8,32 @@ use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
 
+use super::REMOTE;
 use super::any_value::to_model;
-use super::json_writer::REMOTE;
 use crate::model::{
     Entry, Event, FACT_ATTRIBUTE, Link, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table,
     Trace, TraceId, Value, mark,
 };
 use crate::sampling::Ticket;
+
+/// The facts that are integers, besides `llm.usage.*`.
+const WHOLE_NUMBERS: [&str; 15] = [
+    "image.request.count",
+    "image.request.height",
+    "image.request.seed",
+    "image.request.steps",
+    "image.request.width",
+    "inference.parent_number",
+    "inference.version",
+    "llm.kv_transfer.bytes",
+    "llm.request.choices",
+    "llm.request.max_tokens",
+    "llm.request.seed",
+    "llm.response.dimensions",
+    "request.number",
+    "stage.level",
+    "upstream.port",
+];
 
 pub(crate) fn request(request: ExportTraceServiceRequest) -> Result<Vec<(TraceId, Span)>, String> {
     let mut spans = Vec::new();
@@ -25,10 +44,10 @@ pub(crate) fn request(request: ExportTraceServiceRequest) -> Result<Vec<(TraceId
             .into_iter()
             .filter(|scope| !scope.spans.is_empty())
         {
-            let origin = origin(
+            let origin = Arc::new(origin(
                 resource.clone(),
                 (scope.scope.unwrap_or_default(), scope.schema_url),
-            );
+            ));
             for one in scope.spans {
                 spans.push(span(one, &origin)?);
             }
@@ -40,15 +59,15 @@ pub(crate) fn request(request: ExportTraceServiceRequest) -> Result<Vec<(TraceId
 pub(crate) fn origin(
     resource: (Resource, String),
     scope: (InstrumentationScope, String),
-) -> Arc<Origin> {
-    Arc::new(Origin {
+) -> Origin {
+    Origin {
         resource: table(resource.0.attributes, resource.0.dropped_attributes_count),
         resource_schema: resource.1,
         scope_name: scope.0.name,
         scope_version: scope.0.version,
         scope_schema: scope.1,
         scope: table(scope.0.attributes, scope.0.dropped_attributes_count),
-    })
+    }
 }
 
 /// Its times stay Unix times, so its trace has no offset.
@@ -75,7 +94,7 @@ pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(Trace
             .iter_mut()
             .for_each(|entry| entry.sensitive |= entry.key == "exception.message");
         Event {
-            name: event.name,
+            name: event.name.into(),
             time: event.time_unix_nano,
             attributes,
         }
@@ -88,6 +107,7 @@ pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(Trace
             span_id,
             flags: link.flags as u8,
             state: state(link.trace_state),
+            remote: true,
         };
         Some(Link {
             context,
@@ -119,7 +139,7 @@ pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(Trace
             _ => Status::Unset,
         },
         attributes: table(from.attributes, from.dropped_attributes_count),
-        facts: table(facts, 0),
+        facts: with_whole_numbers(table(facts, 0)),
         events: from.events.into_iter().map(event).collect(),
         dropped_events: from.dropped_events_count,
         dropped_links: from
@@ -129,6 +149,19 @@ pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(Trace
         ..Span::new(id, from.name, from.start_time_unix_nano, origin.clone())
     };
     Ok((trace_id, span))
+}
+
+/// `tracing-opentelemetry` writes an unsigned number as text, and a count is usually unsigned.
+fn with_whole_numbers(mut facts: Table) -> Table {
+    for Entry { key, value, .. } in &mut facts.entries {
+        if let Value::Text(text) = value
+            && (key.starts_with("llm.usage.") || WHOLE_NUMBERS.contains(&&**key))
+            && let Ok(number) = text.parse()
+        {
+            *value = Value::Int(number);
+        }
+    }
+    facts
 }
 
 fn table(pairs: Vec<KeyValue>, dropped: u32) -> Table {

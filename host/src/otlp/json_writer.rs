@@ -1,38 +1,35 @@
-//! A trace as one `ExportTraceServiceRequest` in OTLP/JSON, with every value whole.
+//! Spans in OTLP/JSON.
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use super::any_value::AsJson;
-use crate::model::{self, Origin, SpanId, SpanKind, Status, Table, Trace, TraceId, Value};
-
-/// OTLP's span flags, above the W3C ones.
-pub(super) const KNOWS_IF_REMOTE: u32 = 0x100;
-pub(super) const REMOTE: u32 = 0x200;
+use crate::model::{self, Origin, SpanId, Table, Trace, TraceId, Value};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
-    resource_spans: Vec<ResourceSpans<'a>>,
+struct Request<'a, S> {
+    resource_spans: Vec<ResourceSpans<'a, S>>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ResourceSpans<'a> {
+struct ResourceSpans<'a, S> {
     resource: Attributes<'a>,
-    scope_spans: [ScopeSpans<'a>; 1],
+    scope_spans: [ScopeSpans<'a, S>; 1],
     #[serde(skip_serializing_if = "str::is_empty")]
     schema_url: &'a str,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ScopeSpans<'a> {
+struct ScopeSpans<'a, S> {
     scope: Scope<'a>,
-    spans: Vec<Span<'a>>,
+    spans: S,
     #[serde(skip_serializing_if = "str::is_empty")]
     schema_url: &'a str,
 }
@@ -57,7 +54,7 @@ struct Span<'a> {
     trace_state: Option<&'a str>,
     flags: u32,
     name: &'a str,
-    kind: u8,
+    kind: u32,
     start_time_unix_nano: Text<u64>,
     end_time_unix_nano: Text<u64>,
     #[serde(flatten)]
@@ -114,12 +111,13 @@ struct Attributes<'a> {
 /// Ids and 64-bit numbers are strings in OTLP/JSON.
 struct Text<T>(T);
 
+/// A trace as one `ExportTraceServiceRequest`.
 pub(crate) fn write_json_line(trace: &Trace, with_facts: bool) -> Vec<u8> {
     let runs = trace
         .spans
         .chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
     let resource_spans = runs.map(|run| {
-        let spans = run.iter().map(|one| span(trace, one, with_facts)).collect();
+        let spans: Vec<_> = run.iter().map(|one| span(trace, one, with_facts)).collect();
         resource_spans(&run[0].origin, spans)
     });
     let resource_spans = resource_spans.collect();
@@ -129,7 +127,22 @@ pub(crate) fn write_json_line(trace: &Trace, with_facts: bool) -> Vec<u8> {
     line
 }
 
-fn resource_spans<'a>(origin: &'a Origin, spans: Vec<Span<'a>>) -> ResourceSpans<'a> {
+/// Appends an element of the array of spans.
+pub(super) fn span_and_comma(trace: &Trace, one: &model::Span, out: &mut Vec<u8>) {
+    drop(serde_json::to_writer(&mut *out, &span(trace, one, false)));
+    out.push(b',');
+}
+
+/// A request around what [`span_and_comma`] wrote.
+pub(super) fn request(origin: &Origin, spans: &[&[u8]]) -> Vec<u8> {
+    let elements = spans.concat();
+    let array = [b"[", elements.strip_suffix(b",").unwrap_or_default(), b"]"].concat();
+    let spans = serde_json::from_slice::<&RawValue>(&array).ok();
+    let resource_spans = vec![resource_spans(origin, spans)];
+    serde_json::to_vec(&Request { resource_spans }).unwrap_or_default()
+}
+
+fn resource_spans<S>(origin: &Origin, spans: S) -> ResourceSpans<'_, S> {
     ResourceSpans {
         resource: attributes(Cow::Borrowed(&origin.resource)),
         schema_url: &origin.resource_schema,
@@ -159,9 +172,14 @@ fn span<'a>(trace: &Trace, span: &'a model::Span, with_facts: bool) -> Span<'a> 
         attributes: attributes(table),
     };
     let events = (span.events.iter())
-        .map(|e| event(e.time, Cow::from(&e.name), Cow::Borrowed(&e.attributes)));
-    let tensors = (span.tensors.iter().map(|tensor| tensor.event()))
-        .map(|e| event(e.time, e.name.into(), Cow::Owned(e.attributes)));
+        .map(|e| event(e.time, Cow::from(&*e.name), Cow::Borrowed(&e.attributes)));
+    let tensors = (span.tensors.iter().map(|tensor| tensor.event())).map(|e| {
+        event(
+            e.time,
+            String::from(e.name).into(),
+            Cow::Owned(e.attributes),
+        )
+    });
     let link = |link: &'a model::Link| Link {
         trace_id: Text(link.context.trace_id),
         span_id: Text(link.context.span_id),
@@ -174,17 +192,9 @@ fn span<'a>(trace: &Trace, span: &'a model::Span, with_facts: bool) -> Span<'a> 
         span_id: Text(span.id),
         parent_span_id: span.parent_id.map(Text),
         trace_state: span.trace_state.as_deref(),
-        flags: u32::from(span.flags)
-            | KNOWS_IF_REMOTE
-            | if span.remote_parent { REMOTE } else { 0 },
+        flags: super::flags(span),
         name: &span.name,
-        kind: match span.kind {
-            SpanKind::Internal => 1,
-            SpanKind::Server => 2,
-            SpanKind::Client => 3,
-            SpanKind::Producer => 4,
-            SpanKind::Consumer => 5,
-        },
+        kind: super::kind_number(span.kind),
         start_time_unix_nano: Text(trace.unix_nanos(span.start)),
         end_time_unix_nano: Text(trace.unix_nanos(span.end)),
         attributes: attributes(own),
@@ -193,11 +203,7 @@ fn span<'a>(trace: &Trace, span: &'a model::Span, with_facts: bool) -> Span<'a> 
         links: span.links.iter().map(link).collect(),
         dropped_links_count: span.dropped_links,
         status: SpanStatus {
-            code: match span.status {
-                Status::Unset => 0,
-                Status::Ok => 1,
-                Status::Error(_) => 2,
-            },
+            code: super::status_number(&span.status),
             message: span.status.message(),
         },
     }

@@ -1,18 +1,62 @@
 //! OTLP's forms of a trace.
 
 mod any_value;
+mod cut;
+mod export;
 pub(crate) mod import;
 pub(crate) mod json_reader;
 mod json_writer;
+mod protobuf_writer;
 mod span_data;
 
 pub(crate) use any_value::value_from_json;
+pub(crate) use cut::MAX_SPAN_WEIGHT;
+pub(crate) use export::{Encoding, Request, Run};
 pub(crate) use json_writer::write_json_line;
-pub(crate) use span_data::{Converter, MAX_SPAN_WEIGHT};
+pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk};
 
-/// `google.rpc.Status`, the body of an error over HTTP.
+use crate::model::{Span, SpanKind, Status};
+
+/// OTLP's flags, above the W3C ones.
+const KNOWS_IF_REMOTE: u32 = 0x100;
+const REMOTE: u32 = 0x200;
+
+/// `google.rpc.Status`: the body of an error over HTTP, and the details of one over gRPC.
 #[derive(prost::Message)]
 pub(crate) struct RpcStatus {
     #[prost(string, tag = "2")]
     pub(crate) message: String,
+    #[prost(message, repeated, tag = "3")]
+    pub(crate) details: Vec<RpcDetail>,
+}
+
+/// `google.protobuf.Any`.
+#[derive(prost::Message)]
+pub(crate) struct RpcDetail {
+    #[prost(string, tag = "1")]
+    pub(crate) type_url: String,
+    #[prost(bytes, tag = "2")]
+    pub(crate) value: Vec<u8>,
+}
+
+fn flags(span: &Span) -> u32 {
+    u32::from(span.flags) | KNOWS_IF_REMOTE | if span.remote_parent { REMOTE } else { 0 }
+}
+
+fn kind_number(kind: SpanKind) -> u32 {
+    match kind {
+        SpanKind::Internal => 1,
+        SpanKind::Server => 2,
+        SpanKind::Client => 3,
+        SpanKind::Producer => 4,
+        SpanKind::Consumer => 5,
+    }
+}
+
+fn status_number(status: &Status) -> u32 {
+    match status {
+        Status::Unset => 0,
+        Status::Ok => 1,
+        Status::Error(_) => 2,
+    }
 }

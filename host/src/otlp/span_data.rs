@@ -1,6 +1,5 @@
-//! Spans as the OpenTelemetry SDK's exporters take them.
+//! Spans and contexts as the OpenTelemetry SDK has them.
 
-use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
 
 use base64::Engine;
@@ -9,13 +8,11 @@ use opentelemetry::{Array, InstrumentationScope, KeyValue};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 
+use super::cut::{MAX_SPAN_WEIGHT, cut};
 use crate::model::{
-    Event, Origin, Span, SpanId, SpanKind, Status, Table, Trace, TraceId, Value, mark,
+    Event, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table, Trace, TraceId, Value,
+    parse_state,
 };
-use crate::support::text;
-
-/// Receivers refuse a request over 4 MiB, so a span that is heavier than this is cut.
-pub(crate) const MAX_SPAN_WEIGHT: usize = 3 << 20;
 
 /// Converts the spans of one origin.
 pub(crate) struct Converter {
@@ -41,12 +38,12 @@ impl Converter {
         (Self { scope }, resource.build())
     }
 
-    /// A span that is heavier than `max_weight` is cut and marked.
-    pub(crate) fn convert(&self, trace: &Trace, span: &Span, max_weight: usize) -> SpanData {
-        let span = &*cut(span, max_weight);
+    /// A span that is too heavy is cut and marked.
+    pub(crate) fn convert(&self, trace: &Trace, span: &Span) -> SpanData {
+        let span = &*cut(span, MAX_SPAN_WEIGHT);
         let time = |nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(nanos));
         let event = |event: &Event| {
-            let (name, table) = (event.name.clone(), &event.attributes);
+            let (name, table) = (event.name.to_string(), &event.attributes);
             otel::Event::new(name, time(event.time), pairs(table), table.dropped)
         };
         let mut events = SpanEvents::default();
@@ -55,13 +52,18 @@ impl Converter {
         events.dropped_count = span.dropped_events;
         let mut links = SpanLinks::default();
         links.links.extend(span.links.iter().map(|link| {
-            let (to, table) = (&link.context, &link.attributes);
-            let to = context(to.trace_id, to.span_id, to.flags, to.tracestate());
+            let (to, table) = (context_to_sdk(&link.context), &link.attributes);
             otel::Link::new(to, pairs(table), table.dropped)
         }));
         links.dropped_count = span.dropped_links;
         SpanData {
-            span_context: context(trace.id, span.id, span.flags, span.trace_state.as_deref()),
+            span_context: context_to_sdk(&SpanContext {
+                trace_id: trace.id,
+                span_id: span.id,
+                flags: span.flags,
+                state: span.trace_state.clone(),
+                remote: false,
+            }),
             parent_span_id: span.parent_id.map_or(0, |id| id.0.get()).into(),
             parent_span_is_remote: span.remote_parent,
             span_kind: match span.kind {
@@ -88,23 +90,25 @@ impl Converter {
     }
 }
 
-pub(crate) fn context(
-    trace: TraceId,
-    span: SpanId,
-    flags: u8,
-    state: Option<&str>,
-) -> otel::SpanContext {
-    let state = state
-        .and_then(|state| state.parse().ok())
-        .unwrap_or_default();
-    let flags = otel::TraceFlags::new(flags);
+pub(crate) fn context_to_sdk(context: &SpanContext) -> otel::SpanContext {
+    let state = context.tracestate().and_then(|state| state.parse().ok());
     otel::SpanContext::new(
-        trace.0.get().into(),
-        span.0.get().into(),
-        flags,
-        false,
-        state,
+        context.trace_id.0.get().into(),
+        context.span_id.0.get().into(),
+        otel::TraceFlags::new(context.flags),
+        context.remote,
+        state.unwrap_or_default(),
     )
+}
+
+pub(crate) fn context_from_sdk(context: &otel::SpanContext) -> Option<SpanContext> {
+    Some(SpanContext {
+        trace_id: TraceId::from_bytes(context.trace_id().to_bytes())?,
+        span_id: SpanId::from_bytes(context.span_id().to_bytes())?,
+        flags: context.trace_flags().to_u8() & (SpanContext::SAMPLED | SpanContext::RANDOM),
+        state: parse_state(&context.trace_state().header()),
+        remote: context.is_remote(),
+    })
 }
 
 /// The SDK's values have no bytes and no maps, so those become base64 and JSON text.
@@ -125,54 +129,6 @@ fn pairs(table: &Table) -> Vec<KeyValue> {
         Value::Doubles(items) => opentelemetry::Value::Array(items.into()),
     };
     (table.entries.iter())
-        .map(|entry| KeyValue::new(entry.key.clone(), convert(&entry.value)))
+        .map(|entry| KeyValue::new(entry.key.to_string(), convert(&entry.value)))
         .collect()
-}
-
-/// Shortens the longest texts first. Only if that is not enough are things left out.
-fn cut(span: &Span, max_weight: usize) -> Cow<'_, Span> {
-    let mut span = Cow::Borrowed(span);
-    let mut longest = max_weight;
-    while span.exported_weight() > max_weight {
-        let span = span.to_mut();
-        if longest > 1024 {
-            longest /= 2;
-            shorten(span, longest);
-        } else {
-            let halved = |length: usize| length.div_ceil(2) as u32;
-            span.dropped_events += halved(span.events.len()) + halved(span.tensors.len());
-            span.dropped_links += halved(span.links.len());
-            span.events.truncate(span.events.len() / 2);
-            span.tensors.truncate(span.tensors.len() / 2);
-            span.links.truncate(span.links.len() / 2);
-            if span.attributes.weight() > max_weight / 2 {
-                span.attributes.dropped += halved(span.attributes.entries.len());
-                span.attributes
-                    .entries
-                    .truncate(span.attributes.entries.len() / 2);
-            }
-        }
-        span.attributes.set(mark::TRUNCATED, true);
-    }
-    span
-}
-
-fn shorten(span: &mut Span, longest: usize) {
-    let head = |text: &mut String| text.truncate(text::head(text, longest).len());
-    head(&mut span.name);
-    span.trace_state.take_if(|state| state.len() > longest);
-    if let Status::Error(message) = &mut span.status {
-        head(message);
-    }
-    span.events
-        .iter_mut()
-        .for_each(|event| head(&mut event.name));
-    let events = span.events.iter_mut().map(|event| &mut event.attributes);
-    let links = span.links.iter_mut().map(|link| &mut link.attributes);
-    for table in events.chain(links).chain([&mut span.attributes]) {
-        for entry in &mut table.entries {
-            head(&mut entry.key);
-            entry.value.truncate(longest);
-        }
-    }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::parcel::{Form, Parcel};
 use super::series::Series;
 use super::{Lane, Outcome, Sink, loss};
 use crate::model::Trace;
@@ -72,7 +73,14 @@ impl Document {
 }
 
 impl Sink for Document {
-    fn deliver(&mut self, batch: &[Arc<Trace>], lane: &Lane) -> Vec<Outcome> {
+    fn form(&self) -> Form {
+        match self.encoder {
+            Encoder::OtlpJson { .. } => Form::WithoutTensorData,
+            Encoder::Formatter(..) => Form::Whole,
+        }
+    }
+
+    fn deliver(&mut self, batch: &[Parcel], lane: &Lane) -> Vec<Outcome> {
         self.follow_reload(lane);
         let terminal = self.files.terminal();
         let deliver = |trace: &Arc<Trace>| {
@@ -86,7 +94,11 @@ impl Sink for Document {
                 lane,
             )
         };
-        batch.iter().map(deliver).collect()
+        batch
+            .iter()
+            .filter_map(Parcel::trace)
+            .map(deliver)
+            .collect()
     }
 
     fn close(mut self: Box<Self>, lane: &Lane) {

@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::parcel::{Form, Parcel};
 use super::{Outcome, Sink, loss};
 use crate::config;
-use crate::model::Trace;
+
 use crate::support::throttle::Throttle;
 
 /// A batch is closed at this weight, whatever its number of spans.
@@ -20,8 +21,7 @@ const HURRIED_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Lane {
     pub(crate) name: String,
-    /// Whether its traces need their tensors' data.
-    pub(crate) reads_tensors: bool,
+    pub(super) form: Form,
     settings: config::Output,
     state: Mutex<State>,
     /// Wakes the output's thread.
@@ -45,8 +45,7 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 struct State {
     ledger: Ledger,
-    /// Each trace with its weight.
-    queue: VecDeque<(Arc<Trace>, usize)>,
+    queue: VecDeque<Parcel>,
     queued_spans: usize,
     /// When the queue last stopped being empty.
     waiting_since: Option<Instant>,
@@ -61,10 +60,10 @@ struct State {
 }
 
 impl Lane {
-    pub(super) fn new(name: String, settings: config::Output, reads_tensors: bool) -> Self {
+    pub(super) fn new(name: String, settings: config::Output, form: Form) -> Self {
         Self {
             name,
-            reads_tensors,
+            form,
             settings,
             state: Mutex::default(),
             work: Condvar::new(),
@@ -74,20 +73,20 @@ impl Lane {
     }
 
     /// Queues a trace, or counts it as dropped. It never waits.
-    pub(crate) fn offer(&self, trace: &Arc<Trace>, weight: usize) {
+    pub(super) fn offer(&self, parcel: Parcel) {
         let mut state = self.state.lock();
         state.ledger.accepted += 1;
         if state.close_by.is_some() {
             *state.ledger.dropped.entry(loss::SHUTDOWN).or_default() += 1;
-        } else if !self.fits(&state, 1, weight) {
+        } else if !self.fits(&state, parcel.weight) {
             *state.ledger.dropped.entry(loss::QUEUE_FULL).or_default() += 1;
             drop(state);
             self.warn(format_args!("its queue is full, so traces are dropped"));
         } else {
             state.ledger.pending += 1;
-            state.weight += weight;
-            state.queued_spans += trace.spans.len();
-            state.queue.push_back((trace.clone(), weight));
+            state.weight += parcel.weight;
+            state.queued_spans += parcel.spans;
+            state.queue.push_back(parcel);
             if state.queue.len() == 1 {
                 state.waiting_since = Some(Instant::now());
             }
@@ -97,9 +96,9 @@ impl Lane {
         }
     }
 
-    fn fits(&self, state: &State, traces: usize, weight: usize) -> bool {
+    fn fits(&self, state: &State, weight: usize) -> bool {
         state.ledger.pending == 0
-            || (state.ledger.pending as usize + traces <= self.settings.max_queue_traces
+            || ((state.ledger.pending as usize) < self.settings.max_queue_traces
                 && state.weight + weight <= self.settings.max_queue_size.0)
     }
 
@@ -165,7 +164,7 @@ impl Lane {
         self.progress.notify_all();
     }
 
-    fn next_batch(&self) -> Option<(Vec<Arc<Trace>>, usize)> {
+    fn next_batch(&self) -> Option<(Vec<Parcel>, usize)> {
         let mut state = self.state.lock();
         loop {
             let due = state
@@ -184,11 +183,11 @@ impl Lane {
         let (mut batch, mut spans, mut weight) = (Vec::new(), 0, 0);
         while spans < self.settings.max_batch_spans
             && weight < MAX_BATCH_WEIGHT
-            && let Some((trace, its_weight)) = state.queue.pop_front()
+            && let Some(parcel) = state.queue.pop_front()
         {
-            spans += trace.spans.len();
-            weight += its_weight;
-            batch.push(trace);
+            spans += parcel.spans;
+            weight += parcel.weight;
+            batch.push(parcel);
         }
         state.queued_spans -= spans;
         Some((batch, weight))

@@ -4,6 +4,7 @@ mod document;
 mod exporter;
 mod file;
 mod lane;
+mod parcel;
 mod series;
 
 use std::sync::Arc;
@@ -13,23 +14,33 @@ pub(crate) use exporter::Custom;
 #[cfg(feature = "otel-0_33")]
 pub(crate) use exporter::custom;
 pub(crate) use lane::Lane;
+pub(crate) use parcel::distribute;
 
 use self::document::{Document, Encoder};
+use self::parcel::{Form, Parcel};
 use crate::Error;
 use crate::config::{self, Config};
-use crate::model::Trace;
+
 use crate::plugin::{Current, Runner};
 use crate::support::{text, thread};
 
 /// Why an output did not deliver a trace. These are the keys of [`OutputStats::dropped`].
 ///
 /// [`OutputStats::dropped`]: crate::OutputStats::dropped
-mod loss {
+pub(crate) mod loss {
     pub(super) const QUEUE_FULL: &str = "queue_full";
     pub(super) const REJECTED: &str = "rejected";
     pub(super) const FORMATTER_FAILED: &str = "formatter_failed";
     pub(super) const WRITE_FAILED: &str = "write_failed";
     pub(super) const SHUTDOWN: &str = "shutdown";
+
+    pub(crate) const ALL: [&str; 5] = [
+        QUEUE_FULL,
+        REJECTED,
+        FORMATTER_FAILED,
+        WRITE_FAILED,
+        SHUTDOWN,
+    ];
 }
 
 /// What became of a trace.
@@ -37,8 +48,10 @@ type Outcome = Result<(), &'static str>;
 
 /// Where an output's thread puts traces.
 trait Sink: Send {
+    fn form(&self) -> Form;
+
     /// Returns one outcome for each trace. It may wait and try again while `lane` allows.
-    fn deliver(&mut self, batch: &[Arc<Trace>], lane: &Lane) -> Vec<Outcome>;
+    fn deliver(&mut self, batch: &[Parcel], lane: &Lane) -> Vec<Outcome>;
 
     fn close(self: Box<Self>, lane: &Lane);
 }
@@ -59,6 +72,7 @@ pub(crate) fn start(
         output: name.into(),
         problem,
     };
+    let settings_of = |name: &str| config.outputs.get(name).cloned().unwrap_or_default();
     let mut plans = Vec::new();
     for (name, settings) in &config.outputs {
         if custom.iter().all(|(taken, _)| taken != name) {
@@ -67,14 +81,15 @@ pub(crate) fn start(
         }
     }
     for (name, exporter) in custom {
-        let sink = exporter.sink().map_err(|problem| failed(&name, problem))?;
+        let sink = exporter
+            .sink(&settings_of(&name))
+            .map_err(|problem| failed(&name, problem))?;
         plans.push((name, Plan::Exporter(sink)));
     }
 
     let mut opened = Vec::new();
     for (name, plan) in plans {
-        let mut settings = config.outputs.get(&name).cloned().unwrap_or_default();
-        let reads_tensors = matches!(plan, Plan::Document(Encoder::Formatter(..), _));
+        let mut settings = settings_of(&name);
         let sink = match plan {
             Plan::Exporter(sink) => sink,
             Plan::Document(encoder, target) => {
@@ -88,7 +103,7 @@ pub(crate) fn start(
                 )
             }
         };
-        opened.push((Arc::new(Lane::new(name, settings, reads_tensors)), sink));
+        opened.push((Arc::new(Lane::new(name, settings, sink.form())), sink));
     }
     let start = |(lane, sink): (Arc<Lane>, _)| {
         let own = lane.clone();

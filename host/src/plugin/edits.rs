@@ -110,6 +110,7 @@ impl HostEdits for Sandbox {
         let mut full = false;
         self.call.edit_table(place, bytes, |table| {
             let (length, mut replaced) = (table.len(), Vec::new());
+            table.reserve(entries.len());
             for mut entry in entries {
                 match table.iter().position(|old| old.key == entry.key) {
                     Some(at) if profile.may_see(&table[at]) => {

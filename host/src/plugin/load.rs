@@ -101,7 +101,7 @@ impl Code {
                 ));
             }
         }
-        let component = Component::from_binary(&engine.wasm, wasm).map_err(|error| {
+        let component = compile(&engine.wasm, wasm)?.map_err(|error| {
             let cause = text::printable(&error.root_cause().to_string());
             format!("it is damaged or only partly written ({cause}); build or copy it again")
         })?;
@@ -180,6 +180,17 @@ impl Code {
         let described = Instance::new(self, profile).and_then(|mut instance| instance.describe());
         described.map_err(|failure| did_not_start(&failure))
     }
+}
+
+/// On threads that end afterwards. By itself wasmtime would start rayon's global pool, which is the
+/// embedder's to configure.
+fn compile(engine: &wasmtime::Engine, wasm: &[u8]) -> Result<wasmtime::Result<Component>, String> {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .thread_name(|_| "spanloom-compile".into())
+        .build();
+    let pool =
+        pool.map_err(|error| format!("cannot start the threads that compile it: {error}"))?;
+    Ok(pool.install(|| Component::from_binary(engine, wasm)))
 }
 
 fn did_not_start(failure: &Failure) -> String {

@@ -58,7 +58,7 @@ impl Sandbox {
     }
 
     fn visible<'a>(&'a self, table: &'a Table, prefix: &'a str) -> impl Iterator<Item = &'a Entry> {
-        (table.entries.iter()).filter(move |e| e.key.starts_with(prefix) && self.profile.may_see(e))
+        (table.entries.iter()).filter(move |e| e.has_prefix(prefix) && self.profile.may_see(e))
     }
 
     /// Counts a reply that is no larger than its part of the trace, so that making it first is safe.
@@ -128,9 +128,8 @@ impl HostTrace for Sandbox {
 
     fn get(&mut self, _: This, place: Place, key: String) -> Result<Option<types::Value>> {
         let table = table(self.trace()?, place)?;
-        let found = self
-            .visible(table, &key)
-            .find(|entry| entry.key.len() == key.len());
+        let found = (table.position(&key).map(|at| &table.entries[at]))
+            .filter(|entry| self.profile.may_see(entry));
         let bytes = found.map_or(0, |entry| entry.value.weight());
         self.reply(found.map(|entry| entry.value.clone().into()), bytes)
     }
@@ -140,7 +139,7 @@ impl HostTrace for Sandbox {
         let entries = (self.visible(table(self.trace()?, place)?, &prefix))
             .inspect(|entry| bytes += entry.weight())
             .map(|entry| types::Entry {
-                key: entry.key.clone(),
+                key: entry.key.as_str().into(),
                 value: entry.value.clone().into(),
                 sensitive: entry.sensitive,
             })
@@ -151,7 +150,7 @@ impl HostTrace for Sandbox {
     fn events(&mut self, _: This, span: u32) -> Result<Vec<types::Event>> {
         let events: Vec<_> = (self.span_at(span)?.events.iter())
             .map(|event| types::Event {
-                name: event.name.clone(),
+                name: event.name.as_str().into(),
                 time: event.time,
             })
             .collect();

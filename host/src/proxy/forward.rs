@@ -33,6 +33,10 @@ pub(super) struct Forward(Arc<Upstream>);
 
 struct Upstream {
     uri: Uri,
+    address: String,
+    port: u16,
+    /// Where it is sure to speak HTTP/1.1, its `Host`. Otherwise the client works that out each time.
+    host: Option<HeaderValue>,
     /// HTTP/1.1, or HTTP/2 if TLS agrees on it.
     client: Client<tls::Connector, Lent>,
     /// For gRPC.
@@ -66,6 +70,14 @@ impl Forward {
         };
         Ok(Self(Arc::new(Upstream {
             uri: uri.clone(),
+            address: uri
+                .host()
+                .unwrap_or_default()
+                .trim_matches(['[', ']'])
+                .into(),
+            port: url::port(uri),
+            host: (uri.authority().filter(|_| !url::is_https(uri)))
+                .and_then(|authority| authority.as_str().trim_end_matches(":80").parse().ok()),
             client: client(&["h2", "http/1.1"])?,
             http2: client(&["h2"])?,
             http1: client(&["http/1.1"])?,
@@ -95,11 +107,8 @@ impl Upstream {
     async fn forward(&self, request: Request<TracedBody<Incoming>>) -> Answer {
         let (mut head, body) = request.into_parts();
         let span: SpanHandle = head.extensions.remove().unwrap_or_default();
-        span.set_fact(
-            "upstream.address",
-            self.uri.host().unwrap_or_default().trim_matches(['[', ']']),
-        );
-        span.set_fact("upstream.port", url::port(&self.uri));
+        span.set_fact("upstream.address", &self.address);
+        span.set_fact("upstream.port", self.port);
 
         let Some(uri) = self.target(&head.uri) else {
             let message = "this is a reverse proxy; ask it for a path, as you would the server";
@@ -122,7 +131,14 @@ impl Upstream {
         };
         hop::strip(&mut head.headers, upgrade.is_some());
         hop::join_cookies(&mut head.headers);
-        head.headers.remove(HOST);
+        match self
+            .host
+            .as_ref()
+            .filter(|_| !std::ptr::eq(client, &self.http2))
+        {
+            Some(host) => head.headers.insert(HOST, host.clone()),
+            None => head.headers.remove(HOST),
+        };
         (head.uri, head.version) = (uri, Version::HTTP_11);
 
         let (body, returned) = Lent::new(body);

@@ -2,7 +2,7 @@
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
-const HOP_BY_HOP: [HeaderName; 8] = [
+static HOP_BY_HOP: [HeaderName; 8] = [
     header::CONNECTION,
     HeaderName::from_static("keep-alive"),
     HeaderName::from_static("proxy-connection"),
@@ -34,6 +34,10 @@ pub(super) fn wants_upgrade(headers: &HeaderMap) -> bool {
 }
 
 pub(super) fn strip(headers: &mut HeaderMap, upgrading: bool) {
+    // Most messages have none, and a look at each name is cheaper than hashing these.
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
     // gRPC servers insist on this one.
     let trailers = has_token(headers, header::TE, "trailers");
     let upgrade = headers.get(header::UPGRADE).filter(|_| upgrading).cloned();

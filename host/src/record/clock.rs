@@ -14,7 +14,7 @@ const IN_NANOS: u64 = 1 << 63;
 
 /// A moment, for spans and events whose time the caller knows better than "now".
 #[derive(Clone, Copy, Debug)]
-pub struct Timestamp(u64);
+pub struct Timestamp(pub(super) u64);
 
 /// The clocks at one moment.
 pub(crate) struct Anchor {

@@ -2,31 +2,52 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::vec::Drain;
 
-use super::Recorder;
 use super::clock::Anchor;
-use super::log::{Logged, Place, Step};
+use super::log::{Log, Logged, Place, Step};
 use super::slot::{Header, Slot};
 use super::span::{Live, SpanHandle};
+use super::value::{Kind, Scalar};
+use super::{Recorder, Timestamp};
 use crate::model::{Entry, Event, Link, Span, SpanContext, Status, Table, Trace, Value, mark};
-
 use crate::sampling::Level;
+use crate::tensor::Tensor;
 
 pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     let recorded_steps = run_deferred(slot, recorder);
     let mut state = slot.state.lock();
-    let header = state.header.take()?;
+    let (header, count) = (state.header.take()?, state.spans as usize);
+    // A handle that has outlived the trace takes the latch to learn that, and must not wait.
+    let mut log = std::mem::take(&mut state.log);
+    drop(state);
+    let trace = read(&mut log, &header, count, recorded_steps, recorder);
+    log.clear();
+    slot.state.lock().log = log;
+    Some(trace)
+}
+
+fn read(
+    log: &mut Log,
+    header: &Header,
+    count: usize,
+    recorded_steps: usize,
+    recorder: &Recorder,
+) -> Trace {
     let anchor = Anchor::now();
     let wall_offset = anchor.wall_offset();
     let mut decoder = Decoder {
-        spans: Vec::with_capacity(state.spans as usize),
-        ended: Vec::with_capacity(state.spans as usize),
-        header: &header,
+        spans: Vec::with_capacity(count),
+        ended: Vec::with_capacity(count),
+        values: log.values.drain(..),
+        links: log.links.drain(..),
+        tensors: log.tensors.drain(..),
+        header,
         recorder,
         anchor,
     };
-    let log = &mut state.log;
-    for (number, (span, step)) in log.steps.drain(..).enumerate() {
+
+    for (number, &(span, step)) in log.steps.iter().enumerate() {
         decoder.apply(span, step, &log.text, number < recorded_steps);
     }
 
@@ -36,9 +57,7 @@ pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
         anchor,
         ..
     } = decoder;
-    let cut_at = header
-        .cut
-        .map_or(anchor.nanos, |(_, time)| anchor.nanos_of(time));
+    let cut_at = (header.cut).map_or(anchor.nanos, |(_, time)| anchor.nanos_of(time));
     for (span, _) in spans.iter_mut().zip(ended).filter(|(_, ended)| !ended) {
         span.end = cut_at.max(span.start);
         span.attributes.set(mark::UNFINISHED, true);
@@ -51,7 +70,7 @@ pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
         spans,
         wall_offset,
         partial: None,
-        ticket: header.ticket,
+        ticket: header.ticket.clone(),
     };
     if let Some(reason) = header
         .cut
@@ -60,7 +79,7 @@ pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     {
         trace.mark_partial(reason);
     }
-    Some(trace)
+    trace
 }
 
 /// Does the work that was put off until now, and returns how many steps there were before it.
@@ -97,6 +116,9 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
 struct Decoder<'a> {
     spans: Vec<Span>,
     ended: Vec<bool>,
+    values: Drain<'a, Value>,
+    links: Drain<'a, SpanContext>,
+    tensors: Drain<'a, Tensor>,
     header: &'a Header,
     recorder: &'a Recorder,
     anchor: Anchor,
@@ -117,61 +139,84 @@ impl Decoder<'_> {
                 Some(parent) => parent.child(index, id, name, start),
                 None => Span {
                     parent_id: self.header.parent_id,
-                    remote_parent: self.header.parent_id.is_some(),
+                    remote_parent: self.header.remote_parent,
                     // A tentative trace that gets this far is exported as a sampled one.
                     flags: self.header.context.flags | SpanContext::SAMPLED,
                     trace_state: self.header.context.state.clone(),
-                    ..Span::new(id, name, start, self.recorder.origin.clone())
+                    ..Span::new(id, name, start, self.recorder.origin.load_full())
                 },
             };
             self.spans.push(Span { kind, ..span });
             self.ended.push(false);
             return;
         }
-        let span = &mut self.spans[index as usize];
-        match step {
-            Step::Start { .. } => {}
-            Step::End(time) => {
-                span.end = self.anchor.nanos_of(time).max(span.start);
-                self.ended[index as usize] = true;
+        let mut set = |place, key: &str, value, sensitive| {
+            let Some(value) = self.value(value, text) else {
+                return;
+            };
+            let span = &mut self.spans[index as usize];
+            let table = match (place, span.events.last_mut()) {
+                (Place::Fact, _) => &mut span.facts,
+                (Place::Event, Some(event)) => &mut event.attributes,
+                _ => &mut span.attributes,
+            };
+            if recorded || table.get(key).is_none() {
+                table.put(Entry::new(key, value, sensitive));
             }
+        };
+        match step {
+            Step::Known(key, value) => set(Place::Fact, key, value, false),
             Step::Set {
                 place,
                 key,
                 value,
                 sensitive,
-            } => {
-                let table = match (place, span.events.last_mut()) {
-                    (Place::Fact, _) => &mut span.facts,
-                    (Place::Event, Some(event)) => &mut event.attributes,
-                    _ => &mut span.attributes,
-                };
-                let value = match value {
-                    Logged::Text(range) => range.of(text).into(),
-                    Logged::Time(time) => Value::Int(self.anchor.nanos_of(time) as i64),
-                    Logged::Owned(value) => value,
-                };
-                if recorded || table.get(key.of(text)).is_none() {
-                    table.put(Entry::new(key.of(text).into(), value, sensitive));
-                }
+            } => set(place, key.of(text), value, sensitive),
+            other => self.change(index, other, text),
+        }
+    }
+
+    fn value(&mut self, logged: Logged, text: &str) -> Option<Value> {
+        Some(match logged {
+            Logged::Text(range) => range.of(text).into(),
+            Logged::Scalar(Scalar(Kind::Bool, bits)) => Value::Bool(bits != 0),
+            Logged::Scalar(Scalar(Kind::Int, bits)) => Value::Int(bits as i64),
+            Logged::Scalar(Scalar(Kind::Double, bits)) => Value::Double(f64::from_bits(bits)),
+            Logged::Scalar(Scalar(Kind::Time, bits)) => {
+                Value::Int(self.anchor.nanos_of(Timestamp(bits)) as i64)
+            }
+            Logged::Owned => self.values.next()?,
+        })
+    }
+
+    fn change(&mut self, index: u32, step: Step, text: &str) {
+        let span = &mut self.spans[index as usize];
+        match step {
+            Step::Start { .. } | Step::Known(..) | Step::Set { .. } => {}
+            Step::End(time) => {
+                span.end = self.anchor.nanos_of(time).max(span.start);
+                self.ended[index as usize] = true;
             }
             Step::Event { name, time } => {
                 (span.events).push(Event::new(name.of(text), self.anchor.nanos_of(time)));
             }
             Step::Name(name) => span.name = name.of(text).into(),
             Step::Error(message) => span.status = Status::Error(message.of(text).into()),
-            Step::Link(context) => span.links.push(Link {
-                context: *context,
+            Step::Link => span.links.extend(self.links.next().map(|context| Link {
+                context,
                 attributes: Table::default(),
-            }),
-            Step::Tensor(mut tensor, time) => {
+            })),
+            Step::Tensor(time) => {
+                let Some(mut tensor) = self.tensors.next() else {
+                    return;
+                };
                 tensor.time = self.anchor.nanos_of(time);
                 // Deferred work may add an input after the outputs.
                 let at = span
                     .tensors
                     .iter()
                     .rposition(|earlier| earlier.time <= tensor.time);
-                span.tensors.insert(at.map_or(0, |at| at + 1), *tensor);
+                span.tensors.insert(at.map_or(0, |at| at + 1), tensor);
             }
             Step::Truncated => span.attributes.set(mark::TRUNCATED, true),
         }

@@ -19,7 +19,7 @@
 
 use bytes::Bytes;
 
-use super::log::{MAX_NAME_BYTES, Step};
+use super::log::MAX_NAME_BYTES;
 use super::{SpanHandle, Timestamp};
 use crate::sampling::Level;
 use crate::support::budget::Lease;
@@ -165,10 +165,10 @@ impl SpanHandle {
         tensor: Described<'_>,
         problem: &'static str,
     ) -> Option<Awaited> {
-        let step = self.push_tensor(tensor, Err(problem))?;
+        let index = self.push_tensor(tensor, Err(problem))?;
         Some(Awaited {
             span: self.clone(),
-            step,
+            index,
             _holds_trace_open: self.child("").only_if(false).start(),
         })
     }
@@ -184,7 +184,7 @@ impl SpanHandle {
         }
     }
 
-    /// Returns the index of its step in the log.
+    /// Returns its index among the log's tensors.
     fn push_tensor(
         &self,
         tensor: Described<'_>,
@@ -200,13 +200,7 @@ impl SpanHandle {
             data: data.ok(),
             stats: None,
         };
-        let weight = made.weight();
-        self.write(|log, span| {
-            log.has_room_to_grow().then(|| {
-                log.push_heavy(span, Step::Tensor(made.into(), tensor.time), weight);
-                log.steps.len() - 1
-            })
-        })?
+        self.write(|log, span| log.tensor(span, made, tensor.time))?
     }
 }
 
@@ -214,7 +208,7 @@ impl SpanHandle {
 #[cfg(feature = "cuda")]
 pub(crate) struct Awaited {
     span: SpanHandle,
-    step: usize,
+    index: usize,
     _holds_trace_open: super::Span,
 }
 
@@ -225,7 +219,7 @@ impl Awaited {
         let data = data.and_then(|data| self.span.keep(data));
         let problem = data.as_ref().err().copied();
         self.span.write(|log, _| {
-            if let Some((_, Step::Tensor(tensor, _))) = log.steps.get_mut(self.step) {
+            if let Some(tensor) = log.tensors.get_mut(self.index) {
                 (tensor.data, tensor.problem) = (data.ok(), problem);
             }
         });

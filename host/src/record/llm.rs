@@ -123,7 +123,7 @@ macro_rules! setters {
             #[inline]
             pub fn $name(self, value: impl Into<Option<$type>>) -> Self {
                 if let Some(value) = value.into() {
-                    self.0.set_fact($key, $($convert)?(value));
+                    self.0.set_known_fact(&$key, $($convert)?(value));
                 }
                 self
             }
@@ -224,7 +224,7 @@ impl SpanHandle {
             Operation::Completion => "completion",
             Operation::Embeddings => "embeddings",
         };
-        self.set_fact("llm.operation", name);
+        self.set_known_fact(&"llm.operation", name);
         Request(self)
     }
 

@@ -1,6 +1,6 @@
 //! What a request has recorded so far: a list of steps, and one buffer with all their text.
 
-use super::value::Given;
+use super::value::{Given, Scalar};
 use super::{SpanHandle, Timestamp, Value};
 use crate::model::{self, SpanContext, SpanId, SpanKind};
 use crate::support::text;
@@ -8,11 +8,17 @@ use crate::tensor::Tensor;
 
 /// Names and keys are cut to this many bytes.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
+/// What a new log has room for.
+const STEPS: usize = 32;
+const TEXT_BYTES: usize = 512;
 /// A log that has grown past this gives its memory back instead of keeping it for the next trace.
 const MAX_KEPT_BYTES: usize = 16 << 10;
 
 /// Work that a worker does on a span before the trace is decoded.
 pub(super) type Deferred = Box<dyn FnOnce(&SpanHandle) + Send>;
+
+/// A key that the host itself names. The second reference makes it one word.
+pub(super) type Key = &'static &'static str;
 
 /// A range of the log's text.
 #[derive(Clone, Copy)]
@@ -26,12 +32,16 @@ pub(super) enum Place {
     Event,
 }
 
+#[derive(Clone, Copy)]
 pub(super) enum Logged {
     Text(Text),
-    Time(Timestamp),
-    Owned(model::Value),
+    Scalar(Scalar),
+    /// The next of the log's `values`.
+    Owned,
 }
 
+/// It owns nothing, so it is written straight into the log and never passes over the stack.
+#[derive(Clone, Copy)]
 pub(super) enum Step {
     /// A span's index is the number of starts before its own.
     Start {
@@ -47,27 +57,38 @@ pub(super) enum Step {
         value: Logged,
         sensitive: bool,
     },
+    /// A fact that is no content.
+    Known(Key, Logged),
     Event {
         name: Text,
         time: Timestamp,
     },
     Name(Text),
     Error(Text),
-    Link(Box<SpanContext>),
-    Tensor(Box<Tensor>, Timestamp),
+    /// The next of the log's `links`.
+    Link,
+    /// The next of the log's `tensors`.
+    Tensor(Timestamp),
     /// A value was cut.
     Truncated,
 }
 
+/// The default has room for nothing.
+#[derive(Default)]
 pub(super) struct Log {
     /// Each step, with the index of its span (for a start, of the parent).
     pub(super) steps: Vec<(u32, Step)>,
     pub(super) text: String,
+    pub(super) values: Vec<model::Value>,
+    pub(super) links: Vec<SpanContext>,
+    pub(super) tensors: Vec<Tensor>,
     pub(super) deferred: Vec<(u32, Deferred)>,
     /// Something was refused for lack of room.
     pub(super) overflowed: bool,
-    /// The weight of the values that steps own.
+    /// The weight of all but the steps and the text.
     owned: usize,
+    /// How many steps and bytes of text [`warm`](Self::warm) expects.
+    last: (usize, usize),
     max_trace: usize,
     pub(super) max_value: usize,
 }
@@ -81,13 +102,11 @@ impl Text {
 impl Log {
     pub(super) fn new(max_trace: usize, max_value: usize) -> Self {
         Self {
-            steps: Vec::with_capacity(32),
-            text: String::with_capacity(512),
-            deferred: Vec::new(),
-            overflowed: false,
-            owned: 0,
+            steps: Vec::with_capacity(STEPS),
+            text: String::with_capacity(TEXT_BYTES),
             max_trace,
             max_value,
+            ..Self::default()
         }
     }
 
@@ -122,10 +141,22 @@ impl Log {
         }
     }
 
-    /// For a step that owns `bytes` on the heap.
-    pub(super) fn push_heavy(&mut self, span: u32, step: Step, bytes: usize) {
-        self.owned += bytes;
-        self.push(span, step);
+    pub(super) fn link(&mut self, span: u32, to: &SpanContext) {
+        if self.has_room_to_grow() {
+            self.owned += size_of_val(to) + to.tracestate().map_or(0, str::len);
+            self.links.push(to.clone());
+            self.push(span, Step::Link);
+        }
+    }
+
+    /// Returns its index in `tensors`.
+    pub(super) fn tensor(&mut self, span: u32, tensor: Tensor, time: Timestamp) -> Option<usize> {
+        self.has_room_to_grow().then(|| {
+            self.owned += size_of_val(&tensor) + tensor.weight();
+            self.tensors.push(tensor);
+            self.push(span, Step::Tensor(time));
+            self.tensors.len() - 1
+        })
     }
 
     #[inline]
@@ -136,15 +167,21 @@ impl Log {
     #[inline]
     fn store(&mut self, span: u32, mut text: &str, max: usize) -> Text {
         if text.len() > max {
-            text = text::head(text, max);
-            self.push(span, Step::Truncated);
+            text = self.cut(span, text, max);
         }
         let start = self.text.len() as u32;
         self.text.push_str(text);
         Text(start, self.text.len() as u32)
     }
 
-    #[inline]
+    #[cold]
+    fn cut<'a>(&mut self, span: u32, text: &'a str, max: usize) -> &'a str {
+        self.push(span, Step::Truncated);
+        text::head(text, max)
+    }
+
+    /// Each caller gives one kind of value, and keeps only the code for that.
+    #[inline(always)]
     pub(super) fn set(
         &mut self,
         span: u32,
@@ -153,29 +190,13 @@ impl Log {
         value: Value<'_>,
         sensitive: bool,
     ) {
-        let weight = match &value.0 {
-            Given::Text(text) => text.len(),
-            Given::Time(_) => 0,
-            Given::Owned(value) => value.weight(),
-        };
-        if !self.has_room(weight.min(self.max_value)) {
-            return;
-        }
-        let key = self.name(span, key);
         let value = match value.0 {
-            Given::Text(text) => Logged::Text(self.store(span, text, self.max_value)),
-            Given::Time(time) => Logged::Time(time),
-            Given::Owned(mut value) => {
-                if weight > self.max_value {
-                    // The copy leaves the whole value's capacity behind.
-                    value.truncate(self.max_value);
-                    value = value.clone();
-                    self.push(span, Step::Truncated);
-                }
-                self.owned += weight.min(self.max_value);
-                Logged::Owned(value)
-            }
+            Given::Scalar(scalar) => self.has_room(0).then_some(Logged::Scalar(scalar)),
+            Given::Text(text) => self.text_value(span, text),
+            Given::Owned(value) => self.own(span, value),
         };
+        let Some(value) = value else { return };
+        let key = self.name(span, key);
         self.push(
             span,
             Step::Set {
@@ -187,13 +208,60 @@ impl Log {
         );
     }
 
+    #[inline]
+    pub(super) fn text_value(&mut self, span: u32, text: &str) -> Option<Logged> {
+        (self.has_room(text.len().min(self.max_value)))
+            .then(|| Logged::Text(self.store(span, text, self.max_value)))
+    }
+
+    fn own(&mut self, span: u32, mut value: model::Value) -> Option<Logged> {
+        let weight = size_of_val(&value) + value.weight().min(self.max_value);
+        if !self.has_room(weight) {
+            return None;
+        }
+        if value.truncate(self.max_value) {
+            // The copy leaves the whole value's capacity behind.
+            value = value.clone();
+            self.push(span, Step::Truncated);
+        }
+        self.owned += weight;
+        self.values.push(value);
+        Some(Logged::Owned)
+    }
+
+    /// Writes to the memory that the last trace took, which a worker's core has now. These cache
+    /// misses overlap. Met one by one, each would stall the unlock that follows it.
+    #[inline]
+    pub(super) fn warm(&mut self) {
+        const BLANK: &str = match str::from_utf8(&[0; TEXT_BYTES]) {
+            Ok(blank) => blank,
+            Err(_) => "",
+        };
+        for step in self.steps.spare_capacity_mut().iter_mut().take(self.last.0) {
+            step.write((0, Step::Truncated));
+        }
+        self.text.push_str(&BLANK[..self.last.1]);
+        self.text.clear();
+    }
+
     pub(super) fn clear(&mut self) {
-        if self.steps.capacity() * size_of::<(u32, Step)>() + self.text.capacity() > MAX_KEPT_BYTES
-        {
+        if self.steps.is_empty() {
+            return;
+        }
+        self.last = (self.steps.len().min(STEPS), self.text.len().min(TEXT_BYTES));
+        let kept = self.steps.capacity() * size_of::<(u32, Step)>()
+            + self.text.capacity()
+            + self.values.capacity() * size_of::<model::Value>()
+            + self.links.capacity() * size_of::<SpanContext>()
+            + self.tensors.capacity() * size_of::<Tensor>();
+        if kept > MAX_KEPT_BYTES {
             *self = Self::new(self.max_trace, self.max_value);
         }
         self.steps.clear();
         self.text.clear();
+        self.values.clear();
+        self.links.clear();
+        self.tensors.clear();
         self.deferred.clear();
         self.overflowed = false;
         self.owned = 0;

@@ -1,38 +1,30 @@
-//! The pool of slots, and the queue from request threads to workers.
+//! The pool of slots.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Receiver;
 use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 
 use super::Timestamp;
 use super::clock::Anchor;
+use super::intake::{Counters, Intake, Job};
+use super::latch::Latch;
 use super::log::Log;
 use super::slot::{Slot, State};
 use crate::config::{self, Config};
 use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
 use crate::support::budget::Budget;
-use crate::support::tally::Counter;
-
-/// What workers take from the queue.
-pub(crate) enum Job {
-    /// A sealed slot, and its weight.
-    Recorded(Arc<Slot>, usize),
-    /// A trace that was recorded elsewhere.
-    Imported(Box<Trace>),
-    Stop,
-}
 
 pub(crate) struct Recorder {
     pub(crate) sampler: Sampler,
     pub(crate) intake: Arc<Intake>,
     pub(crate) limits: config::Record,
-    pub(crate) origin: Arc<Origin>,
+    pub(crate) origin: ArcSwap<Origin>,
     /// The request headers that plugins are granted, in lower case.
     pub(crate) request_headers: ArcSwap<Vec<String>>,
     free: ArrayQueue<Arc<Slot>>,
@@ -41,29 +33,6 @@ pub(crate) struct Recorder {
     pub(super) closed: AtomicBool,
     /// A request brought a context while the level was OFF.
     pub(crate) ignored_context: AtomicBool,
-}
-
-/// The part of the recorder that slots refer to.
-pub(crate) struct Intake {
-    pub(crate) queue: Sender<Job>,
-    pub(crate) queue_budget: Arc<Budget>,
-    pub(crate) tensor_budget: Arc<Budget>,
-    pub(super) max_tensor: usize,
-    /// The modules whose stages are recorded. None means all.
-    pub(super) modules: Vec<String>,
-    pub(crate) counters: Counters,
-    recorder: Weak<Recorder>,
-}
-
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) not_sampled: Counter,
-    /// Traces begun, tentative ones too.
-    pub(crate) sampled: Counter,
-    pub(crate) too_many_open: Counter,
-    pub(crate) queued: Counter,
-    pub(crate) queue_full: Counter,
-    pub(crate) late_spans: Counter,
 }
 
 impl Recorder {
@@ -80,6 +49,7 @@ impl Recorder {
             sampler,
             intake: Arc::new(Intake {
                 queue,
+                joiner: OnceLock::new(),
                 queue_budget: Budget::new(config.queue.max_size.0),
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),
                 max_tensor: config.record.max_tensor_size.0,
@@ -88,7 +58,7 @@ impl Recorder {
                 recorder: recorder.clone(),
             }),
             limits: config.record.clone(),
-            origin: Arc::new(origin),
+            origin: ArcSwap::from_pointee(origin),
             request_headers: ArcSwap::default(),
             free: ArrayQueue::new(slots),
             all: Mutex::default(),
@@ -101,7 +71,6 @@ impl Recorder {
     /// A free slot, unless too many traces are open.
     #[inline]
     pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
-        self.intake.counters.sampled.bump();
         self.free.pop().or_else(|| self.grow())
     }
 
@@ -110,19 +79,20 @@ impl Recorder {
         let mut all = self.all.lock();
         let open = all.len().saturating_sub(self.intake.queue.len());
         if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
+            self.intake.counters.sampled.bump();
             self.intake.counters.too_many_open.bump();
             return None;
         }
         let log = Log::new(self.limits.max_trace_size.0, self.limits.max_value_size.0);
         let slot = Arc::new(Slot {
-            state: Mutex::new(State::new(log)),
+            state: Latch::new(State::new(log)),
             intake: self.intake.clone(),
         });
         all.push(slot.clone());
         Some(slot)
     }
 
-    fn release(&self, slot: Arc<Slot>) {
+    pub(super) fn release(&self, slot: Arc<Slot>) {
         slot.state.lock().reset();
         // There is room for every slot that exists.
         drop(self.free.push(slot));
@@ -140,12 +110,8 @@ impl Recorder {
     pub(crate) fn import(&self, mut trace: Trace) {
         trace.ticket.tentative = self.sampler.keep.is_set();
         trace.ticket.log_frequency = self.sampler.settings(None).log_frequency;
-        let counters = &self.intake.counters;
-        counters.sampled.bump();
-        match self.intake.queue.try_send(Job::Imported(trace.into())) {
-            Ok(()) => counters.queued.bump(),
-            Err(_) => counters.queue_full.bump(),
-        }
+        self.intake.counters.sampled.bump();
+        self.intake.queue_whole(trace, 0);
     }
 
     /// Sends on the traces that have been open for too long.
@@ -175,38 +141,11 @@ impl Recorder {
             let open_for = anchor.nanos.saturating_sub(anchor.nanos_of(header.opened));
             if Duration::from_nanos(open_for) >= age {
                 header.cut = Some((reason, Timestamp::now()));
-                let weight = state.seal();
+                let sealed = state.seal();
                 drop(guard);
                 make_room();
-                self.intake.submit(slot, weight);
+                self.intake.submit(slot, sealed);
             }
-        }
-    }
-}
-
-impl Intake {
-    /// Queues a sealed slot, or drops its trace. It never waits.
-    #[inline]
-    pub(super) fn submit(&self, slot: Arc<Slot>, weight: usize) {
-        if !self.queue_budget.take(weight) {
-            return self.refuse(slot);
-        }
-        match self.queue.try_send(Job::Recorded(slot, weight)) {
-            Ok(()) => self.counters.queued.bump(),
-            Err(refused) => {
-                self.queue_budget.give_back(weight);
-                if let Job::Recorded(slot, _) = refused.into_inner() {
-                    self.refuse(slot);
-                }
-            }
-        }
-    }
-
-    #[cold]
-    fn refuse(&self, slot: Arc<Slot>) {
-        self.counters.queue_full.bump();
-        if let Some(recorder) = self.recorder.upgrade() {
-            recorder.release(slot);
         }
     }
 }

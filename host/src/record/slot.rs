@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::Timestamp;
+use super::intake::Intake;
+use super::latch::Latch;
 use super::log::Log;
-use super::recorder::Intake;
-use crate::model::{SpanContext, SpanId};
+use crate::model::{SpanContext, SpanId, TraceId};
 use crate::sampling::Ticket;
 
 pub(crate) struct Slot {
     /// Held for a few instructions at a time, and only the spans of one request compete for it.
-    pub(super) state: Mutex<State>,
+    pub(super) state: Latch<State>,
     pub(super) intake: Arc<Intake>,
 }
 
@@ -35,11 +34,21 @@ pub(super) struct Header {
     /// The first span's.
     pub(super) context: SpanContext,
     pub(super) parent_id: Option<SpanId>,
+    pub(super) remote_parent: bool,
+    /// It has been announced to the joiner, and goes there.
+    pub(super) joins: bool,
     pub(super) ticket: Ticket,
     /// When recording began, whatever start the caller gave.
     pub(super) opened: Timestamp,
     /// Why and when it was sealed with spans still open.
     pub(super) cut: Option<(&'static str, Timestamp)>,
+}
+
+/// What is needed of a sealed slot to queue it.
+pub(super) struct Sealed {
+    pub(super) weight: usize,
+    /// The trace and its number of spans, if it goes to the joiner.
+    pub(super) joins: Option<(TraceId, u32)>,
 }
 
 impl State {
@@ -55,11 +64,16 @@ impl State {
         }
     }
 
-    /// Ends the recording, and returns its weight.
-    pub(super) fn seal(&mut self) -> usize {
+    /// Ends the recording.
+    #[inline]
+    pub(super) fn seal(&mut self) -> Sealed {
         self.generation += 1;
         self.sealed = true;
-        self.log.weight()
+        let joining = self.header.as_ref().filter(|header| header.joins);
+        Sealed {
+            weight: self.log.weight(),
+            joins: joining.map(|header| (header.context.trace_id, self.spans)),
+        }
     }
 
     pub(super) fn reset(&mut self) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::log::{Log, Place, Step};
 use super::slot::Slot;
+
 use super::{Recorder, Timestamp, Value};
 use crate::model::SpanContext;
 use crate::sampling::Level;
@@ -73,7 +74,17 @@ impl Span {
     /// Ends the span at a time of the caller's.
     pub fn end_at(mut self, time: impl Into<Timestamp>) {
         if let Some(live) = self.0.live.take() {
-            end(live, time.into());
+            end(&live, time.into());
+        }
+    }
+
+    /// Apart from `drop`, so that the check for a span that is not recorded is all that is inlined.
+    fn end_now(&self) {
+        if std::thread::panicking() {
+            self.record_error("panic", "the thread panicked");
+        }
+        if let Some(live) = &self.0.live {
+            end(live, Timestamp::now());
         }
     }
 
@@ -84,7 +95,7 @@ impl Span {
 }
 
 #[inline]
-fn end(live: Live, time: Timestamp) {
+fn end(live: &Live, time: Timestamp) {
     let mut state = live.slot.state.lock();
     if state.generation != live.generation {
         return;
@@ -94,20 +105,17 @@ fn end(live: Live, time: Timestamp) {
     }
     state.open -= 1;
     if state.open == 0 && !state.sealed {
-        let weight = state.seal();
+        let sealed = state.seal();
         drop(state);
-        live.slot.intake.submit(live.slot.clone(), weight);
+        live.slot.intake.submit(live.slot.clone(), sealed);
     }
 }
 
 impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
-        if self.0.live.is_some() && std::thread::panicking() {
-            self.record_error("panic", "the thread panicked");
-        }
-        if let Some(live) = self.0.live.take() {
-            end(live, Timestamp::now());
+        if self.0.live.is_some() {
+            self.end_now();
         }
     }
 }
@@ -176,11 +184,15 @@ impl SpanHandle {
     #[inline]
     pub fn add_event(&self, name: &str) {
         if self.is_recording() {
-            self.add_event_at(name, Timestamp::now(), []);
+            self.add_event_now(name);
         }
     }
 
-    /// Adds an event with a time and attributes.
+    fn add_event_now(&self, name: &str) {
+        self.add_event_at(name, Timestamp::now(), []);
+    }
+
+    /// Adds an event with a time, and with attributes in an array, a slice or a `Vec`.
     ///
     /// ```
     /// # use spanloom::{SpanHandle, Timestamp};
@@ -188,22 +200,22 @@ impl SpanHandle {
     /// span.add_event_at("retry", Timestamp::now(), [("attempt", 2.into())]);
     /// ```
     #[inline]
-    pub fn add_event_at<'v, const N: usize>(
+    pub fn add_event_at<'v>(
         &self,
         name: &str,
         time: impl Into<Timestamp>,
-        attributes: [(&str, Value<'v>); N],
+        attributes: impl AsRef<[(&'v str, Value<'v>)]>,
     ) {
         if !self.is_recording() {
             return;
         }
-        let time = time.into();
+        let (time, attributes) = (time.into(), attributes.as_ref());
         self.write(|log, span| {
             if log.has_room_to_grow() {
                 let name = log.name(span, name);
                 log.push(span, Step::Event { name, time });
                 for (key, value) in attributes {
-                    log.set(span, Place::Event, key, value, false);
+                    log.set(span, Place::Event, key, value.clone(), false);
                 }
             }
         });
@@ -211,12 +223,7 @@ impl SpanHandle {
 
     /// Links the span to another one, of any trace.
     pub fn add_link(&self, context: &SpanContext) {
-        self.write(|log, span| {
-            if log.has_room_to_grow() {
-                let bytes = size_of::<SpanContext>() + context.tracestate().map_or(0, str::len);
-                log.push_heavy(span, Step::Link(context.clone().into()), bytes);
-            }
-        });
+        self.write(|log, span| log.link(span, context));
     }
 
     /// Marks the span as failed, with an `exception` event.
@@ -274,6 +281,7 @@ impl SpanHandle {
     }
 
     /// Records nothing, and passes `context` on.
+    #[inline]
     pub(crate) fn passing(context: Option<SpanContext>) -> Self {
         Self {
             context,
@@ -295,27 +303,6 @@ impl SpanHandle {
                 log.push(span, Step::Truncated);
             }
         });
-    }
-
-    #[inline]
-    fn set<'v>(&self, place: Place, key: &str, value: impl Into<Value<'v>>, sensitive: bool) {
-        if self.is_recording() {
-            // The caller's conversion runs before the lock is taken.
-            let value = value.into();
-            self.write(|log, span| log.set(span, place, key, value, sensitive));
-        }
-    }
-
-    #[inline]
-    pub(super) fn recording(&self) -> Option<&Live> {
-        self.live.as_ref().filter(|live| !live.skipped)
-    }
-
-    #[inline]
-    pub(super) fn write<T>(&self, edit: impl FnOnce(&mut Log, u32) -> T) -> Option<T> {
-        let live = self.recording()?;
-        let mut state = live.slot.state.lock();
-        (state.generation == live.generation).then(|| edit(&mut state.log, live.index))
     }
 }
 

@@ -158,3 +158,23 @@ pub(super) fn take_handoff(context: &mut SpanContext) -> Option<(u8, Option<Span
         u64::from_str_radix(last, 16).ok().and_then(SpanId::new),
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_handoff_is_taken_out_of_any_state(ours in "[0-9]{0,3}:?[0-9a-g]{0,17}", theirs in "[a-z]=[a-z]") {
+            let parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+            let mut context = SpanContext::parse(parent, Some(&format!("{theirs},{MEMBER}0{ours}"))).unwrap();
+            let level = take_handoff(&mut context).map(|(level, _)| level);
+            prop_assert_eq!(level, ours.split_once(':').and_then(|(level, _)| format!("0{level}").parse().ok()));
+            prop_assert_eq!(context.tracestate(), Some(&*theirs));
+        }
+    }
+}

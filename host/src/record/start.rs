@@ -130,17 +130,25 @@ impl<'a> RequestBuilder<'a> {
             return unrecorded(parent);
         };
 
+        let joins = recorder.intake.announce(trace_id);
+        if !joins {
+            recorder.intake.counters.sampled.bump();
+        }
         let parent_id = parent.as_ref().map(|parent| parent.span_id);
+        let remote_parent = parent.as_ref().is_some_and(|parent| parent.remote);
         let mut context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
         let (detail, last_stage) =
             super::stage::take_handoff(&mut context).unwrap_or((detail, None));
-        context.span_id = span_id;
+        (context.span_id, context.remote) = (span_id, false);
         context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!ticket.tentative);
         let (opened, level) = (Timestamp::now(), ticket.level);
         let mut state = slot.state.lock();
+        state.log.warm();
         state.header = Some(Header {
             context: context.clone(),
             parent_id,
+            remote_parent,
+            joins,
             ticket,
             opened,
             cut: None,
@@ -209,31 +217,51 @@ impl SpanBuilder<'_> {
     /// Starts the span.
     #[inline]
     pub fn start(self) -> Span {
-        let mut context = self.parent.context.clone();
-        let Some(parent) = &self.parent.live else {
-            return not_recorded(context);
+        match &self.parent.live {
+            Some(parent) => self.record(parent),
+            None => not_recorded(self.parent.context.clone()),
+        }
+    }
+
+    #[inline]
+    fn record(self, parent: &Live) -> Span {
+        let context = self.parent.context.as_ref();
+        let Some(started) = self.push(parent) else {
+            return not_recorded(context.cloned());
         };
+        Span(SpanHandle {
+            context: context.map(|context| SpanContext {
+                span_id: started.map_or(context.span_id, |(_, id)| id),
+                ..context.clone()
+            }),
+            live: Some(Live {
+                index: started.map_or(parent.index, |(index, _)| index),
+                skipped: started.is_none(),
+                ..parent.clone()
+            }),
+        })
+    }
+
+    /// Returns nothing if the trace has gone on, and no index and id if the span is left out.
+    fn push(&self, parent: &Live) -> Option<Option<(u32, SpanId)>> {
         let mut state = parent.slot.state.lock();
         if state.generation != parent.generation {
             parent.slot.intake.counters.late_spans.bump();
-            return not_recorded(context);
+            return None;
         }
         // A span that is left out still holds the trace open, for the sake of its children.
         state.open += 1;
-        let mut live = parent.clone();
-        live.skipped = !self.wanted || self.detail > parent.detail || !state.log.has_room_to_grow();
-        if !live.skipped {
+        let wanted = self.wanted && self.detail <= parent.detail && state.log.has_room_to_grow();
+        Some(wanted.then(|| {
             let (id, start) = (
                 SpanId::nonzero(random()),
                 self.start.unwrap_or_else(Timestamp::now),
             );
-            live.index = push_start(&mut state, parent.index, id, self.name, self.kind, start);
-            if let Some(context) = &mut context {
-                context.span_id = id;
-            }
-        }
-        let live = Some(live);
-        Span(SpanHandle { context, live })
+            (
+                push_start(&mut state, parent.index, id, self.name, self.kind, start),
+                id,
+            )
+        }))
     }
 }
 

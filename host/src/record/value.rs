@@ -1,5 +1,6 @@
 //! The values that callers give.
 
+use self::Given::Owned;
 use super::Timestamp;
 use crate::model;
 
@@ -11,9 +12,22 @@ pub struct Value<'a>(pub(super) Given<'a>);
 #[derive(Clone, Debug)]
 pub(super) enum Given<'a> {
     Text(&'a str),
-    /// Becomes an integer: nanoseconds on the trace's clock.
-    Time(Timestamp),
+    Scalar(Scalar),
     Owned(model::Value),
+}
+
+/// The usual values, which have nothing to weigh, cut or free. As a pair of integers it travels in
+/// registers, which an enum of these types would not.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scalar(pub(super) Kind, pub(super) u64);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    Bool,
+    Int,
+    Double,
+    /// Becomes an integer: nanoseconds on the trace's clock.
+    Time,
 }
 
 impl<'a> From<&'a str> for Value<'a> {
@@ -30,36 +44,36 @@ impl<'a> From<&'a String> for Value<'a> {
     }
 }
 
-impl From<Timestamp> for Value<'_> {
-    fn from(time: Timestamp) -> Self {
-        Self(Given::Time(time))
-    }
-}
-
-macro_rules! owned {
-    ($($($source:ty),+ => |$value:ident| $case:ident($made:expr);)*) => {$($(
+macro_rules! from {
+    ($($($source:ty),+ => |$value:ident| $given:expr;)*) => {$($(
         impl From<$source> for Value<'_> {
             #[inline]
             fn from($value: $source) -> Self {
-                Self(Given::Owned(model::Value::$case($made)))
+                Self($given)
             }
         }
     )+)*};
 }
 
-owned! {
-    String => |text| Text(text);
-    bool => |boolean| Bool(boolean);
-    i64 => |number| Int(number);
-    i8, i16, i32, u8, u16, u32 => |number| Int(number.into());
-    u64, usize => |number| Int(number.try_into().unwrap_or(i64::MAX));
-    f64 => |number| Double(number);
-    f32 => |number| Double(number.into());
-    &[u8] => |bytes| Bytes(bytes.into());
-    Vec<String> => |texts| Texts(texts);
-    &[String] => |texts| Texts(texts.into());
-    &[&str] => |texts| Texts(texts.iter().map(|&text| text.into()).collect());
-    &[bool] => |booleans| Bools(booleans.into());
-    &[i64] => |numbers| Ints(numbers.into());
-    &[f64] => |numbers| Doubles(numbers.into());
+#[inline]
+fn scalar(kind: Kind, bits: u64) -> Given<'static> {
+    Given::Scalar(Scalar(kind, bits))
+}
+
+from! {
+    bool => |boolean| scalar(Kind::Bool, boolean.into());
+    i64 => |number| scalar(Kind::Int, number as u64);
+    i8, i16, i32, u8, u16, u32 => |number| scalar(Kind::Int, i64::from(number) as u64);
+    u64, usize => |number| scalar(Kind::Int, i64::try_from(number).unwrap_or(i64::MAX) as u64);
+    f64 => |number| scalar(Kind::Double, number.to_bits());
+    f32 => |number| scalar(Kind::Double, f64::from(number).to_bits());
+    Timestamp => |time| scalar(Kind::Time, time.0);
+    String => |text| Owned(model::Value::Text(text));
+    &[u8] => |bytes| Owned(model::Value::Bytes(bytes.into()));
+    Vec<String> => |texts| Owned(model::Value::Texts(texts));
+    &[String] => |texts| Owned(model::Value::Texts(texts.into()));
+    &[&str] => |texts| Owned(model::Value::Texts(texts.iter().map(|&text| text.into()).collect()));
+    &[bool] => |booleans| Owned(model::Value::Bools(booleans.into()));
+    &[i64] => |numbers| Owned(model::Value::Ints(numbers.into()));
+    &[f64] => |numbers| Owned(model::Value::Doubles(numbers.into()));
 }

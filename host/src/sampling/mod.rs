@@ -46,6 +46,15 @@ pub(crate) struct Sampler {
     pub(crate) keep: config::Keep,
 }
 
+impl Ticket {
+    /// For a trace of two parts. It is chosen if either was, and the later edition's settings stand.
+    pub(crate) fn merge(self, other: Self) -> Self {
+        let tentative = self.tentative && other.tentative;
+        let later = std::cmp::max_by_key(self, other, |ticket| ticket.edition);
+        Self { tentative, ..later }
+    }
+}
+
 impl Sampler {
     pub(crate) fn new(config: &config::Sampling) -> Result<Self, Error> {
         let mut layers = Layers::new(config).map_err(Error::Config)?;
@@ -67,6 +76,7 @@ impl Sampler {
         self.rules.load().any_tensors
     }
 
+    #[inline]
     pub(crate) fn decide(
         &self,
         trace_id: TraceId,
@@ -104,6 +114,7 @@ impl Sampler {
 }
 
 /// Applies the rate or the ratio, and then spends one of the count.
+#[inline]
 fn draw(rule: &Rule, trace_id: TraceId) -> bool {
     let hit = match (rule.ratio, rule.rate) {
         // The same test as the OpenTelemetry SDKs for Go and Rust make.

@@ -86,6 +86,7 @@ impl Quota {
 }
 
 impl Rules {
+    #[inline]
     pub(super) fn of(&self, model: Option<&str>) -> &Rule {
         (model.and_then(|model| self.models.get(model))).unwrap_or(&self.global)
     }

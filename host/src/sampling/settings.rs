@@ -7,7 +7,7 @@ use super::{Level, Sampler};
 use crate::Error;
 
 /// The sampling settings in force, for all requests or for one model's.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TraceSettings {
     /// What is recorded.

@@ -23,9 +23,14 @@ impl Budget {
     }
 
     /// Takes all of `bytes` or none.
+    #[inline]
     pub(crate) fn take(&self, bytes: usize) -> bool {
         let fits = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= self.max);
         self.used.fetch_update(Relaxed, Relaxed, fits).is_ok()
+    }
+
+    pub(crate) fn left(&self) -> usize {
+        self.max - self.used.load(Relaxed)
     }
 
     pub(crate) fn give_back(&self, bytes: usize) {

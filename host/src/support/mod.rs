@@ -5,6 +5,8 @@ pub(crate) mod credentials;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod server;
 pub(crate) mod tally;
+#[cfg(test)]
+pub(crate) mod testing;
 pub(crate) mod text;
 pub(crate) mod thread;
 pub(crate) mod throttle;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
+    #[inline]
     pub(crate) fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Ordering::Release);
     }
@@ -16,6 +17,7 @@ impl Counter {
         self.0.fetch_add(1, Ordering::Release) + 1
     }
 
+    #[inline]
     pub(crate) fn bump(&self) {
         self.add(1);
     }

@@ -1,5 +1,6 @@
 //! The host's own threads.
 
+use std::cell::Cell;
 use std::thread::{Builder, JoinHandle};
 
 use crate::Error;
@@ -7,6 +8,22 @@ use crate::Error;
 /// A plugin that recurses without end aborts the process on a small stack instead of trapping,
 /// so plugins run only on threads made here.
 const STACK_BYTES: usize = 4 << 20;
+
+thread_local! {
+    static IS_OWN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a host started this thread.
+pub(crate) fn is_own() -> bool {
+    IS_OWN.get()
+}
+
+fn as_own<T>(body: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    || {
+        IS_OWN.set(true);
+        body()
+    }
+}
 
 fn builder(role: &str) -> Builder {
     Builder::new()
@@ -23,7 +40,7 @@ pub(crate) fn spawn(
     body: impl FnOnce() + Send + 'static,
 ) -> Result<JoinHandle<()>, Error> {
     builder(role)
-        .spawn(body)
+        .spawn(as_own(body))
         .map_err(|error| refused(role, &error))
 }
 
@@ -34,7 +51,7 @@ pub(crate) fn run<T: Send>(
 ) -> Result<T, Error> {
     std::thread::scope(|scope| {
         let thread = builder(role)
-            .spawn_scoped(scope, body)
+            .spawn_scoped(scope, as_own(body))
             .map_err(|error| refused(role, &error))?;
         thread
             .join()
@@ -48,6 +65,7 @@ pub(crate) fn runtime(role: &str) -> Result<tokio::runtime::Runtime, Error> {
     builder
         .worker_threads(1)
         .thread_name(format!("spanloom-{role}"))
+        .on_thread_start(|| IS_OWN.set(true))
         .enable_all();
     builder.build().map_err(|error| refused(role, &error))
 }

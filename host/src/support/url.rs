@@ -62,6 +62,8 @@ pub(crate) fn is_address(uri: &Uri, own: std::net::SocketAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -90,5 +92,15 @@ mod tests {
             shown(&parse("http://[::1]:80/a/?key=hunter2").unwrap()),
             "http://[::1]:80/a"
         );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_password_or_query_is_shown(text in "(https?://|ftp://|)(u:hunter2@)?(h|\\[::1]|é|)(:[0-9]{0,6})?(/[a/]{0,3})?(\\?k=hunter2)?") {
+            let said = parse(&text).map_or_else(|problem| problem, |uri| shown(&uri));
+            prop_assert!(!said.contains("hunter2"), "{}", said);
+        }
     }
 }

@@ -128,3 +128,29 @@ impl Write for Bounded {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_split_inflates_alike_and_noise_stays_bounded(text in "[ab]{1,2000}", size in 2..40usize, noise in any::<Vec<u8>>()) {
+            let mut packed = Vec::new();
+            std::io::Read::read_to_end(&mut flate2::read::GzEncoder::new(text.as_bytes(), Default::default()), &mut packed)?;
+            let inflater = || Inflater::new(Encoding::named(b"gzip").unwrap()).unwrap();
+            let (mut whole, mut read) = (inflater(), Vec::new());
+            for chunk in packed.chunks(size) {
+                read.extend(whole.push(chunk, text.len()).unwrap());
+            }
+            prop_assert_eq!(read, text.as_bytes());
+            prop_assert_eq!(inflater().push(&packed, text.len() - 1), Err(TOO_LARGE));
+            let damaged = [&packed[..10], &noise].concat();
+            prop_assert!(inflater().push(&damaged, 64).unwrap_or_default().len() <= 64);
+        }
+    }
+}

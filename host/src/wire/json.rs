@@ -184,3 +184,36 @@ impl<'de> Visitor<'de> for Elements<'de> {
         Ok(self)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::support::testing::json;
+
+    fn rebuilt(json: Json<'_>) -> serde_json::Value {
+        let object = json.object();
+        match json.raw().and_then(|raw| raw.bytes().next()) {
+            Some(b'{') => (object.0.iter())
+                .map(|(key, _)| (&*key.0, rebuilt(object.get(&key.0))))
+                .collect(),
+            Some(b'[') => json.elements().into_iter().map(rebuilt).collect(),
+            Some(b'"') => json.string().into(),
+            _ => json.read().unwrap_or_default(),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_view_agrees_with_serde_json(value in json()) {
+            let bytes = format!("\u{feff}{{\"a\":NaN,\"b\":{value:#},\"c\":-Infinity}}");
+            let text = text_of(bytes.as_bytes());
+            let object = Object::parse(&text).unwrap();
+            prop_assert!(object.is("a", "NaN") && object.is("c", "-Infinity"));
+            prop_assert_eq!(rebuilt(object.get("b")), value);
+        }
+    }
+}

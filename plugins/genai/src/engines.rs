@@ -105,7 +105,7 @@ pub(crate) fn update(span: SpanMut<'_>, options: &Genai) {
     match table.text("gen_ai.operation.name") {
         Some(operation) => span.set_name(&crate::span_name(
             &operation,
-            table.text("gen_ai.request.model"),
+            table.text("gen_ai.request.model").as_deref(),
         )),
         // SGLang's name has a part of the request's id in it.
         None if engine == "sglang" => span.set_name("llm_request"),

@@ -21,6 +21,10 @@ struct Genai {
     content: bool,
     /// Whether to add the older names that TensorRT-LLM and vLLM use.
     legacy_names: bool,
+    /// The name of each request's span in this trace, by index. `enrich` has the facts at hand, and
+    /// asking the host for them again would cost a fifth of the plugin's time.
+    #[serde(skip)]
+    names: Vec<(u32, String)>,
 }
 
 /// A span's `llm.*` facts, fetched in one call.
@@ -36,16 +40,24 @@ impl Default for Genai {
             usage: true,
             content: true,
             legacy_names: false,
+            names: Vec::new(),
         }
     }
 }
 
 impl Enrich for Genai {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
+        self.names.clear();
         let collected = trace.spans_with("gen_ai.");
         for span in trace.spans_with("llm.") {
             let facts = Facts(span.facts().entries("llm."));
             events::add(span, &facts);
+            if let Some(operation) = facts.text("llm.operation").map(attributes::operation) {
+                self.names.push((
+                    span.index(),
+                    span_name(operation, facts.text("llm.request.model")),
+                ));
+            }
             self.describe(span, facts);
         }
         collected.for_each(|span| engines::update(span, self));
@@ -55,18 +67,14 @@ impl Enrich for Genai {
 
 impl Name for Genai {
     fn name(&mut self, span: Span<'_>) -> Option<String> {
-        let facts = span.facts();
-        let operation = facts.text("llm.operation")?;
-        Some(span_name(
-            attributes::operation(&operation),
-            facts.text("llm.request.model"),
-        ))
+        let found = (self.names).binary_search_by_key(&span.index(), |&(index, _)| index);
+        Some(std::mem::take(&mut self.names[found.ok()?].1))
     }
 }
 
-fn span_name(operation: &str, model: Option<String>) -> String {
+fn span_name(operation: &str, model: Option<&str>) -> String {
     match model {
-        Some(model) if !model.is_empty() => format!("{operation} {model}"),
+        Some(model) if !model.is_empty() => [operation, " ", model].concat(),
         _ => operation.into(),
     }
 }

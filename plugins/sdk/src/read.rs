@@ -125,7 +125,9 @@ impl<'a> Span<'a> {
 
     /// The parent, if it is in this trace.
     pub fn parent(&self) -> Option<Span<'a>> {
-        self.info().parent.map(|index| self.trace().span(index))
+        // The first span has none, and knowing that saves a call.
+        let parent = (self.index > 0).then(|| self.info().parent)??;
+        Some(self.trace().span(parent))
     }
 
     /// The parent, its parent and so on, as far as they are in this trace.

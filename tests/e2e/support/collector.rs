@@ -1,6 +1,6 @@
 //! An OTLP receiver that can be told to fail. The real-server suite has a real collector.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -35,6 +35,11 @@ pub(crate) struct Received {
     pub(crate) spans: Vec<Span>,
     /// For the next requests.
     pub(crate) faults: VecDeque<Fault>,
+    /// For every request after those.
+    pub(crate) standing: Option<Fault>,
+    /// Under load, it keeps the spans' ids and nothing else.
+    pub(crate) only_ids: bool,
+    pub(crate) ids: HashSet<Vec<u8>>,
 }
 
 pub(crate) struct Collector {
@@ -50,11 +55,15 @@ impl Collector {
     }
 
     pub(crate) fn on(listener: TcpListener, tls: Option<TlsAcceptor>) -> Self {
-        let (address, received) = (
-            listener.local_addr().unwrap(),
-            Arc::<Mutex<Received>>::default(),
-        );
-        let shared = received.clone();
+        Self::serve(listener, tls, Arc::default())
+    }
+
+    pub(crate) fn serve(
+        listener: TcpListener,
+        tls: Option<TlsAcceptor>,
+        received: Arc<Mutex<Received>>,
+    ) -> Self {
+        let (address, shared) = (listener.local_addr().unwrap(), received.clone());
         tokio::spawn(net::serve(listener, tls, move |request| {
             receive(request, shared.clone())
         }));
@@ -75,11 +84,9 @@ async fn receive(
     received: Arc<Mutex<Received>>,
 ) -> Response<tonic::body::Body> {
     let (head, body) = request.into_parts();
-    let body = body
-        .collect()
-        .await
-        .map(|body| body.to_bytes())
-        .unwrap_or_default();
+    let Ok(body) = body.collect().await.map(|body| body.to_bytes()) else {
+        return Response::default();
+    };
     let content_type = &head.headers["content-type"];
     let grpc = content_type == "application/grpc";
     let mut body = body[if grpc { 5 } else { 0 }..].to_vec();
@@ -88,9 +95,10 @@ async fn receive(
             .read_to_end(&mut body)
             .unwrap();
     }
-    let json = match content_type == "application/json" {
+    let decoded = || ExportTraceServiceRequest::decode(&*body).unwrap();
+    let json = || match content_type == "application/json" {
         true => serde_json::from_slice(&body).unwrap(),
-        false => serde_json::to_value(ExportTraceServiceRequest::decode(&*body).unwrap()).unwrap(),
+        false => serde_json::to_value(decoded()).unwrap(),
     };
 
     let fault = {
@@ -98,9 +106,21 @@ async fn receive(
         received
             .requests
             .push((head.uri.to_string(), head.headers.clone(), body.len()));
-        let fault = received.faults.pop_front();
-        if let None | Some(Fault::Reject(_)) = fault {
-            received.spans.extend(spans::from_request(&json));
+        let fault = received.faults.pop_front().or(received.standing);
+        match fault {
+            Some(Fault::Status(..) | Fault::Stall) => {}
+            _ if received.only_ids => {
+                let scopes = decoded()
+                    .resource_spans
+                    .into_iter()
+                    .flat_map(|resource| resource.scope_spans);
+                received.ids.extend(
+                    scopes
+                        .flat_map(|scope| scope.spans)
+                        .map(|span| span.span_id),
+                );
+            }
+            _ => received.spans.extend(spans::from_request(&json())),
         }
         fault
     };

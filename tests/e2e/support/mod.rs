@@ -14,6 +14,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::Value;
 use spanloom::http::{TraceLayer, TracedBody};
 use spanloom::llm::Operation;
@@ -44,6 +45,16 @@ pub(crate) fn builder(settings: &[(&str, &str)]) -> Builder {
     settings
         .iter()
         .fold(builder, |builder, (key, value)| builder.set(key, value))
+}
+
+/// A property test that runs the same cases every time.
+pub(crate) fn seeded(cases: u32) -> TestRunner {
+    TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })
 }
 
 #[track_caller]

@@ -1,5 +1,6 @@
 //! Servers and clients on loopback.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::PATIENCE;
+use super::{CHAT, PATIENCE};
 
 pub(crate) const STREAM_HEAD: &str =
     "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
@@ -102,6 +103,19 @@ pub(crate) async fn send(to: SocketAddr, mut request: Request<Full<Bytes>>) -> R
     Response::from_parts(head, body.to_bytes())
 }
 
+/// Each sample of a Prometheus page by its name and labels, in whole numbers.
+pub(crate) async fn metrics(from: SocketAddr, path: &str) -> BTreeMap<String, u64> {
+    let page = send(from, Request::get(path).body(Full::default()).unwrap()).await;
+    let lines = str::from_utf8(page.body())
+        .unwrap()
+        .lines()
+        .filter(|line| !line.starts_with('#'));
+    let samples = lines.map(|line| line.rsplit_once(' ').unwrap());
+    samples
+        .map(|(name, value)| (name.into(), value.parse::<f64>().unwrap() as u64))
+        .collect()
+}
+
 /// One end of a connection, for tests that say every byte.
 pub(crate) struct Wire(TcpStream);
 
@@ -118,6 +132,24 @@ impl Wire {
                 .unwrap()
                 .0,
         )
+    }
+
+    /// Asks `proxy` for a chat, and answers on `upstream` with the head of a stream. Returns the
+    /// client's end and the upstream's.
+    pub(crate) async fn open_stream(
+        proxy: SocketAddr,
+        upstream: &TcpListener,
+        model: &str,
+    ) -> (Self, Self) {
+        let mut client = Self::connect(proxy).await;
+        client
+            .post(CHAT, "", &format!(r#"{{"model":"{model}"}}"#))
+            .await;
+        let mut upstream = Self::accept(upstream).await;
+        upstream.read_to("}").await;
+        upstream.write(STREAM_HEAD).await;
+        client.read_to("\r\n\r\n").await;
+        (client, upstream)
     }
 
     pub(crate) async fn write(&mut self, text: &str) {

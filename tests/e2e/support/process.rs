@@ -35,12 +35,20 @@ pub(crate) fn run(arguments: &[&str], env: &[(&str, &str)]) -> Ended {
 
 impl Process {
     pub(crate) fn start(arguments: &[&str], env: &[(&str, &str)]) -> Self {
+        Self::with_stdout(arguments, env, None)
+    }
+
+    pub(crate) fn with_stdout(
+        arguments: &[&str],
+        env: &[(&str, &str)],
+        stdout: Option<Stdio>,
+    ) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = |name| std::fs::File::create(folder.path().join(name)).unwrap();
         let mut command = command(arguments, env);
         command
             .current_dir(&folder)
-            .stdout(file("stdout"))
+            .stdout(stdout.unwrap_or(file("stdout").into()))
             .stderr(file("stderr"));
         Self {
             child: command.spawn().unwrap(),
@@ -117,6 +125,16 @@ impl Process {
             .unwrap()
             .parse()
             .unwrap()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn limit_file_size(&self, current: Option<u64>) {
+        use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+        let limit = Rlimit {
+            current,
+            ..getrlimit(Resource::Fsize)
+        };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Fsize, limit).unwrap();
     }
 
     pub(crate) fn signal(&self, signal: rustix::process::Signal) {

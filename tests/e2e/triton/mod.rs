@@ -82,6 +82,7 @@ async fn admin(host: &Host, method: &str, path: &str, body: &str) -> (u16, Strin
         .body(Full::<Bytes>::from(body.to_owned()));
     let answer = Admin::new(host)
         .unwrap()
+        .unguarded()
         .oneshot(request.unwrap())
         .await
         .unwrap();

@@ -178,6 +178,7 @@ async fn serve(host: &Host) -> std::net::SocketAddr {
     tokio::spawn(
         Admin::new(host)
             .unwrap()
+            .unguarded()
             .serve(listener, std::future::pending()),
     );
     address
@@ -336,6 +337,8 @@ async fn the_metrics_are_the_counters() {
         "spanloom_requests_not_sampled_total 2",
         "spanloom_traces_sampled_total 2",
         "# TYPE spanloom_traces_queued gauge",
+        "spanloom_traces_dropped_total{reason=\"queue_full\"} 0",
+        "spanloom_output_dropped_total{output=\"waterfall\",reason=\"write_failed\"} 0",
         "spanloom_plugin_calls_total{plugin=\"genai\"} 2",
         "spanloom_plugin_calls_total{plugin=\"triton\"} 0",
     ] {

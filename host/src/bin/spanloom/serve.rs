@@ -47,6 +47,10 @@ impl Signals {
         #[cfg(unix)]
         let streams = {
             use tokio::signal::unix::{SignalKind, signal};
+            // A file that meets `ulimit -f` would end the process. With a handler, the write fails.
+            drop(signal(SignalKind::from_raw(
+                rustix::process::Signal::XFSZ.as_raw(),
+            )));
             [
                 signal(SignalKind::interrupt()),
                 signal(SignalKind::terminate()),

@@ -90,6 +90,8 @@ fn add(headers: &mut HeaderMap, pairs: Vec<(String, String)>) -> Result<(), Stri
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -119,5 +121,15 @@ mod tests {
             lines("\nhunter2").unwrap_err(),
             "line 2 is not a header; write `Name: value`"
         );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_headers_file_reads_back(given in prop::collection::vec(("[a-z-]{1,5}", "[!-~]{0,8}"), 0..4), form in "(: ?| ?= ?)", end in "\r?\n(#.\n|\n)?") {
+            let text: String = given.iter().map(|(name, value)| format!("{name}{form}{value}{end}")).collect();
+            prop_assert_eq!(lines(&text), Ok(given));
+        }
     }
 }

@@ -1,74 +1,148 @@
 //! OTLP over gRPC.
 
-use opentelemetry_otlp::{
-    Compression, RetryPolicy, SpanExporter, WithExportConfig, WithTonicConfig,
-};
-use opentelemetry_sdk::error::OTelSdkResult;
-use tonic::metadata::MetadataMap;
-use tonic::transport::Endpoint;
+use std::error::Error;
+use std::time::Duration;
 
-use super::{Exporter, Sink, Verdict, cause, endpoint, runtime};
+use http::uri::PathAndQuery;
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
+use prost::Message;
+use tonic::client::Grpc;
+use tonic::codec::CompressionEncoding;
+use tonic::metadata::MetadataMap;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+use tonic_prost::ProstCodec;
+
+use super::courier::refusal;
+use super::{Courier, Otlp, Sink, Transport, Verdict, endpoint};
 use crate::config;
+use crate::otlp::{Encoding, Request, RpcStatus, Run};
 use crate::support::{text, url};
 
-/// The codes that OTLP says to retry. Without the status's details, `ResourceExhausted` may be a
-/// busy receiver or a request that is too large; ours are bounded, so it is taken as busy.
-const RETRYABLE: [&str; 7] = [
-    "Cancelled",
-    "DeadlineExceeded",
-    "ResourceExhausted",
-    "Aborted",
-    "OutOfRange",
-    "Unavailable",
-    "DataLoss",
+const METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
+
+/// The codes that OTLP says to retry. `ResourceExhausted` may be a busy receiver or a request that
+/// is too large; ours are bounded, so it is taken as busy.
+const RETRYABLE: [Code; 7] = [
+    Code::Cancelled,
+    Code::DeadlineExceeded,
+    Code::ResourceExhausted,
+    Code::Aborted,
+    Code::OutOfRange,
+    Code::Unavailable,
+    Code::DataLoss,
 ];
+
+struct Client {
+    grpc: Grpc<Channel>,
+    metadata: MetadataMap,
+}
+
+/// `google.rpc.RetryInfo`.
+#[derive(Message)]
+struct RetryInfo {
+    #[prost(message, tag = "1")]
+    delay: Option<Delay>,
+}
+
+/// `google.protobuf.Duration`.
+#[derive(Message)]
+struct Delay {
+    #[prost(uint32, tag = "1")]
+    seconds: u32,
+    #[prost(uint32, tag = "2")]
+    nanos: u32,
+}
 
 pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
     let target = url::parse(&settings.target)?;
     let connector = endpoint::connector(settings, &target, &["h2"])?;
     let metadata = MetadataMap::from_headers(endpoint::headers(settings)?);
-    let runtime = runtime()?;
+    let courier = Courier::new(url::shown(&target), settings.timeout.0)?;
 
-    let entered = runtime.enter();
-    let mut builder = SpanExporter::builder()
-        .with_tonic()
-        .with_channel(Endpoint::from(target.clone()).connect_with_connector_lazy(connector))
-        .with_timeout(settings.timeout.0)
-        .with_retry_policy(RetryPolicy::disabled())
-        // The exporter adds the environment's headers, which may be for another output.
-        .with_interceptor(move |mut request: tonic::Request<()>| {
-            *request.metadata_mut() = metadata.clone();
-            Ok(request)
-        });
-    if settings.gzip {
-        builder = builder.with_compression(Compression::Gzip);
-    }
-    let exporter = builder.build().map_err(|error| error.to_string())?;
+    let entered = courier.runtime.enter();
+    let channel = Endpoint::from(target).connect_with_connector_lazy(connector);
     drop(entered);
-    let timeout = settings.timeout.0;
-    Ok(Box::new(Exporter::new(
-        exporter,
-        runtime,
-        url::shown(&target),
-        timeout,
-        judge,
-    )))
+    let mut grpc = Grpc::new(channel);
+    if settings.gzip {
+        let gzip = CompressionEncoding::Gzip;
+        grpc = grpc.send_compressed(gzip).accept_compressed(gzip);
+    }
+    Ok(Box::new(Otlp {
+        transport: Client { grpc, metadata },
+        encoding: Encoding::Protobuf,
+        courier,
+    }))
 }
 
-/// The exporter's error is text: `... gRPC code: CODE`, then `: CAUSE` if the transport failed.
-fn judge(result: OTelSdkResult) -> Verdict {
-    let Err(error) = result else {
-        return Verdict::Accepted;
-    };
-    let error = cause(error);
-    let status = error
-        .split_once("gRPC code: ")
-        .map_or(&*error, |(_, status)| status);
-    let mut parts: Vec<_> = status.split(": ").collect();
-    parts.dedup();
-    let cause = text::printable(&format!("gRPC status {}", parts.join(": ")));
-    match parts[..] {
-        [code] if !RETRYABLE.contains(&code) => Verdict::Never(cause),
-        _ => Verdict::Later(cause, None),
+impl Transport for Client {
+    type Request = Request;
+
+    fn prepare(&self, runs: &[&Run]) -> Request {
+        Request::new(runs)
+    }
+
+    async fn send(&mut self, request: &Request) -> Verdict {
+        if let Err(error) = self.grpc.ready().await {
+            return Verdict::Later(text::causes(&error), None);
+        }
+        let mut request = tonic::Request::new(request.clone());
+        *request.metadata_mut() = self.metadata.clone();
+        let codec = ProstCodec::<_, ExportTraceServiceResponse>::default();
+        match (self
+            .grpc
+            .unary(request, PathAndQuery::from_static(METHOD), codec))
+        .await
+        {
+            Ok(answer) => answer.into_inner().into(),
+            Err(status) => judge(&status),
+        }
+    }
+}
+
+fn judge(status: &Status) -> Verdict {
+    // A status has a source if it is not the receiver's, but the connection's.
+    if let Some(error) = status.source() {
+        return Verdict::Later(text::causes(error), None);
+    }
+    let cause = refusal(format!("gRPC status {:?}", status.code()), status.message());
+    match RETRYABLE.contains(&status.code()) {
+        true => Verdict::Later(cause, asked_pause(status)),
+        false => Verdict::Never(cause),
+    }
+}
+
+fn asked_pause(status: &Status) -> Option<Duration> {
+    let details = RpcStatus::decode(status.details()).ok()?.details;
+    let info = (details.iter()).find(|any| any.type_url.ends_with("/google.rpc.RetryInfo"))?;
+    let delay = RetryInfo::decode(&*info.value).ok()?.delay?;
+    Some(Duration::new(delay.seconds.into(), delay.nanos))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::otlp::RpcDetail;
+
+    #[test]
+    fn a_receivers_delay_and_words_are_taken_up() {
+        let detail = RpcDetail {
+            type_url: "type.googleapis.com/google.rpc.RetryInfo".into(),
+            // 2 s and 500 ns.
+            value: b"\x0a\x05\x08\x02\x10\xf4\x03".into(),
+        };
+        let details = RpcStatus {
+            details: vec![detail],
+            ..RpcStatus::default()
+        };
+        let status =
+            Status::with_details(Code::Unavailable, "busy", details.encode_to_vec().into());
+        let Verdict::Later(cause, pause) = judge(&status) else {
+            panic!("it is not tried again");
+        };
+        assert_eq!(
+            (&*cause, pause),
+            ("gRPC status Unavailable: busy", Some(Duration::new(2, 500)))
+        );
     }
 }

@@ -79,3 +79,46 @@ impl<'a> Field<'a> {
             .chain(std::iter::from_fn(move || decode_varint(&mut packed).ok()).fuse())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use prost::Message;
+
+    #[derive(Message)]
+    struct Sample {
+        #[prost(string, tag = "1")]
+        name: String,
+        #[prost(uint64, repeated, tag = "2")]
+        numbers: Vec<u64>,
+        #[prost(double, tag = "3")]
+        fixed: f64,
+        #[prost(btree_map = "string, string", tag = "300")]
+        table: std::collections::BTreeMap<String, String>,
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn it_reads_what_prost_wrote_and_the_start_of_what_was_cut(
+            name in "\\PC{1,200}", numbers in any::<Vec<u64>>(), key in "[a-z]{1,3}", cut in any::<prop::sample::Index>(),
+        ) {
+            let table = [(key.clone(), name.clone())].into();
+            let bytes = Sample { name: name.clone(), numbers: numbers.clone(), fixed: 1.5, table }.encode_to_vec();
+            prop_assert_eq!(&text(&bytes, 1), &name);
+            prop_assert_eq!(field(&bytes, 2).into_iter().flat_map(Field::varints).collect::<Vec<_>>(), numbers);
+            prop_assert_eq!(entry(&bytes, 300, &key), Some(name.as_bytes()));
+            let start = field(&bytes[..cut.index(bytes.len())], 1).map_or(&[][..], Field::bytes);
+            prop_assert!(name.as_bytes().starts_with(start));
+        }
+
+        #[test]
+        fn noise_gives_no_more_than_it_holds(bytes in any::<Vec<u8>>()) {
+            let read: usize = fields(&bytes).map(|(_, field)| 1 + field.bytes().len()).sum();
+            prop_assert!(read <= bytes.len());
+        }
+    }
+}

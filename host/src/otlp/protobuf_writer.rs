@@ -1,0 +1,195 @@
+//! Spans in OTLP's protobuf, written straight from the model. Building the generated types first
+//! would cost several times what this does.
+//!
+//! The numbers are those of the fields in `opentelemetry/proto/trace/v1/trace.proto`.
+
+use prost::Message;
+
+use super::any_value;
+use crate::model::{Event, Origin, Span, Table, Trace, Value};
+
+/// Appends `span` as an element of `ScopeSpans.spans`.
+pub(super) fn span(trace: &Trace, span: &Span, out: &mut Vec<u8>) {
+    let event = |out: &mut Writer<'_>, event: &Event| {
+        out.message(11, |out| {
+            out.fixed64(1, trace.unix_nanos(event.time));
+            out.text(2, &event.name);
+            out.table(3, &event.attributes);
+        });
+    };
+    Writer(out).message(2, |out| {
+        out.bytes(1, &trace.id.to_bytes());
+        out.bytes(2, &span.id.to_bytes());
+        out.text(3, span.trace_state.as_deref().unwrap_or_default());
+        if let Some(parent) = span.parent_id {
+            out.bytes(4, &parent.to_bytes());
+        }
+        out.text(5, &span.name);
+        out.count(6, super::kind_number(span.kind));
+        out.fixed64(7, trace.unix_nanos(span.start));
+        out.fixed64(8, trace.unix_nanos(span.end));
+        out.table(9, &span.attributes);
+        span.events.iter().for_each(|one| event(out, one));
+        span.tensors.iter().for_each(|one| event(out, &one.event()));
+        out.count(12, span.dropped_events);
+        for link in &span.links {
+            out.message(13, |out| {
+                out.bytes(1, &link.context.trace_id.to_bytes());
+                out.bytes(2, &link.context.span_id.to_bytes());
+                out.text(3, link.context.tracestate().unwrap_or_default());
+                out.table(4, &link.attributes);
+                out.fixed32(6, link.context.flags.into());
+            });
+        }
+        out.count(14, span.dropped_links);
+        out.message(15, |out| {
+            out.text(2, span.status.message());
+            out.count(3, super::status_number(&span.status));
+        });
+        out.fixed32(16, super::flags(span));
+    });
+}
+
+/// A `ResourceSpans` around what [`span`] wrote.
+pub(super) fn resource_spans(origin: &Origin, spans: &[&[u8]]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(spans.iter().map(|run| run.len()).sum::<usize>() + 1024);
+    let mut out = Writer(&mut bytes);
+    out.message(1, |out| out.table(1, &origin.resource));
+    out.message(2, |out| {
+        out.message(1, |out| {
+            out.text(1, &origin.scope_name);
+            out.text(2, &origin.scope_version);
+            out.table(3, &origin.scope);
+        });
+        spans.iter().for_each(|run| out.0.extend_from_slice(run));
+        out.text(3, &origin.scope_schema);
+    });
+    out.text(3, &origin.resource_schema);
+    bytes
+}
+
+struct Writer<'a>(&'a mut Vec<u8>);
+
+enum Wire {
+    Varint = 0,
+    Fixed64 = 1,
+    Delimited = 2,
+    Fixed32 = 5,
+}
+
+impl Writer<'_> {
+    /// The entries as `field`. In every message, the count of dropped ones is the next field.
+    fn table(&mut self, field: u8, table: &Table) {
+        for entry in &table.entries {
+            self.message(field, |out| {
+                out.text(1, &entry.key);
+                out.message(2, |out| out.any_value(&entry.value));
+            });
+        }
+        self.count(field + 1, table.dropped);
+    }
+
+    /// A case of a `oneof` is written even if it is zero or empty.
+    fn any_value(&mut self, value: &Value) {
+        let text = |out: &mut Writer<'_>, text: &String| out.bytes(1, text.as_bytes());
+        let boolean = |out: &mut Writer<'_>, &boolean: &bool| out.number(2, boolean.into());
+        let int = |out: &mut Writer<'_>, &number: &i64| out.number(3, number as u64);
+        let double = |out: &mut Writer<'_>, number: &f64| out.fixed64(4, number.to_bits());
+        match value {
+            Value::Text(one) => text(self, one),
+            Value::Bool(one) => boolean(self, one),
+            Value::Int(one) => int(self, one),
+            Value::Double(one) => double(self, one),
+            Value::Bytes(bytes) => self.bytes(7, bytes),
+            Value::Texts(items) => self.array(items, text),
+            Value::Bools(items) => self.array(items, boolean),
+            Value::Ints(items) => self.array(items, int),
+            Value::Doubles(items) => self.array(items, double),
+            Value::Other(json) => match any_value::from_json(json) {
+                Ok(any) => self.0.extend(any.encode_to_vec()),
+                // Nested more deeply as JSON than as protobuf, and too deeply to read back.
+                Err(_) => text(self, json),
+            },
+        }
+    }
+
+    fn array<T>(&mut self, items: &[T], write: impl Fn(&mut Self, &T)) {
+        self.message(5, |out| {
+            (items.iter()).for_each(|item| out.message(1, |out| write(out, item)));
+        });
+    }
+
+    /// Its length is not known yet. It gets one byte, and the rest moves up if that is too few.
+    #[inline]
+    fn message(&mut self, field: u8, write: impl FnOnce(&mut Self)) {
+        self.tag(field, Wire::Delimited);
+        self.0.push(0);
+        let start = self.0.len();
+        write(self);
+        match self.0.len() - start {
+            length @ ..0x80 => self.0[start - 1] = length as u8,
+            length => self.widen(start, length),
+        }
+    }
+
+    fn widen(&mut self, start: usize, length: usize) {
+        let (end, width) = (self.0.len(), prost::length_delimiter_len(length));
+        self.0.resize(end + width - 1, 0);
+        self.0.copy_within(start..end, start + width - 1);
+        // The room for it has just been made.
+        let _ = prost::encode_length_delimiter(length, &mut &mut self.0[start - 1..]);
+    }
+
+    #[inline]
+    fn text(&mut self, field: u8, text: &str) {
+        if !text.is_empty() {
+            self.bytes(field, text.as_bytes());
+        }
+    }
+
+    #[inline]
+    fn bytes(&mut self, field: u8, bytes: &[u8]) {
+        self.tag(field, Wire::Delimited);
+        self.varint(bytes.len() as u64);
+        self.0.extend_from_slice(bytes);
+    }
+
+    #[inline]
+    fn count(&mut self, field: u8, count: u32) {
+        if count != 0 {
+            self.number(field, count.into());
+        }
+    }
+
+    #[inline]
+    fn number(&mut self, field: u8, number: u64) {
+        self.tag(field, Wire::Varint);
+        self.varint(number);
+    }
+
+    #[inline]
+    fn fixed64(&mut self, field: u8, number: u64) {
+        self.tag(field, Wire::Fixed64);
+        self.0.extend_from_slice(&number.to_le_bytes());
+    }
+
+    #[inline]
+    fn fixed32(&mut self, field: u8, number: u32) {
+        self.tag(field, Wire::Fixed32);
+        self.0.extend_from_slice(&number.to_le_bytes());
+    }
+
+    #[inline]
+    fn tag(&mut self, field: u8, wire: Wire) {
+        self.varint(u64::from(field) << 3 | wire as u64);
+    }
+
+    #[inline]
+    fn varint(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.0.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.0.push(number as u8);
+    }
+}

@@ -1,0 +1,166 @@
+//! The way from request threads to the host's own. Nothing here waits: what does not fit is counted.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use crossbeam_channel::Sender;
+
+use super::Recorder;
+use super::slot::{Sealed, Slot};
+use crate::model::{Span, Trace, TraceId};
+use crate::support::budget::Budget;
+use crate::support::tally::Counter;
+
+/// What workers take from the queue. A number is the weight that it has taken of the budget.
+pub(crate) enum Job {
+    /// A sealed slot.
+    Recorded(Arc<Slot>, usize),
+    /// A trace that was recorded or put together elsewhere.
+    Whole(Box<Trace>, usize),
+    Stop,
+}
+
+/// What the joiner is told. A number is a weight, as in a [`Job`].
+pub(crate) enum Part {
+    /// One of the next two will follow for this trace.
+    Started(TraceId),
+    Recorded(Arc<Slot>, usize),
+    Foreign(Foreign, usize),
+    /// With a reason, incomplete traces go on too. The sender is dropped when that is done, or at
+    /// the deadline.
+    Flush(Option<&'static str>, Instant, Sender<()>),
+}
+
+/// A span that an SDK in this process has ended.
+pub(crate) struct Foreign {
+    pub(crate) trace_id: TraceId,
+    pub(crate) sampled: bool,
+    /// Converts it, which is too much work for the request's thread.
+    pub(crate) span: Box<dyn FnOnce() -> Option<Span> + Send>,
+}
+
+/// The part of the recorder that slots refer to.
+pub(crate) struct Intake {
+    pub(crate) queue: Sender<Job>,
+    /// Present once an SDK's spans are joined with ours.
+    pub(crate) joiner: OnceLock<Sender<Part>>,
+    /// For the queue and the joiner's together.
+    pub(crate) queue_budget: Arc<Budget>,
+    pub(crate) tensor_budget: Arc<Budget>,
+    pub(super) max_tensor: usize,
+    /// The modules whose stages are recorded. None means all.
+    pub(super) modules: Vec<String>,
+    pub(crate) counters: Counters,
+    pub(super) recorder: Weak<Recorder>,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) not_sampled: Counter,
+    /// Traces begun, tentative ones too.
+    pub(crate) sampled: Counter,
+    pub(crate) too_many_open: Counter,
+    pub(crate) queued: Counter,
+    pub(crate) queue_full: Counter,
+    /// Joined traces that had to go on before any span of theirs had ended.
+    pub(crate) unfinished: Counter,
+    pub(crate) late_spans: Counter,
+    /// Spans for which the joiner had no room.
+    pub(crate) dropped_spans: Counter,
+}
+
+impl Intake {
+    /// Queues a sealed slot, or drops its trace.
+    #[inline]
+    pub(super) fn submit(&self, slot: Arc<Slot>, sealed: Sealed) {
+        let weight = sealed.weight;
+        match sealed.joins.zip(self.joiner.get()) {
+            None => match self.send(&self.queue, Job::Recorded(slot, weight), weight) {
+                Ok(()) => self.counters.queued.bump(),
+                Err(Job::Recorded(slot, _)) => self.refuse(slot, &self.counters.queue_full, 1),
+                Err(_) => {}
+            },
+            Some(((id, spans), joiner)) => {
+                let sent = self.send_end(joiner, Part::Recorded(slot, weight), weight);
+                if let Err(Part::Recorded(slot, _)) = sent {
+                    self.refuse(slot, &self.counters.dropped_spans, spans);
+                    self.withdraw(id);
+                }
+            }
+        }
+    }
+
+    /// Queues a trace that has been counted as sampled, or drops it.
+    pub(crate) fn submit_whole(&self, trace: Trace) {
+        let weight = trace.weight();
+        self.queue_whole(trace, weight);
+    }
+
+    pub(super) fn queue_whole(&self, trace: Trace, weight: usize) {
+        match self.send(&self.queue, Job::Whole(trace.into(), weight), weight) {
+            Ok(()) => self.counters.queued.bump(),
+            Err(_) => self.counters.queue_full.bump(),
+        }
+    }
+
+    /// Tells the joiner, if there is one, to wait for a part of this trace, and says whether it will.
+    #[inline]
+    pub(crate) fn announce(&self, id: TraceId) -> bool {
+        (self.joiner.get()).is_some_and(|joiner| {
+            quarters_full(joiner) < 2 && joiner.try_send(Part::Started(id)).is_ok()
+        })
+    }
+
+    pub(crate) fn submit_foreign(&self, foreign: Foreign, weight: usize) {
+        let (id, part) = (foreign.trace_id, Part::Foreign(foreign, weight));
+        if (self.joiner.get()).is_none_or(|joiner| self.send_end(joiner, part, weight).is_err()) {
+            self.counters.dropped_spans.bump();
+            self.withdraw(id);
+        }
+    }
+
+    /// Tells the joiner not to wait for a part that was lost. Failing that, the trace ages out.
+    #[cold]
+    fn withdraw(&self, trace_id: TraceId) {
+        let nothing = Foreign {
+            trace_id,
+            sampled: false,
+            span: Box::new(|| None),
+        };
+        if let Some(joiner) = self.joiner.get() {
+            drop(joiner.try_send(Part::Foreign(nothing, 0)));
+        }
+    }
+
+    fn send_end(&self, joiner: &Sender<Part>, part: Part, weight: usize) -> Result<(), Part> {
+        match quarters_full(joiner) {
+            ..3 => self.send(joiner, part, weight),
+            _ => Err(part),
+        }
+    }
+
+    #[inline]
+    fn send<T>(&self, to: &Sender<T>, message: T, weight: usize) -> Result<(), T> {
+        if !self.queue_budget.take(weight) {
+            return Err(message);
+        }
+        to.try_send(message).map_err(|refused| {
+            self.queue_budget.give_back(weight);
+            refused.into_inner()
+        })
+    }
+
+    #[cold]
+    fn refuse(&self, slot: Arc<Slot>, loss: &Counter, count: u32) {
+        loss.add(count.into());
+        if let Some(recorder) = self.recorder.upgrade() {
+            recorder.release(slot);
+        }
+    }
+}
+
+/// A trace waits for every part that has started. So starts are the first to be refused, then ends,
+/// and there is room to the last for word that an end was.
+fn quarters_full(joiner: &Sender<Part>) -> usize {
+    4 * joiner.len() / joiner.capacity().unwrap_or(usize::MAX)
+}
