@@ -15,6 +15,7 @@ mod embedding;
 mod engines;
 mod export;
 mod faults;
+mod gateway;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod layer;
