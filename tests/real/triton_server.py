@@ -35,3 +35,10 @@ def triton(folder: Path, *flags: str) -> Iterator[dict[str, str]]:
         ready = f"http://127.0.0.1:{ports['http']}/v2/health/ready"
         server.wait_for("it is ready", lambda: answers(ready))
         yield {protocol: f"127.0.0.1:{port}" for protocol, port in ports.items()}
+
+
+if __name__ == "__main__":
+    # For the benchmark: FOLDER and Triton's flags. It runs until its input ends.
+    with triton(Path(sys.argv[1]), *sys.argv[2:]) as listening:
+        print(f"listening on http://{listening['http']}", file=sys.stderr, flush=True)
+        sys.stdin.read()

@@ -1,0 +1,80 @@
+//! What the proxy takes to start, to stand by, and to hold streams open.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::process::Process;
+use crate::server::{CHAT, STREAM};
+use crate::{client, figure, median};
+
+const STARTS: usize = 9;
+const IDLE: Duration = Duration::from_secs(10);
+
+pub(crate) fn run() {
+    // The servers inherit this.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+
+    let (upstream, receiver) = (Process::server(), Process::server());
+    let output = format!("--output=otlp-http=http://{}", receiver.address);
+    let serving = |flags: &[&str]| {
+        let proxy = Process::proxy(upstream.address, &[&[&*output], flags].concat());
+        client::Client::connect(proxy.address).call(CHAT.request().as_bytes());
+        proxy
+    };
+    let start = |flags| {
+        let began = Instant::now();
+        let _proxy = serving(flags);
+        began.elapsed().as_secs_f64() * 1e3
+    };
+    let starts = |flags| median((0..STARTS).map(|_| start(flags)).collect());
+    figure("start_warm_cache", starts(&[]), "ms");
+    figure(
+        "start_no_cache",
+        starts(&["--set=cache.enabled=false"]),
+        "ms",
+    );
+
+    let mut proxy = serving(&[]);
+    proxy.wait_for_metric("spanloom_output_delivered_total", 1);
+    let before = proxy.cpu_seconds();
+    std::thread::sleep(IDLE);
+    let share = (proxy.cpu_seconds() - before) / IDLE.as_secs_f64();
+    figure("idle_cpu", share * 1e6, "us/s");
+    figure("idle_memory", proxy.resident_megabytes(), "MB");
+
+    // Over HTTP/1.1, 10,000 streams would take the proxy past a common limit of 20,000 descriptors.
+    for (count, version) in [(1_000, 1), (1_000, 2), (10_000, 2)] {
+        let mut proxy = serving(&[]);
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let _open = runtime.block_on(open_streams(proxy.address, count, version == 2));
+        proxy.wait_for_metric("spanloom_traces_open", count);
+        let name = format!("memory_{count}_streams_http{version}");
+        figure(&name, proxy.resident_megabytes(), "MB");
+    }
+}
+
+/// Each stream has had its first chunk.
+async fn open_streams(proxy: SocketAddr, count: usize, http2: bool) -> Vec<Incoming> {
+    let client = (Client::builder(TokioExecutor::new()).http2_only(http2)).build_http();
+    let open = |_| async {
+        let request = http::Request::post(format!("http://{proxy}{}", STREAM.path));
+        let request = (STREAM.headers.iter()).fold(request, |r, (name, text)| r.header(name, text));
+        let request = request.body(Full::new(Bytes::from(&*STREAM.body))).unwrap();
+        let mut answer = client.request(request).await.unwrap();
+        assert_eq!(answer.status(), 200);
+        answer.frame().await.unwrap().unwrap();
+        answer.into_body()
+    };
+    let opening = stream::iter(0..count).map(open);
+    opening.buffer_unordered(64).collect().await
+}

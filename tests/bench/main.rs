@@ -1,0 +1,55 @@
+//! `cargo bench -p spanloom [-- GROUP...]`: Spanloom and its peers, in one run.
+//! docs/performance.md gives the method.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a measurement that goes wrong ends the run, and the report is its output"
+)]
+
+mod client;
+mod footprint;
+mod latency;
+mod process;
+mod recording;
+mod server;
+mod tracers;
+
+const GROUPS: [(&str, fn()); 5] = [
+    ("record", recording::sampled),
+    ("unsampled", recording::unsampled),
+    ("proxy", latency::chat),
+    ("tensors", latency::tensors),
+    ("footprint", footprint::run),
+];
+
+fn main() {
+    let mut wanted: Vec<_> = std::env::args().skip(1).collect();
+    if wanted == [server::FLAG] {
+        return server::run();
+    }
+    wanted.retain(|argument| argument != "--bench");
+    let names = GROUPS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        eprintln!("there is no group `{unknown}`; name any of {names:?}, or none for all");
+        std::process::exit(2);
+    }
+    for (name, run) in GROUPS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            run();
+        }
+    }
+}
+
+fn figure(name: &str, value: f64, unit: &str) {
+    println!("figure {name} {value:.1} {unit}");
+}
+
+fn ratio(name: &str, ours: f64, theirs: f64) {
+    println!("ratio {name} {:.3}", ours / theirs);
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}

@@ -1,0 +1,148 @@
+//! The other processes of a run. Each listens on loopback, and ends when it is dropped.
+
+use std::fs::File;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::{client, server};
+
+pub(crate) const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench-cache");
+const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/peer");
+/// A peer may have to be installed first.
+const PATIENCE: Duration = Duration::from_secs(900);
+
+pub(crate) struct Process {
+    child: Child,
+    pub(crate) address: SocketAddr,
+    folder: TempDir,
+    /// The others end with their input.
+    needs_signal: bool,
+}
+
+impl Process {
+    pub(crate) fn server() -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        Self::start(command.arg(server::FLAG), folder(), false).once_it_says_where()
+    }
+
+    pub(crate) fn proxy(upstream: SocketAddr, flags: &[&str]) -> Self {
+        let (mut command, folder) = (Command::new(env!("CARGO_BIN_EXE_spanloom")), folder());
+        command
+            .args(["proxy", "--listen=0", "--admin=0"])
+            .arg(format!("--upstream=http://{upstream}"))
+            .arg(format!("--set=cache.dir={CACHE}"))
+            .args(flags)
+            .env_clear()
+            .current_dir(&folder);
+        Self::start(&mut command, folder, true).once_it_says_where()
+    }
+
+    pub(crate) fn triton(flags: impl FnOnce(&Path) -> Vec<String>) -> Self {
+        let (mut command, folder) = (Command::new(PEER), folder());
+        (command.arg("triton").arg(folder.path())).args(flags(folder.path()));
+        Self::start(&mut command, folder, false).once_it_says_where()
+    }
+
+    /// A plain proxy that keeps its connections alive and logs nothing.
+    pub(crate) fn nginx(upstream: SocketAddr) -> Self {
+        let address =
+            (TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr())).unwrap();
+        let (mut command, folder) = (Command::new(PEER), folder());
+        let config = include_str!("nginx.conf")
+            .replace("UPSTREAM", &upstream.to_string())
+            .replace("LISTEN", &address.to_string());
+        std::fs::write(folder.path().join("nginx.conf"), config).unwrap();
+        (command.args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"])).arg(folder.path());
+        let mut nginx = Self::start(&mut command, folder, true);
+        nginx.address = nginx.wait_for(|_| TcpStream::connect(address).ok().map(|_| address));
+        nginx
+    }
+
+    fn start(command: &mut Command, folder: TempDir, needs_signal: bool) -> Self {
+        let log = File::create(folder.path().join("log")).unwrap();
+        Self {
+            child: command.stdin(Stdio::piped()).stderr(log).spawn().unwrap(),
+            address: ([127, 0, 0, 1], 0).into(),
+            folder,
+            needs_signal,
+        }
+    }
+
+    fn once_it_says_where(mut self) -> Self {
+        self.address = self.wait_for(|log| address_after(log, "listening on http://"));
+        self
+    }
+
+    /// Waits until `find`, which is given the log, finds something.
+    pub(crate) fn wait_for<T>(&mut self, find: impl Fn(&str) -> Option<T>) -> T {
+        let began = Instant::now();
+        loop {
+            let ended = self.child.try_wait().unwrap().is_some();
+            let log = std::fs::read_to_string(self.file("log")).unwrap();
+            if let Some(found) = find(&log) {
+                return found;
+            }
+            assert!(!ended && began.elapsed() < PATIENCE, "it failed:\n{log}");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Waits until the proxy's metric `name` is `value`, and checks that it has dropped nothing.
+    pub(crate) fn wait_for_metric(&mut self, name: &str, value: usize) {
+        self.wait_for(|log| {
+            let admin = address_after(log, "admin routes are on http://")?;
+            let metrics = client::get(admin, "/metrics");
+            let mut losses = metrics
+                .lines()
+                .filter(|line| line.contains("_dropped_total{"));
+            assert!(losses.all(|line| line.ends_with(" 0")), "{metrics}");
+            let sample = metrics.lines().find(|line| line.starts_with(name))?;
+            sample.ends_with(&format!(" {value}")).then_some(())
+        });
+    }
+
+    pub(crate) fn resident_megabytes(&self) -> f64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        first_number(status.split_once("VmRSS:").unwrap().1) * 1024.0 / 1e6
+    }
+
+    /// The processor time of the threads that it has now.
+    pub(crate) fn cpu_seconds(&self) -> f64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let times = threads.map(|thread| thread.unwrap().path().join("schedstat"));
+        let nanos = times.map(|path| first_number(&std::fs::read_to_string(path).unwrap()));
+        nanos.sum::<f64>() / 1e9
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.needs_signal && matches!(self.child.try_wait(), Ok(None)) {
+            kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        }
+        // This closes its input.
+        self.child.wait().unwrap();
+    }
+}
+
+fn folder() -> TempDir {
+    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+fn address_after(log: &str, lead: &str) -> Option<SocketAddr> {
+    let (address, _) = log.split_once(lead)?.1.split_once([' ', '\n'])?;
+    address.parse().ok()
+}
+
+fn first_number(text: &str) -> f64 {
+    text.split_whitespace().next().unwrap().parse().unwrap()
+}
