@@ -117,25 +117,31 @@ impl Gathering {
         ticket: Ticket,
         wall_offset: Option<i64>,
     ) -> Result<(), Refusal> {
-        let (late, count) = (!self.holds(id), spans.len());
-        let added = self.add(spans.into_iter().map(|span| (id, span)).collect());
-        if let Some(open) = self.open.get_mut(&id) {
-            open.running = Some(open.running.unwrap_or(0).saturating_sub(1));
-            let due = &mut open.due;
-            if count == 0 || added.is_err() {
-                due.partial = Some("size");
-            } else if wall_offset.is_some() {
-                due.recorded
-                    .extend(due.spans.drain(due.spans.len() - count..));
-                due.wall_offset = wall_offset;
-            }
-            due.partial = due.partial.or(late.then_some("late"));
-            due.ticket = Some(match due.ticket.take() {
-                Some(earlier) => earlier.merge(ticket),
-                None => ticket,
-            });
+        let (late, weight) = (!self.holds(id), spans.iter().map(Span::weight).sum());
+        let reserved = self.reserve(weight);
+        let lost = reserved.is_err() || spans.is_empty();
+        if late && lost {
+            return reserved;
         }
-        added
+        let open = (self.open.entry(id)).or_insert_with(|| Open::new(Instant::now()));
+        open.running = Some(open.running.unwrap_or(0).saturating_sub(1));
+        let due = &mut open.due;
+        if lost {
+            due.partial = Some("size");
+        } else {
+            open.weight += weight;
+            due.partial = due.partial.or(late.then_some("late"));
+            due.wall_offset = wall_offset.or(due.wall_offset);
+            match wall_offset {
+                Some(_) => due.recorded.extend(spans),
+                None => due.spans.extend(spans),
+            }
+        }
+        due.ticket = Some(match due.ticket.take() {
+            Some(earlier) => earlier.merge(ticket),
+            None => ticket,
+        });
+        reserved
     }
 
     fn reserve(&mut self, weight: usize) -> Result<(), Refusal> {

@@ -124,12 +124,8 @@ fn two_hosts_share_nothing() {
 #[cfg(target_os = "linux")]
 #[test]
 fn it_leaves_nothing_in_the_process_but_the_handlers_of_wasmtime() {
-    const ALONE: &str = "SPANLOOM_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        alone.args(["--exact", std::thread::current().name().unwrap()]);
-        let said = String::from_utf8(alone.env(ALONE, "1").output().unwrap().stdout).unwrap();
-        return assert!(said.contains("ok. 1 passed"), "{said}");
+    if crate::support::process::passed_alone() {
+        return;
     }
     let status = |field: &str, radix| {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();

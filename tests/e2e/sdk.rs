@@ -1,5 +1,6 @@
 //! A gateway that already has `tracing` and the OpenTelemetry SDK.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::Request;
@@ -11,9 +12,12 @@ use opentelemetry::baggage::BaggageExt;
 use opentelemetry::trace::{Span as _, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{
-    Sampler, SamplingDecision, SamplingResult, SdkTracerProvider, ShouldSample,
+    Sampler, SamplingDecision, SamplingResult, SdkTracer, SdkTracerProvider, ShouldSample,
+    Span as SdkSpan, SpanData, SpanExporter,
 };
+use parking_lot::Mutex;
 use serde_json::json;
 use spanloom::http::TraceLayer;
 use spanloom::otel_0_33::{SpanProcessor, extract, inject};
@@ -23,6 +27,7 @@ use tracing::subscriber::DefaultGuard;
 use tracing::{Instrument, info_span};
 use tracing_subscriber::layer::SubscriberExt;
 
+use crate::support::process::{self, Process};
 use crate::support::spans::{self, Span};
 use crate::support::{CHAT, PATIENCE, Rig, builder, eventually, post, traceparent};
 
@@ -314,30 +319,91 @@ fn the_hosts_resource_settings_and_monotonic_clock_apply_to_both() {
     );
 }
 
-/// The HTTP/2 library makes such spans on the threads that export.
+/// Only a global subscriber sees the threads that export.
 #[test]
-fn a_span_of_the_export_itself_is_not_exported() {
-    use opentelemetry_sdk::trace::{SdkTracer, SpanData, SpanExporter};
+fn the_spans_of_a_grpc_export_are_not_exported() {
+    if process::passed_alone() {
+        return;
+    }
+    let mut collector = Process::start(&["collect", "--grpc=0", "--output=otlp-json=-"], &[]);
+    let url = format!("http://{}", collector.address_after("gRPC on http://"));
+    let rig = Rig::with(|_| builder(&[]).output("otlp-grpc", url));
+    let seen = Names::default();
+    let provider = SdkTracerProvider::builder()
+        .with_span_processor(SpanProcessor::new(&rig.host).unwrap())
+        .with_simple_exporter(seen.clone())
+        .build();
+    let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("gateway"));
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer)).unwrap();
 
-    static TRACER: std::sync::OnceLock<SdkTracer> = std::sync::OnceLock::new();
+    drop(info_span!("request"));
+    (0..3).for_each(|_| rig.host.flush(PATIENCE).unwrap());
+    assert!(seen.0.lock().len() > 1, "the export made no span");
+    let exported = spans::from_json_lines(&collector.stop().stdout);
+    assert_eq!(names(&exported), ["request"]);
+}
 
-    #[derive(Debug)]
-    struct Traced;
+/// Keeps the names of the spans that it is given.
+#[derive(Clone, Debug, Default)]
+struct Names(Arc<Mutex<Vec<String>>>);
+
+impl SpanExporter for Names {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        (self.0.lock()).extend(batch.into_iter().map(|span| span.name.into()));
+        Ok(())
+    }
+}
+
+#[test]
+fn where_a_span_starts_says_whether_it_is_the_hosts_own() {
+    /// It ends the spans that it holds, and starts two of its own, of which it holds one.
+    #[derive(Clone, Debug, Default)]
+    struct Traced(Arc<OnceLock<SdkTracer>>, Arc<Mutex<Vec<SdkSpan>>>);
 
     impl SpanExporter for Traced {
-        async fn export(&self, _: Vec<SpanData>) -> opentelemetry_sdk::error::OTelSdkResult {
-            let trace = || TRACER.get().unwrap().start("export").end();
-            trace();
-            tokio::spawn(async move { trace() }).await.unwrap();
+        async fn export(&self, _: Vec<SpanData>) -> OTelSdkResult {
+            let tracer = self.0.get().unwrap().clone();
+            *self.1.lock() = vec![tracer.start("connection")];
+            let spawned = tokio::spawn(async move { tracer.start("export").end() });
+            spawned.await.unwrap();
             Ok(())
         }
     }
 
-    let rig = Rig::with(|_| builder(&[]).exporter("traced", Traced));
-    let tracer = TRACER.get_or_init(|| provider(&rig, Sampler::AlwaysOn).tracer("gateway"));
+    let exporter = Traced::default();
+    let rig = Rig::with(|_| builder(&[]).exporter("traced", exporter.clone()));
+    let tracer = (exporter.0).get_or_init(|| provider(&rig, Sampler::AlwaysOn).tracer("gateway"));
+    exporter.1.lock().push(tracer.start("held"));
     tracer.start("request").end();
-    rig.host.flush(PATIENCE).unwrap();
-    assert_eq!(names(&traces(&rig).concat()), ["request"]);
+    (0..2).for_each(|_| rig.host.flush(PATIENCE).unwrap());
+    exporter.1.lock().clear();
+    assert_eq!(names(&traces(&rig).concat()), ["request", "held"]);
+    assert_eq!(rig.host.stats().open, 0);
+}
+
+#[test]
+fn a_trace_that_outgrows_the_joiner_goes_on_in_parts_and_loses_no_span_in_silence() {
+    for (max_size, children) in [("256KiB", 20), ("64MiB", 300)] {
+        let rig = Rig::new(&[("collect.max_size", max_size)]);
+        let tracer = provider(&rig, Sampler::AlwaysOn).tracer("gateway");
+        tracer.in_span("root", |root| {
+            for _ in 0..children {
+                let mut child = tracer.start_with_context("child", &root);
+                child.set_attribute(KeyValue::new("text", "x".repeat(32 << 10)));
+            }
+            eventually("a part goes on while the root is open", || {
+                rig.host.stats().partial > 0
+            });
+        });
+        let (traces, stats) = (traces(&rig), rig.host.stats());
+        assert_eq!(traces[0][0]["spanloom.partial"], "size", "{max_size}");
+        let arrived = traces.concat().len() as u64;
+        assert_eq!(
+            (arrived + stats.dropped_spans, stats.open),
+            (children + 1, 0),
+            "{max_size}"
+        );
+    }
 }
 
 #[test]

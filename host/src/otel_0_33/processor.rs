@@ -23,6 +23,9 @@ use crate::{Error, Host, gather};
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A program has few scopes. Past this many, a scope is converted again for each span.
 const MAX_SCOPES: usize = 64;
+/// Marks a span that started on one of a host's threads. The HTTP/2 library has `tracing` spans, so
+/// an export that was traced would cause the next.
+const OWN: &str = "spanloom.own";
 
 /// Takes the place of the SDK's batch processor and exporter. See the [module](super).
 ///
@@ -55,10 +58,8 @@ impl SpanProcessor {
         })
     }
 
-    /// The HTTP/2 library has `tracing` spans, so an export that was traced would cause the next.
     fn wanted(&self, context: &SpanContext) -> Option<TraceId> {
         TraceId::from_bytes(context.trace_id().to_bytes())
-            .filter(|_| !thread::is_own())
             .filter(|_| context.is_sampled() || self.recorder.sampler.keep.is_set())
     }
 
@@ -70,13 +71,15 @@ impl SpanProcessor {
 
 impl opentelemetry_sdk::trace::SpanProcessor for SpanProcessor {
     fn on_start(&self, span: &mut Span, _: &Context) {
-        if let Some(id) = self.wanted(span.span_context()) {
+        if thread::is_own() {
+            span.set_attribute(KeyValue::new(OWN, true));
+        } else if let Some(id) = self.wanted(span.span_context()) {
             self.recorder.intake.announce(id);
         }
     }
 
     fn on_end(&self, span: SpanData) {
-        let Some(trace_id) = self.wanted(&span.span_context) else {
+        let Some(trace_id) = self.wanted(&span.span_context).filter(|_| !is_own(&span)) else {
             return;
         };
         let (sampled, weight) = (span.span_context.is_sampled(), weight(&span));
@@ -134,6 +137,12 @@ impl Origins {
         }
         origin
     }
+}
+
+/// Where a span ends says nothing by itself: an exporter may hold the last handle of any.
+fn is_own(span: &SpanData) -> bool {
+    let may_have_lost_its_mark = span.dropped_attributes_count > 0 && thread::is_own();
+    may_have_lost_its_mark || span.attributes.iter().any(|pair| pair.key.as_str() == OWN)
 }
 
 /// About how much memory a span holds while it waits.

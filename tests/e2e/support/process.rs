@@ -17,6 +17,19 @@ pub(crate) struct Ended {
     pub(crate) stderr: String,
 }
 
+/// Runs the calling test again in a process of its own, where this returns `false`.
+pub(crate) fn passed_alone() -> bool {
+    const ALONE: &str = "SPANLOOM_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return false;
+    }
+    let mut alone = Command::new(std::env::current_exe().unwrap());
+    alone.args(["--exact", std::thread::current().name().unwrap()]);
+    let said = String::from_utf8(alone.env(ALONE, "1").output().unwrap().stdout).unwrap();
+    assert!(said.contains("ok. 1 passed"), "{said}");
+    true
+}
+
 pub(crate) fn command(arguments: &[&str], env: &[(&str, &str)]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_spanloom"));
     command
