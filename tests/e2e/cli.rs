@@ -157,14 +157,7 @@ async fn a_signal_lets_open_streams_finish_and_then_flushes() {
 
         process.signal(signal);
         process.wait_for_log("stopping");
-        upstream.chunk("data: [DONE]\n\n").await;
-        upstream.chunk("").await;
-        assert!(
-            client
-                .read_rest()
-                .await
-                .ends_with("[DONE]\n\n\r\n0\r\n\r\n")
-        );
+        Wire::finish_stream(&mut client, &mut upstream).await;
         let ended = process.wait();
         let [span] = spans::from_json_lines(&ended.stdout).try_into().unwrap();
         assert_eq!(

@@ -101,6 +101,53 @@ async fn every_protocol_delivers_the_same_span_as_the_file() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_collector_that_asks_for_a_client_certificate_gets_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let as_windows_saves = |name: &str, pem: String| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
+        path.display().to_string()
+    };
+    let client = rcgen::generate_simple_self_signed(["gateway".into()]).unwrap();
+    let certificate = as_windows_saves("client.pem", client.cert.pem());
+    let key = as_windows_saves("client.key", client.signing_key.serialize_pem());
+    for kind in KINDS {
+        let (tls, ca) = net::tls_for(Some(&client.cert), folder.path(), &["h2"]);
+        let collector = Collector::on(net::listener().await.0, Some(tls));
+        let url = format!("https://{}", collector.address);
+        let settings = [
+            ("ca_file", ca.to_str().unwrap()),
+            ("client_cert_file", &certificate),
+            ("client_key_file", &key),
+        ];
+        let (stranger, known) = (
+            exporting(kind, &url, &settings[..1]),
+            exporting(kind, &url, &settings),
+        );
+        chat(&stranger, "stranger");
+        chat(&known, "known");
+        stranger.shutdown(Duration::from_millis(300)).unwrap_err();
+        known.shutdown(PATIENCE).unwrap();
+        let [span] = collector.spans().try_into().unwrap();
+        assert_eq!(span.name, "chat known", "{kind}");
+    }
+
+    let error = builder(&[
+        ("outputs.otlp-http.client_cert_file", &certificate),
+        ("outputs.otlp-http.client_key_file", &certificate),
+    ]);
+    let error = error
+        .output("otlp-http", "http://127.0.0.1:1")
+        .build()
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("client.pem: it has no readable `PRIVATE KEY`"),
+        "{error}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_base_url_gets_its_path_once_from_a_flag_or_a_variable() {
     let collector = Collector::start(&[]).await;
     let url = collector.url();

@@ -56,7 +56,13 @@ pub(crate) fn connector(
         None => builder.with_no_client_auth(),
         Some((certificate, key)) => {
             let bad_key = |error: String| format!("cannot use the key {}: {error}", key.display());
-            let der = PrivateKeyDer::from_pem_file(key).map_err(|e| bad_key(e.to_string()))?;
+            let pem = super::text::read_file(key).map_err(|e| bad_key(e.to_string()))?;
+            let der = PrivateKeyDer::from_pem_slice(pem.as_bytes()).map_err(|_| {
+                bad_key(
+                    "it has no readable `PRIVATE KEY` block; give a PEM file with no password"
+                        .into(),
+                )
+            })?;
             (builder.with_client_auth_cert(certificates(certificate)?, der))
                 .map_err(|error| bad_key(error.to_string()))?
         }

@@ -95,14 +95,7 @@ async fn sigterm_under_load_finishes_streams_flushes_and_waits_for_nothing_that_
     process.signal(Signal::TERM);
     process.wait_for_log("stopping");
     for (mut client, mut upstream) in streams {
-        upstream.chunk("data: [DONE]\n\n").await;
-        upstream.chunk("").await;
-        assert!(
-            client
-                .read_rest()
-                .await
-                .ends_with("[DONE]\n\n\r\n0\r\n\r\n")
-        );
+        Wire::finish_stream(&mut client, &mut upstream).await;
     }
     let mut answered = 200;
     for caller in callers {

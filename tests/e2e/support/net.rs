@@ -15,6 +15,7 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use rustls::pki_types::PrivateKeyDer;
+use rustls::server::WebPkiClientVerifier;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
@@ -40,16 +41,31 @@ pub(crate) fn closed_port() -> (TcpSocket, SocketAddr) {
 
 /// A certificate for 127.0.0.1, and the file that makes a client trust it.
 pub(crate) fn tls(folder: &Path, alpn: &[&str]) -> (TlsAcceptor, PathBuf) {
+    tls_for(None, folder, alpn)
+}
+
+/// The same, for a server that admits only the `client` with this certificate, if there is one.
+pub(crate) fn tls_for(
+    client: Option<&rcgen::Certificate>,
+    folder: &Path,
+    alpn: &[&str],
+) -> (TlsAcceptor, PathBuf) {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let path = folder.join("ca.pem");
     std::fs::write(&path, made.cert.pem()).unwrap();
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
     #[allow(deprecated, reason = "the provider that the host uses")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let clients = client.map_or_else(WebPkiClientVerifier::no_client_auth, |client| {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(client.der().clone()).unwrap();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        verifier.build().unwrap()
+    });
     let mut config = rustls::ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
-        .with_no_client_auth()
+        .with_client_cert_verifier(clients)
         .with_single_cert(vec![made.cert.der().clone()], key)
         .unwrap();
     config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
@@ -150,6 +166,18 @@ impl Wire {
         upstream.write(STREAM_HEAD).await;
         client.read_to("\r\n\r\n").await;
         (client, upstream)
+    }
+
+    /// Ends a stream from [`open_stream`](Self::open_stream), and checks that the client got the end.
+    pub(crate) async fn finish_stream(client: &mut Self, upstream: &mut Self) {
+        upstream.chunk("data: [DONE]\n\n").await;
+        upstream.chunk("").await;
+        assert!(
+            client
+                .read_rest()
+                .await
+                .ends_with("[DONE]\n\n\r\n0\r\n\r\n")
+        );
     }
 
     pub(crate) async fn write(&mut self, text: &str) {
