@@ -78,3 +78,28 @@ pub(crate) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<
     };
     names.parse().map(Some).map_err(de::Error::custom)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn names_combine_in_any_case_and_one_wrong_name_refuses_all(
+            names in prop::collection::vec(" ?((?i-u)off|timestamps|tensors|[b-e]{0,3}) ?", 1..4),
+        ) {
+            let levels = names.iter().map(|name| match &*name.trim().to_uppercase() {
+                "OFF" => Some(0),
+                "TIMESTAMPS" => Some(1),
+                "TENSORS" => Some(2),
+                _ => None,
+            });
+            let expected = levels.reduce(|a, b| Some(a? | b?)).flatten().map(Level);
+            prop_assert_eq!(names.join(",").parse().ok(), expected);
+        }
+    }
+}

@@ -63,3 +63,33 @@ impl Route {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_models_name_comes_out_of_its_path_under_any_prefix(
+            prefix in "(/[a-z0-9]{1,3}|/v2/models){0,3}",
+            name in r"(\PC|/infer|/versions/|/v1/messages){1,6}",
+            version in prop::option::of(-1..9_i64),
+            end in "/{0,2}(\\?a=/infer)?",
+        ) {
+            let encoded = percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC);
+            let versioned = version.map_or(String::new(), |version| format!("/versions/{version}"));
+            let path = format!("{prefix}/v2/models/{encoded}{versioned}/infer{end}");
+            let route = |method| {
+                let request = http::Request::builder().method(method).uri(&path);
+                Route::of(&request.body(()).unwrap().into_parts().0)
+            };
+            let version = version.filter(|&version| version >= 0);
+            let expected = Route::Kserve(Call::Http { model: name, version });
+            prop_assert!(route(Method::POST) == expected && route(Method::GET) == Route::Other);
+        }
+    }
+}

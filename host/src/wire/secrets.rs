@@ -52,3 +52,34 @@ impl Secrets {
 fn query(request: &Parts) -> impl Iterator<Item = &str> {
     request.uri.query().unwrap_or_default().split('&')
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_credential_is_scrubbed_wherever_the_request_had_it(
+            secret in "[A-Z0-9+/_.-]{6,20}={0,2}",
+            place in 0..5,
+            around in "[a-z :]{0,9}",
+        ) {
+            let encoded = percent_encoding::utf8_percent_encode(&secret, percent_encoding::NON_ALPHANUMERIC);
+            let request = http::Request::builder();
+            let request = match place {
+                0 => request.header("authorization", format!("Bearer {secret}")),
+                1 => request.header("x-api-key", &secret),
+                2 => request.header("cookie", format!("a=1; b=\"{secret}\";c=2")),
+                3 => request.header("cookie", format!("a={secret}")),
+                _ => request.uri(format!("/?a=1&key={encoded}&b")),
+            };
+            let secrets = Secrets::of(&request.body(()).unwrap().into_parts().0);
+            let scrubbed = secrets.scrub(&format!("{around}{secret}{around}"));
+            prop_assert_eq!(scrubbed, Some(format!("{around}[redacted]{around}")));
+        }
+    }
+}

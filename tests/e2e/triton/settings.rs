@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Version};
+use proptest::prelude::*;
 use prost::Message;
 use serde_json::{Value, json};
 use spanloom::admin::Admin;
@@ -11,7 +12,7 @@ use spanloom::{Host, TraceUpdate};
 
 use super::{admin, as_recorded, json_lines};
 use crate::support::process::{Process, run};
-use crate::support::{CHAT, builder, net, post};
+use crate::support::{CHAT, builder, net, post, seeded};
 
 /// How our answer to a line of a transcript differs from Triton's.
 enum Ours {
@@ -171,6 +172,52 @@ struct Settings {
 struct Values {
     #[prost(string, repeated, tag = "1")]
     value: Vec<String>,
+}
+
+#[test]
+fn any_update_applies_whole_or_is_refused_whole() {
+    let host = builder(&[]).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let call = |method, path: &str, body: &str| {
+        let (status, answer) = runtime.block_on(admin(&host, method, path, body));
+        (status, serde_json::from_str::<Value>(&answer).unwrap())
+    };
+    // Each value, and whether it is a valid one.
+    let number = prop_oneof![
+        6 => (0..=i32::MAX).prop_map(|number| (json!(number.to_string()), true)),
+        1 => r"-[2-9]|[3-9][0-9]{9,30}|\PC?[a-z.]\PC?|".prop_map(|text| (json!(text), false)),
+        1 => prop::sample::select(vec![json!(1), json!(true), json!(["1"]), json!({})]).prop_map(|value| (value, false)),
+    ];
+    let level = prop::sample::select(vec![
+        (json!(["OFF"]), true),
+        (json!(["TIMESTAMPS", "TENSORS"]), true),
+        (json!(["OFF", "TENSORS"]), false),
+        (json!("TENSORS"), false),
+        (json!([2]), false),
+    ]);
+    let keys = prop::sample::select(vec!["trace_rate", "trace_count", "log_frequency"]);
+    let updates = (
+        "/v2(/models/[ab](/c|%20|%FF)?)?/trace/setting",
+        prop::collection::btree_map(keys, number, 0..3),
+        prop::option::of(level),
+    );
+    let check = |(path, mut update, level): (String, BTreeMap<_, (Value, bool)>, Option<_>)| {
+        update.extend(level.map(|level| ("trace_level", level)));
+        let mut expected = call("GET", &path, "").1;
+        let body = Value::from_iter(update.iter().map(|(key, (value, _))| (*key, value.clone())));
+        let (status, answer) = call("POST", &path, &body.to_string());
+        if update.values().all(|(_, valid)| *valid) {
+            (update.into_iter()).for_each(|(key, (value, _))| expected[key] = value);
+            prop_assert_eq!((status, &answer), (200, &expected));
+        } else {
+            prop_assert!(status == 400 && answer["error"].is_string(), "{answer}");
+        }
+        prop_assert_eq!(call("GET", &path, "").1, expected);
+        Ok(())
+    };
+    seeded(500).run(&updates, check).unwrap();
 }
 
 async fn serve(host: &Host) -> std::net::SocketAddr {

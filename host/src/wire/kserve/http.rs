@@ -201,3 +201,43 @@ impl<'de> Visitor<'de> for Elements<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_tensor_reads_alike_as_flat_json_nested_json_and_binary(
+            rows in prop::collection::vec(any::<[i16; 2]>(), 0..6),
+            cut_by in any::<prop::sample::Index>(),
+        ) {
+            let flat = rows.concat();
+            let bytes: Vec<u8> = flat.iter().flat_map(|number| number.to_le_bytes()).collect();
+            let head = |data: String| format!(r#"{{"inputs":[{{"datatype":"INT16",{data}}}]}}"#);
+            let data = |body: &[u8], json_length, max| {
+                let message = read(body, None, json_length, TensorRole::QueueInput, Some(max));
+                let tensor = message.tensors.into_iter().next();
+                tensor.map(|tensor| tensor.data.map(Cow::into_owned))
+            };
+            for text in [format!("{flat:?}"), format!("{rows:?}")] {
+                let body = head(format!(r#""data":{text}"#));
+                prop_assert_eq!(data(body.as_bytes(), None, bytes.len()), Some(Ok(bytes.clone())));
+                if let Some(too_few) = bytes.len().checked_sub(1) {
+                    prop_assert_eq!(data(body.as_bytes(), None, too_few), Some(Err(TOO_LARGE)));
+                }
+            }
+
+            let json = head(format!(r#""parameters":{{"binary_data_size":{}}}"#, bytes.len()));
+            let body = [json.as_bytes(), &bytes].concat();
+            prop_assert_eq!(data(&body, Some(json.len()), 99), Some(Ok(bytes)));
+            let short = &body[..cut_by.index(body.len())];
+            let expected = (short.len() >= json.len()).then_some(Err(MALFORMED));
+            prop_assert_eq!(data(short, Some(json.len()), 99), expected);
+        }
+    }
+}
