@@ -307,6 +307,78 @@ async fn an_outage_shorter_than_the_queue_loses_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_connection_that_has_gone_silent_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    for kind in KINDS {
+        // Over HTTP/2 the connection outlives a request that is given up.
+        let ((tls, ca), (listener, address)) =
+            (net::tls(folder.path(), &["h2"]), net::listener().await);
+        let settings = [
+            ("timeout", "1s"),
+            ("batch_delay", "0ms"),
+            ("ca_file", ca.to_str().unwrap()),
+        ];
+        let host = exporting(kind, &format!("https://{address}"), &settings);
+        chat(&host, "m");
+        let _silent = tls
+            .accept(listener.accept().await.unwrap().0)
+            .await
+            .unwrap();
+
+        let collector = Collector::on(listener, Some(tls));
+        host.flush(PATIENCE).unwrap();
+        assert_eq!(collector.spans()[0].name, "chat m", "{kind}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_that_is_too_large_for_the_receiver_does_not_block_the_next() {
+    for kind in KINDS {
+        let collector = Collector::start(&[Fault::TooLarge]).await;
+        let host = exporting(kind, &collector.url(), &[]);
+        for model in ["large", "small"] {
+            chat(&host, model);
+            host.flush(PATIENCE).unwrap();
+        }
+        let [span] = collector.spans().try_into().unwrap();
+        assert_eq!(
+            (&*span.name, ledger(&host).dropped["rejected"]),
+            ("chat small", 1)
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn variables_that_an_sdk_would_take_do_not_stop_the_export() {
+    let collector = Collector::start(&[]).await;
+    let env = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url()),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
+        ("OTEL_TRACES_SAMPLER", "xray"),
+    ];
+    let log = one_request(&[], &env).await;
+    assert!(
+        log.contains("`xray`, which is ignored") && !log.contains("no answer"),
+        "{log}"
+    );
+    assert_eq!(collector.spans().len(), 1);
+}
+
+#[test]
+fn a_timeout_of_nothing_is_refused() {
+    for key in [
+        "outputs.otlp-http.timeout",
+        "plugins.genai.timeout",
+        "proxy.connect_timeout",
+        "gpu.copy_timeout",
+    ] {
+        let host = builder(&[(key, "0s")]).output("otlp-http", "http://127.0.0.1:1");
+        let error = host.build().unwrap_err().to_string();
+        assert!(error.contains(&format!("{key} is 0")), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stalled_output_fills_only_its_own_queue_and_shutdown_reports_it() {
     let collector = Collector::start(&[Fault::Stall; 9]).await;
     let rig = Rig::with(|_| {
@@ -412,6 +484,9 @@ fn any_span_exporter_can_be_an_output() {
         async fn export(&self, batch: Vec<SpanData>) -> opentelemetry_sdk::error::OTelSdkResult {
             for span in batch {
                 assert_ne!(span.name, "chat poison");
+                // As reqwest's blocking client does, to refuse a thread that must not block.
+                drop(tokio::runtime::Builder::new_current_thread().build());
+                tokio::time::sleep(Duration::from_millis(1)).await;
                 self.0.send(span.name.into()).unwrap();
             }
             Ok(())

@@ -85,26 +85,30 @@ fn general(env: &mut Layers) -> Result<(), String> {
     if lower("OTEL_SDK_DISABLED").as_deref() == Some("true") {
         env.insert(&["sampling", "level"], "off");
     }
-    if let Some(sampler) = lower("OTEL_TRACES_SAMPLER") {
-        let (parent, root) = match sampler.strip_prefix("parentbased_") {
-            Some(root) => ("follow", root),
-            None => ("ignore", &*sampler),
-        };
-        let argument = var("OTEL_TRACES_SAMPLER_ARG").map_or(Ok(1.0), |ratio| ratio.parse());
-        let ratio = match root {
-            "always_on" => 1.0,
-            "always_off" => 0.0,
-            "traceidratio" => argument.or(Err("OTEL_TRACES_SAMPLER_ARG must be from 0 to 1"))?,
-            _ => {
-                return Err(format!(
-                    "OTEL_TRACES_SAMPLER is `{sampler}`; use always_on, always_off or \
-                     traceidratio, with or without `parentbased_` before it"
-                ));
-            }
-        };
-        env.insert(&["sampling", "parent"], parent);
-        env.insert(&["sampling", "ratio"], ratio);
-    }
+    lower("OTEL_TRACES_SAMPLER").map_or(Ok(()), |name| sampler(env, &name))
+}
+
+fn sampler(env: &mut Layers, name: &str) -> Result<(), String> {
+    let (parent, root) = match name.strip_prefix("parentbased_") {
+        Some(root) => ("follow", root),
+        None => ("ignore", name),
+    };
+    let argument = var("OTEL_TRACES_SAMPLER_ARG").map_or(Ok(1.0), |ratio| ratio.parse());
+    let ratio = match root {
+        "always_on" => 1.0,
+        "always_off" => 0.0,
+        "traceidratio" => argument.or(Err("OTEL_TRACES_SAMPLER_ARG must be from 0 to 1"))?,
+        // It may be meant for an SDK in the same process, as `xray` would be.
+        _ => {
+            log::warn!(
+                "OTEL_TRACES_SAMPLER is `{name}`, which is ignored; use always_on, always_off or \
+                 traceidratio, with or without `parentbased_` before it"
+            );
+            return Ok(());
+        }
+    };
+    env.insert(&["sampling", "parent"], parent);
+    env.insert(&["sampling", "ratio"], ratio);
     Ok(())
 }
 
@@ -174,14 +178,13 @@ fn exporter(env: &mut Layers, name: &str) -> Result<(), String> {
         };
         let number: u32 = (value.parse())
             .map_err(|_| format!("{variable} is `{value}`; it must be a whole number"))?;
-        set(
-            key,
-            if in_millis {
-                format!("{number}ms").into()
-            } else {
-                number.into()
-            },
-        );
+        let value = match number {
+            // OpenTelemetry's way to say that there is no limit.
+            0 if key == "timeout" => "24h".into(),
+            _ if in_millis => format!("{number}ms").into(),
+            _ => number.into(),
+        };
+        set(key, value);
     }
     Ok(())
 }

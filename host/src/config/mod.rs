@@ -253,10 +253,22 @@ impl Config {
         )?;
         within("queue.max_traces", self.queue.max_traces, 1 << 22)?;
         within("queue.workers", self.queue.workers, 256)?;
+        let timeout = |key: &str, value: Time| match value.0.is_zero() {
+            true => Err(format!(
+                "{key} is 0, so every try would time out; give a time such as \"10s\""
+            )),
+            false => Ok(()),
+        };
+        timeout("proxy.connect_timeout", self.proxy.connect_timeout)?;
+        timeout("gpu.copy_timeout", self.gpu.copy_timeout)?;
+        for (name, plugin) in &self.plugins {
+            timeout(&format!("plugins.{name}.timeout"), plugin.timeout)?;
+        }
         for (name, output) in &self.outputs {
             let key = |key| format!("outputs.{name}.{key}");
             within(&key("max_queue_traces"), output.max_queue_traces, 1 << 30)?;
             within(&key("max_batch_spans"), output.max_batch_spans, 1 << 20)?;
+            timeout(&key("timeout"), output.timeout)?;
         }
         Ok(())
     }

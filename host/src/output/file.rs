@@ -66,6 +66,12 @@ impl Target {
             Writer::Stdout => write_stdout(&[lead, piece])?,
             Writer::Stream(stream) => stream.write_all(&[lead, piece].concat())?,
             Writer::File(file, end) => {
+                // Log rotation empties a file in place. Writing on at `end` would leave a hole.
+                if file.metadata()?.len() < *end {
+                    file.set_len(0)?;
+                    write_at(file, 0, &[&prefix[..], suffix].concat())?;
+                    (*end, self.has_pieces) = (prefix.len() as u64, false);
+                }
                 let lead = if self.has_pieces { &lead[..] } else { &[] };
                 // One write replaces the old suffix and adds the new one, so a process that is
                 // killed between writes leaves a whole document.

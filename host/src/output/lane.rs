@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -11,7 +10,6 @@ use parking_lot::{Condvar, Mutex};
 use super::parcel::{Form, Parcel};
 use super::{Outcome, Sink, loss};
 use crate::config;
-
 use crate::support::throttle::Throttle;
 
 /// A batch is closed at this weight, whatever its number of spans.
@@ -29,6 +27,8 @@ pub(crate) struct Lane {
     /// Wakes those who wait for it.
     progress: Condvar,
     warnings: Throttle,
+    /// Apart from the other warnings, which say why the queue is full and must not be crowded out.
+    overflows: Throttle,
 }
 
 /// An output's counters at one moment.
@@ -68,7 +68,8 @@ impl Lane {
             state: Mutex::default(),
             work: Condvar::new(),
             progress: Condvar::new(),
-            warnings: Throttle::new(3),
+            warnings: Throttle::new(2),
+            overflows: Throttle::new(1),
         }
     }
 
@@ -81,7 +82,10 @@ impl Lane {
         } else if !self.fits(&state, parcel.weight) {
             *state.ledger.dropped.entry(loss::QUEUE_FULL).or_default() += 1;
             drop(state);
-            self.warn(format_args!("its queue is full, so traces are dropped"));
+            self.overflows.warn(format_args!(
+                "output {}: its queue is full, so traces are dropped",
+                self.name
+            ));
         } else {
             state.ledger.pending += 1;
             state.weight += parcel.weight;
@@ -154,7 +158,13 @@ impl Lane {
                 true => vec![Err(loss::SHUTDOWN); batch.len()],
                 // The exporter may be the embedder's own.
                 false => catch_unwind(AssertUnwindSafe(|| sink.deliver(&batch, self)))
-                    .unwrap_or_else(|_| vec![Err(loss::REJECTED); batch.len()]),
+                    .unwrap_or_else(|_| {
+                        self.warn(format_args!(
+                            "it panicked; {} traces are dropped",
+                            batch.len()
+                        ));
+                        vec![Err(loss::REJECTED); batch.len()]
+                    }),
             };
             drop(batch);
             self.settle(&outcomes, weight);

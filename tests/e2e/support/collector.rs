@@ -24,6 +24,8 @@ use super::spans::{self, Span};
 pub(crate) enum Fault {
     /// An HTTP status, and the gRPC code that means the same.
     Status(u16, u8),
+    /// gRPC's `ResourceExhausted` in the words of the OpenTelemetry Collector, or HTTP 413.
+    TooLarge,
     Reject(i64),
     Stall,
 }
@@ -108,7 +110,7 @@ async fn receive(
             .push((head.uri.to_string(), head.headers.clone(), body.len()));
         let fault = received.faults.pop_front().or(received.standing);
         match fault {
-            Some(Fault::Status(..) | Fault::Stall) => {}
+            Some(Fault::Status(..) | Fault::Stall | Fault::TooLarge) => {}
             _ if received.only_ids => {
                 let scopes = decoded()
                     .resource_spans
@@ -125,10 +127,15 @@ async fn receive(
         fault
     };
     let (mut status, mut code, mut answer) = (200, 0, ExportTraceServiceResponse::default());
+    let mut words = "no, thanks";
     match fault {
         None => {}
         Some(Fault::Stall) => std::future::pending().await,
         Some(Fault::Status(http, grpc)) => (status, code) = (http, grpc),
+        Some(Fault::TooLarge) => {
+            (status, code) = (413, 8);
+            words = "grpc: received message larger than max (9 vs. 8)";
+        }
         Some(Fault::Reject(rejected_spans)) => {
             let error_message = "too old".into();
             answer.partial_success = Some(ExportTracePartialSuccess {
@@ -140,7 +147,7 @@ async fn receive(
     let answer = if status == 200 {
         answer.encode_to_vec()
     } else {
-        b"no, thanks".into()
+        words.into()
     };
     if !grpc {
         return Response::builder()
@@ -149,7 +156,7 @@ async fn receive(
             .unwrap();
     }
     if code != 0 {
-        return tonic::Status::new(i32::from(code).into(), "no, thanks").into_http();
+        return tonic::Status::new(i32::from(code).into(), words).into_http();
     }
     let message = [&[0][..], &(answer.len() as u32).to_be_bytes(), &answer].concat();
     let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);

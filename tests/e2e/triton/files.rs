@@ -45,6 +45,22 @@ fn an_earlier_runs_files_are_kept() {
 }
 
 #[test]
+fn a_file_that_is_emptied_in_place_starts_a_new_document() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("t.json");
+    let host = builder(&[])
+        .output("triton", file.display())
+        .build()
+        .unwrap();
+    for ids in [["a", "b"], ["c", "d"]] {
+        ids.iter().for_each(|id| infer(&host, "m", id, None));
+        host.flush(PATIENCE).unwrap();
+        assert_eq!(request_ids(&file), ids);
+        std::fs::write(&file, "").unwrap();
+    }
+}
+
+#[test]
 fn a_path_that_cannot_be_written_stops_start_up() {
     for frequency in ["triton,log-frequency=0", "triton,log-frequency=5"] {
         let error = builder(&[])

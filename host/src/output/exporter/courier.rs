@@ -32,6 +32,12 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
+    pub(super) fn too_large(cause: &str) -> Self {
+        Self::Never(format!(
+            "{cause}; raise its limit, or lower this output's `max_batch_spans`"
+        ))
+    }
+
     pub(super) fn of_success(rejected_spans: i64, reason: &str) -> Self {
         match rejected_spans {
             count @ 1.. => Self::Partly(count as u64, text::printable(reason)),
@@ -72,10 +78,12 @@ impl Courier {
         mut attempt: impl AsyncFnMut() -> Verdict,
     ) -> Outcome {
         let (mut pause, destination) = (FIRST_PAUSE, &self.destination);
+        // An embedder's exporter may need a runtime, or may block, as opentelemetry-otlp's does by
+        // default. The runtime's own `block_on` would allow only the first.
+        let _entered = self.runtime.enter();
         loop {
             let timeout = (lane.time_left()).map_or(self.timeout, |left| left.min(self.timeout));
-            let verdict = (self.runtime)
-                .block_on(async { tokio::time::timeout(timeout, attempt()).await })
+            let verdict = futures_executor::block_on(tokio::time::timeout(timeout, attempt()))
                 .unwrap_or_else(|_| Verdict::Later(format!("no answer in {timeout:.1?}"), None));
             match verdict {
                 Verdict::Accepted => {

@@ -17,12 +17,12 @@ use super::courier::refusal;
 use super::{Courier, Otlp, Sink, Transport, Verdict, endpoint};
 use crate::config;
 use crate::otlp::{Encoding, Request, RpcStatus, Run};
-use crate::support::{text, url};
+use crate::support::{text, tls, url};
 
 const METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 
-/// The codes that OTLP says to retry. `ResourceExhausted` may be a busy receiver or a request that
-/// is too large; ours are bounded, so it is taken as busy.
+/// The codes that OTLP says to retry. `ResourceExhausted` is taken for a busy receiver, with or
+/// without a `RetryInfo`, unless its words are [`TOO_LARGE`].
 const RETRYABLE: [Code; 7] = [
     Code::Cancelled,
     Code::DeadlineExceeded,
@@ -33,8 +33,15 @@ const RETRYABLE: [Code; 7] = [
     Code::DataLoss,
 ];
 
+/// How gRPC in Go and C++, in Java and in Rust says that a message is over the receiver's limit.
+const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "too large"];
+
 struct Client {
-    grpc: Grpc<Channel>,
+    endpoint: Endpoint,
+    connector: tls::Connector,
+    /// A try that times out takes it along, since its connection may have gone silent for good.
+    channel: Option<Channel>,
+    gzip: bool,
     metadata: MetadataMap,
 }
 
@@ -59,17 +66,15 @@ pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>
     let connector = endpoint::connector(settings, &target, &["h2"])?;
     let metadata = MetadataMap::from_headers(endpoint::headers(settings)?);
     let courier = Courier::new(url::shown(&target), settings.timeout.0)?;
-
-    let entered = courier.runtime.enter();
-    let channel = Endpoint::from(target).connect_with_connector_lazy(connector);
-    drop(entered);
-    let mut grpc = Grpc::new(channel);
-    if settings.gzip {
-        let gzip = CompressionEncoding::Gzip;
-        grpc = grpc.send_compressed(gzip).accept_compressed(gzip);
-    }
+    let transport = Client {
+        endpoint: target.into(),
+        connector,
+        channel: None,
+        gzip: settings.gzip,
+        metadata,
+    };
     Ok(Box::new(Otlp {
-        transport: Client { grpc, metadata },
+        transport,
         encoding: Encoding::Protobuf,
         courier,
     }))
@@ -83,17 +88,28 @@ impl Transport for Client {
     }
 
     async fn send(&mut self, request: &Request) -> Verdict {
-        if let Err(error) = self.grpc.ready().await {
+        let connect = || (self.endpoint).connect_with_connector_lazy(self.connector.clone());
+        let channel = self.channel.take().unwrap_or_else(connect);
+        let verdict = self.call(Grpc::new(channel.clone()), request).await;
+        self.channel = Some(channel);
+        verdict
+    }
+}
+
+impl Client {
+    async fn call(&self, mut grpc: Grpc<Channel>, request: &Request) -> Verdict {
+        if self.gzip {
+            let gzip = CompressionEncoding::Gzip;
+            grpc = grpc.send_compressed(gzip).accept_compressed(gzip);
+        }
+        if let Err(error) = grpc.ready().await {
             return Verdict::Later(text::causes(&error), None);
         }
         let mut request = tonic::Request::new(request.clone());
         *request.metadata_mut() = self.metadata.clone();
         let codec = ProstCodec::<_, ExportTraceServiceResponse>::default();
-        match (self
-            .grpc
-            .unary(request, PathAndQuery::from_static(METHOD), codec))
-        .await
-        {
+        let method = PathAndQuery::from_static(METHOD);
+        match grpc.unary(request, method, codec).await {
             Ok(answer) => answer.into_inner().into(),
             Err(status) => judge(&status),
         }
@@ -106,6 +122,12 @@ fn judge(status: &Status) -> Verdict {
         return Verdict::Later(text::causes(error), None);
     }
     let cause = refusal(format!("gRPC status {:?}", status.code()), status.message());
+    let says = |words: &&str| status.message().contains(words);
+    if matches!(status.code(), Code::ResourceExhausted | Code::OutOfRange)
+        && TOO_LARGE.iter().any(says)
+    {
+        return Verdict::too_large(&cause);
+    }
     match RETRYABLE.contains(&status.code()) {
         true => Verdict::Later(cause, asked_pause(status)),
         false => Verdict::Never(cause),

@@ -23,7 +23,9 @@ use crate::support::{text, tls, url};
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
 struct Client {
-    http: legacy::Client<tls::Connector, Full<Bytes>>,
+    connector: tls::Connector,
+    /// A try that times out takes it along, since its connection may have gone silent for good.
+    http: Option<legacy::Client<tls::Connector, Full<Bytes>>>,
     head: Request<()>,
     encoding: Encoding,
     gzip: bool,
@@ -45,7 +47,8 @@ pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>
     let mut head = Request::new(());
     (*head.method_mut(), *head.uri_mut(), *head.headers_mut()) = (Method::POST, target, headers);
     let transport = Client {
-        http: legacy::Client::builder(TokioExecutor::new()).build(connector),
+        connector,
+        http: None,
         head,
         encoding,
         gzip: settings.gzip,
@@ -71,14 +74,19 @@ impl Transport for Client {
     }
 
     async fn send(&mut self, request: &Self::Request) -> Verdict {
-        match self.http.request(request.clone()).await {
+        let connect =
+            || legacy::Client::builder(TokioExecutor::new()).build(self.connector.clone());
+        let http = self.http.take().unwrap_or_else(connect);
+        let verdict = match http.request(request.clone()).await {
             Ok(answer) => {
                 let (head, body) = answer.into_parts();
                 let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
                 judge(&head, &body.map(|body| body.to_bytes()).unwrap_or_default())
             }
             Err(error) => Verdict::Later(text::causes(&error), None),
-        }
+        };
+        self.http = Some(http);
+        verdict
     }
 }
 
@@ -104,6 +112,7 @@ fn judge(head: &http::response::Parts, body: &[u8]) -> Verdict {
     let asked = (head.headers.get(RETRY_AFTER)).and_then(|value| value.to_str().ok()?.parse().ok());
     match head.status.as_u16() {
         429 | 502..=504 => Verdict::Later(cause, asked.map(Duration::from_secs)),
+        413 => Verdict::too_large(&cause),
         _ => Verdict::Never(cause),
     }
 }
