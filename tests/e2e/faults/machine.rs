@@ -1,6 +1,6 @@
 //! Full disks, closed pipes and signals, for the real binary.
 
-use std::process::Stdio;
+use std::io::{BufRead, BufReader, Write};
 
 use http_body_util::BodyExt;
 use rustix::process::Signal;
@@ -9,13 +9,13 @@ use super::{load, upstream};
 use crate::support::collector::{Collector, Fault};
 use crate::support::net::{self, Wire};
 use crate::support::process::Process;
-use crate::support::{CHAT, eventually, post, spans};
+use crate::support::{CHAT, PATIENCE, eventually, post, spans};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_full_disk_and_a_closed_pipe_harm_no_request_and_no_other_output() {
     let (upstream, collector) = (upstream().await, Collector::start(&[]).await);
     let (reader, writer) = std::io::pipe().unwrap();
-    let mut process = Process::with_stdout(
+    let mut process = Process::with_pipes(
         &[
             "proxy",
             "--listen=0",
@@ -26,7 +26,7 @@ async fn a_full_disk_and_a_closed_pipe_harm_no_request_and_no_other_output() {
             &format!("--output=otlp-http={}", collector.url()),
         ],
         &[],
-        Some(writer.into()),
+        [Some(writer.into()), None],
     );
     let proxy = process.address_after("listening on http://");
     drop(reader);
@@ -60,13 +60,48 @@ async fn a_full_disk_and_a_closed_pipe_harm_no_request_and_no_other_output() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_log_that_nobody_reads_holds_up_no_request_no_output_and_no_exit() {
+    let ((_port, down), (reader, mut writer)) = (net::closed_port(), std::io::pipe().unwrap());
+    let mut process = Process::with_pipes(
+        &[
+            "proxy",
+            "--listen=0",
+            &format!("--upstream=http://{down}"),
+            "--output=otlp-json=spans",
+        ],
+        &[],
+        [None, Some(writer.try_clone().unwrap().into())],
+    );
+    let mut lines = BufReader::new(&reader).lines().map(Result::unwrap);
+    let address = |line: String| {
+        line.split_once("on http://")?
+            .1
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    let proxy = lines.find_map(address).unwrap();
+    let capacity = rustix::pipe::fcntl_getpipe_size(&writer).unwrap();
+    writer.write_all(&vec![0; capacity]).unwrap();
+
+    // The first of these is logged from the thread that serves it.
+    for _ in 0..3 {
+        let answer = tokio::time::timeout(PATIENCE, net::send(proxy, post(CHAT, "{}"))).await;
+        assert_eq!(answer.unwrap().status(), 502);
+    }
+    process.stop();
+    assert_eq!(process.file("spans").lines().count(), 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn sigterm_under_load_finishes_streams_flushes_and_waits_for_nothing_that_is_stuck() {
     const STREAMS: usize = 40;
     let (listener, address) = net::listener().await;
     let stalled = Collector::start(&[Fault::Stall; 99]).await;
     // Nobody reads this pipe, so the output's thread comes to block on it.
     let (_reader, writer) = std::io::pipe().unwrap();
-    let mut process = Process::with_stdout(
+    let mut process = Process::with_pipes(
         &[
             "proxy",
             "--listen=0",
@@ -77,7 +112,7 @@ async fn sigterm_under_load_finishes_streams_flushes_and_waits_for_nothing_that_
             &format!("--output=otlp-grpc={}", stalled.url()),
         ],
         &[],
-        Some(Stdio::from(writer)),
+        [Some(writer.into()), None],
     );
     let proxy = process.address_after("listening on http://");
     let mut streams = Vec::new();

@@ -48,13 +48,14 @@ pub(crate) fn run(arguments: &[&str], env: &[(&str, &str)]) -> Ended {
 
 impl Process {
     pub(crate) fn start(arguments: &[&str], env: &[(&str, &str)]) -> Self {
-        Self::with_stdout(arguments, env, None)
+        Self::with_pipes(arguments, env, [None, None])
     }
 
-    pub(crate) fn with_stdout(
+    /// A pipe that is given takes the place of the file for stdout or stderr.
+    pub(crate) fn with_pipes(
         arguments: &[&str],
         env: &[(&str, &str)],
-        stdout: Option<Stdio>,
+        [stdout, stderr]: [Option<Stdio>; 2],
     ) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let file = |name| std::fs::File::create(folder.path().join(name)).unwrap();
@@ -62,7 +63,7 @@ impl Process {
         command
             .current_dir(&folder)
             .stdout(stdout.unwrap_or(file("stdout").into()))
-            .stderr(file("stderr"));
+            .stderr(stderr.unwrap_or(file("stderr").into()));
         Self {
             child: command.spawn().unwrap(),
             folder,

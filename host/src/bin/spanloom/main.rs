@@ -1,8 +1,9 @@
-//! The `spanloom` command. It uses the library's public API and nothing else of it.
+//! The `spanloom` command. It uses the library's public API, and `workbench` for `spanloom plugin`.
 
 mod collect;
 mod convert;
 mod demo;
+mod logger;
 mod options;
 mod plugin;
 mod proxy;
@@ -12,6 +13,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+use self::logger::Log;
 
 /// Traces AI inference through sandboxed WebAssembly plugins, to OTLP or a terminal.
 #[derive(Parser)]
@@ -38,16 +41,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    // Dependencies may log headers, so they stay quiet unless they are asked for by name.
-    let filter = match std::env::var("SPANLOOM_LOG") {
-        Ok(level) if level.parse::<log::LevelFilter>().is_ok() => format!("spanloom={level}"),
-        Ok(filter) if !filter.is_empty() => filter,
-        _ => "spanloom=info".into(),
+    let mut log = match cli.command {
+        Command::Proxy(_) | Command::Collect(_) => Log::queued(),
+        _ => Log::Direct,
     };
-    env_logger::Builder::new()
-        .parse_filters(&filter)
-        .format_target(false)
-        .init();
+    log.install();
 
     let result = match cli.command {
         Command::Demo(demo) => demo.run(),
@@ -59,7 +57,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            drop(writeln!(std::io::stderr(), "error: {error:#}"));
+            drop(log.write_all(format!("error: {error:#}\n").as_bytes()));
             ExitCode::FAILURE
         }
     }
