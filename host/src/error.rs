@@ -8,8 +8,12 @@
 #[non_exhaustive]
 pub enum Error {
     /// A setting, a flag or an `OTEL_*` variable is wrong.
-    #[error("{0}")]
-    Config(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Config {
+        /// Which one, and what is wrong with it.
+        problem: String,
+    },
     /// A plugin could not be loaded.
     #[error("plugin {plugin}: {problem}")]
     #[non_exhaustive]
@@ -29,6 +33,20 @@ pub enum Error {
         problem: String,
     },
     /// The system refused a thread, or WebAssembly cannot run on it.
-    #[error("{0}")]
-    System(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    System {
+        /// What it refused.
+        problem: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn config(problem: String) -> Self {
+        Self::Config { problem }
+    }
+
+    pub(crate) fn system(problem: String) -> Self {
+        Self::System { problem }
+    }
 }

@@ -29,7 +29,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cli` (default) | the `spanloom` binary, the module `workbench` that it tries plugins with, and the next four |
+//! | `cli` (default) | the `spanloom` binary, and the next four |
 //! | `admin` | the module `admin`: the settings routes, `/healthz` and `/metrics` |
 //! | `collect` | the module `collect`: an OTLP receiver |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
@@ -81,6 +81,7 @@ pub mod otel_0_33;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 #[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod workbench;
 
 pub use error::Error;

@@ -44,6 +44,29 @@ async fn a_handler_records_under_the_requests_span_and_usage_stands_once() {
 }
 
 #[tokio::test]
+async fn chat_is_known_under_any_prefix_and_inside_a_nested_router() {
+    let rig = Rig::new(&[]);
+    let routes = Router::new()
+        .fallback(async |_body: String| "{}")
+        .layer(TraceLayer::new(&rig.host));
+    let app = Router::new()
+        .nest("/v1", routes.clone())
+        .nest("/openai", routes);
+    for (path, name) in [
+        (CHAT, "chat m"),
+        (
+            "/openai/deployments/d/chat/completions?api-version=1",
+            "chat m",
+        ),
+        ("/v1/threads/1/messages", "POST"),
+    ] {
+        let answer = app.clone().oneshot(post(path, r#"{"model":"m"}"#)).await;
+        answer.unwrap().collect().await.unwrap();
+        assert_eq!(rig.span().name, name);
+    }
+}
+
+#[tokio::test]
 async fn a_handlers_own_error_is_the_one_that_stands() {
     async fn chat(Extension(span): Extension<SpanHandle>) -> StatusCode {
         span.record_error("no_replica", "every replica is draining");

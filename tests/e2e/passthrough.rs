@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::recordings::encode;
 use crate::support::net::{self, STREAM_HEAD, Wire};
-use crate::support::{CHAT, PARENT_ID, Rig, TRACE_ID, builder, post, traceparent};
+use crate::support::process::Process;
+use crate::support::{CHAT, PARENT_ID, Rig, TRACE_ID, builder, post, spans, traceparent};
 
 /// Answers with the request's body and encoding, and says in headers what it saw.
 async fn echo(request: Request<Incoming>) -> Response<Full<Bytes>> {
@@ -242,9 +243,33 @@ async fn trailers_pass() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_websocket_is_tunnelled() {
-    let (rig, (listener, address)) = (Rig::new(&[]), net::listener().await);
-    let mut client = Wire::connect(rig.proxy(&format!("http://{address}")).await).await;
+async fn a_body_of_unknown_length_passes_with_any_method() {
+    let rig = Rig::new(&[]);
+    let mut client = Wire::connect(echo_behind(&rig).await).await;
+    for method in ["GET", "POST", "DELETE", "OPTIONS"] {
+        client
+            .write(&format!(
+                "{method} / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n"
+            ))
+            .await;
+        client.chunk("query").await;
+        client.chunk("").await;
+        assert!(
+            client
+                .read_to("\r\n\r\n")
+                .await
+                .contains("content-length: 5"),
+            "{method}"
+        );
+        assert_eq!(client.read_to("query").await, "query");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_websocket_is_tunnelled_and_outlasts_a_signal() {
+    let (listener, address) = net::listener().await;
+    let (mut process, proxy) = Process::proxy(address, &["--output=otlp-json=spans"], &[]);
+    let mut client = Wire::connect(proxy).await;
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
     client
         .write(&format!(
@@ -264,9 +289,19 @@ async fn a_websocket_is_tunnelled() {
         ))
         .await;
     assert!(client.read_to("hello").await.starts_with("HTTP/1.1 101"));
-    client.write("there").await;
-    assert_eq!(upstream.read_to("there").await, "there");
-    assert_eq!(rig.span().error(), None);
+    process.signal(rustix::process::Signal::TERM);
+    process.wait_for_log("stopping");
+    for _ in 0..50 {
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        client.write("there").await;
+        assert_eq!(upstream.read_to("there").await, "there");
+    }
+    drop((client, upstream));
+    let log = process.wait().stderr;
+    let [span] = spans::from_json_lines(&process.file("spans"))
+        .try_into()
+        .unwrap();
+    assert!(span.error().is_none() && !log.contains("cut\n"), "{log}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -140,6 +140,7 @@ fn seen_with(grants: &[(&str, &str)]) -> String {
     let request = Request::post(CHAT)
         .header("x-user", "USER")
         .header("x-team", "TEAM")
+        .header("x-upstream", "Bearer THIRD")
         .header("x-other", "THIRD");
     let stream = "data: {\"choices\":[{\"delta\":{\"content\":\"SECRET\"}}]}\n\ndata: {\"error\":\"SECRET\"}\n\n";
     let span = rig.exchange(
@@ -166,7 +167,10 @@ fn a_plugin_sees_only_what_it_is_granted() {
         |seen: String| ["SECRET", "USER", "TEAM", "THIRD"].map(|text| seen.matches(text).count());
     assert_eq!(counts(seen_with(&[])), [0, 0, 0, 0]);
     assert_eq!(
-        counts(seen_with(&[("plugins.probe.headers", "['X-User']")])),
+        counts(seen_with(&[(
+            "plugins.probe.headers",
+            "['X-User', 'x-upstream']"
+        )])),
         [0, 1, 0, 0]
     );
     // Five facts, the five attributes that `genai` made of them, and the error's message.

@@ -14,8 +14,11 @@ use std::time::Duration;
 use spanloom::Host;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 
 const USAGE: &str = "usage: gateway CONFIG ADDRESS MODEL=URL[,URL]...";
+/// axum would wait for a stream that never ends, and the process be killed with its traces unsent.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -38,17 +41,24 @@ async fn run(arguments: &[String]) -> Result<(), Box<dyn Error>> {
 
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
+    let (stopping, stopped) = oneshot::channel();
     let stop = async move {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
+        let _ = stopping.send(());
     };
     let listener = TcpListener::bind(address).await?;
     eprintln!("listening on http://{}", listener.local_addr()?);
     let listener = axum::serve::ListenerExt::tap_io(listener, |tcp| drop(tcp.set_nodelay(true)));
-    axum::serve(listener, app)
-        .with_graceful_shutdown(stop)
-        .await?;
+    let overdue = async {
+        let _ = stopped.await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
+    };
+    tokio::select! {
+        served = axum::serve(listener, app).with_graceful_shutdown(stop) => served?,
+        () = overdue => eprintln!("some requests are still open, and are cut"),
+    }
     Ok(host.shutdown(Duration::from_secs(5))?)
 }

@@ -82,7 +82,7 @@ impl Admin {
             }
         };
         let token =
-            token.map_err(|problem| Error::Config(format!("the admin token: {problem}")))?;
+            token.map_err(|problem| Error::config(format!("the admin token: {problem}")))?;
         let access = token.map_or(Access::Nobody, |token| {
             Access::Token(Sha256::digest(token).into())
         });

@@ -131,7 +131,7 @@ impl GpuCapture {
             .recv()
             .unwrap_or_else(|_| Err("its thread has ended".into()));
         result.map_err(|cause| {
-            Error::System(format!(
+            Error::system(format!(
                 "GPU {device} cannot be prepared for capture: {cause}"
             ))
         })

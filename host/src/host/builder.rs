@@ -86,7 +86,8 @@ impl Builder {
     }
 
     /// Adds any exporter of the OpenTelemetry SDK as an output, with its queue's settings under
-    /// `outputs.NAME`. It runs in a tokio runtime of the host's. A batch that it fails is dropped.
+    /// `outputs.NAME`. It runs on a thread of the host's, where it may use tokio or block. A batch
+    /// that it fails is dropped.
     #[cfg(feature = "otel-0_33")]
     pub fn exporter(
         mut self,
@@ -149,7 +150,7 @@ impl Sources {
 fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Error> {
     let config = sources
         .config(!exporters.is_empty())
-        .map_err(Error::Config)?;
+        .map_err(Error::config)?;
     let (sampler, origin) = (Sampler::new(&config.sampling)?, origin(&config)?);
     let engine = Engine::new(&config.cache)?;
     let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
@@ -198,7 +199,7 @@ fn origin(config: &Config) -> Result<Origin, Error> {
             toml::Value::Float(number) => Value::Double(*number),
             toml::Value::Boolean(boolean) => Value::Bool(*boolean),
             other => Value::Texts(other.clone().try_into().map_err(|_| {
-                Error::Config(format!(
+                Error::config(format!(
                     "resource.{key} must be text, a number, a boolean or a list of texts"
                 ))
             })?),

@@ -23,7 +23,7 @@ impl Reloader {
     pub(super) fn reload(&self, config: &Config, pipeline: &Pipeline) -> Result<(), Error> {
         let _turn = self.turn.lock();
         let config = Config {
-            plugins: self.sources.plugin_settings().map_err(Error::Config)?,
+            plugins: self.sources.plugin_settings().map_err(Error::config)?,
             ..config.clone()
         };
         let old = pipeline.plugins.load_full();

@@ -2,8 +2,10 @@
 //!
 //! Each request gets one span, which ends with the answer's last byte. The bodies of
 //! `/v1/chat/completions`, `/v1/completions`, `/v1/embeddings`, `/v1/responses` and `/v1/messages`
-//! and of KServe's v2 protocol over HTTP and gRPC
-//! are read for facts as they pass, and are neither changed nor held up.
+//! and of KServe's v2 protocol over HTTP and gRPC are read for facts as they pass, and are never
+//! changed. One is held up only while some model has sampling settings of its own: a request that
+//! names its model in its body is then read before your service is called. So put layers for
+//! authentication, timeouts and body limits outside this one.
 //!
 //! The request's extensions get a [`SpanHandle`](crate::SpanHandle), and its `traceparent` is
 //! rewritten to name the span, so a handler that forwards the headers continues the trace.

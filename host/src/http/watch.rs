@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::headers;
 use crate::model::HEADER_FACT;
+use crate::support::credentials;
 use crate::wire::{End, Exchange, Limits, Observer, Payload, Route, Streamed};
 use crate::{Host, Span, SpanHandle, Timestamp, Tracer, config, otlp};
 
@@ -160,10 +161,12 @@ impl Watcher {
 
     fn header_facts(&self, head: &request::Parts) -> Vec<(String, String)> {
         let fact = |name: &String| {
-            Some((
-                format!("{HEADER_FACT}{name}"),
-                headers::joined(&head.headers, name)?,
-            ))
+            let mut values = head.headers.get_all(name).iter();
+            let value = match values.any(|value| credentials::has_scheme(value.as_bytes())) {
+                true => "[redacted]".into(),
+                false => headers::joined(&head.headers, name)?,
+            };
+            Some((format!("{HEADER_FACT}{name}"), value))
         };
         self.tracer
             .0

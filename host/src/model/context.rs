@@ -179,7 +179,7 @@ impl std::str::FromStr for SpanContext {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (parent, state) = text.trim().split_once(' ').unwrap_or((text.trim(), ""));
         let problem = "a context must begin with a W3C `traceparent`, as `to_string` writes it";
-        Self::parse(parent, Some(state)).ok_or_else(|| crate::Error::Config(problem.into()))
+        Self::parse(parent, Some(state)).ok_or_else(|| crate::Error::config(problem.into()))
     }
 }
 

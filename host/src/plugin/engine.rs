@@ -45,7 +45,7 @@ pub(super) struct Ticking<'a> {
 
 impl Engine {
     pub(crate) fn new(cache: &config::Cache) -> Result<Arc<Self>, Error> {
-        let system = |error| Error::System(format!("WebAssembly cannot run here: {error:#}"));
+        let system = |error| Error::system(format!("WebAssembly cannot run here: {error:#}"));
         let mut config = wasmtime::Config::new();
         config
             .epoch_interruption(true)

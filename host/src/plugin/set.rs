@@ -78,7 +78,7 @@ impl PluginSet {
             let nearest = text::nearest(name, known());
             let nearest =
                 nearest.map_or(String::new(), |name| format!(" (the nearest is `{name}`)"));
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "`plugins.{name}` is set, and no plugin has that name{nearest}; correct the name, \
                  or set `plugins.{name}.path`"
             )));

@@ -7,13 +7,15 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST, HeaderValue};
-use http::{Request, Response, StatusCode, Uri, Version};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue, TRANSFER_ENCODING};
+use http::{Method, Request, Response, StatusCode, Uri, Version};
+use http_body::Body;
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::sync::watch;
 use tower_service::Service;
 
 use super::body::{Lent, Relayed};
@@ -44,6 +46,8 @@ struct Upstream {
     /// For upgrades.
     http1: Client<tls::Connector, Lent>,
     always_http2: bool,
+    /// Each open tunnel holds a receiver.
+    tunnels: watch::Sender<()>,
     warnings: Throttle,
 }
 
@@ -82,8 +86,14 @@ impl Forward {
             http2: client(&["h2"])?,
             http1: client(&["http/1.1"])?,
             always_http2: settings.upstream_http2,
+            tunnels: watch::Sender::new(()),
             warnings: Throttle::new(1),
         })))
+    }
+
+    /// A connection that was upgraded has left the listener, whose drain does not see it.
+    pub(super) async fn tunnels_closed(&self) {
+        self.0.tunnels.closed().await;
     }
 }
 
@@ -131,6 +141,14 @@ impl Upstream {
         };
         hop::strip(&mut head.headers, upgrade.is_some());
         hop::join_cookies(&mut head.headers);
+        // The client sends a body of unknown length with a GET only if it is told to.
+        if head.method == Method::GET
+            && !body.is_end_stream()
+            && !head.headers.contains_key(CONTENT_LENGTH)
+        {
+            head.headers
+                .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
         match self
             .host
             .as_ref()
@@ -158,7 +176,8 @@ impl Upstream {
         hop::strip(answer.headers_mut(), upgrade.is_some());
         *answer.version_mut() = Version::HTTP_11;
         if let Some(client) = upgrade {
-            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut answer)));
+            let upstream = hyper::upgrade::on(&mut answer);
+            tokio::spawn(tunnel(client, upstream, self.tunnels.subscribe()));
         }
         answer.map(|body| Either::Left(Relayed::new(body)))
     }
@@ -219,7 +238,7 @@ fn error(status: StatusCode, kind: &str, message: &str) -> Answer {
     answer
 }
 
-async fn tunnel(client: OnUpgrade, upstream: OnUpgrade) {
+async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, _open: watch::Receiver<()>) {
     if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
         // However it ends, both ends see their connection close.
         let _ =

@@ -19,17 +19,19 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 use tower_layer::Layer;
 
 use self::forward::Forward;
-use crate::http::{Trace, TraceLayer};
+use crate::http::TraceLayer;
 use crate::support::{server, url};
 use crate::{Error, Host};
 
 /// Forwards HTTP/1.1 and HTTP/2 requests to one upstream, and traces them. Its settings are the
 /// host's, under `proxy` and `http`.
 pub struct Proxy {
-    service: Trace<Forward>,
+    layer: TraceLayer,
+    forward: Forward,
     upstream: http::Uri,
     drain_timeout: Duration,
 }
@@ -37,11 +39,11 @@ pub struct Proxy {
 impl Proxy {
     /// `upstream` is an `http` or `https` URL. A path in it is put before each request's.
     pub fn new(host: &Host, upstream: &str) -> Result<Self, Error> {
-        let refused = |problem| Error::Config(format!("upstream: {problem}"));
+        let refused = |problem| Error::config(format!("upstream: {problem}"));
         let (upstream, settings) = (url::parse(upstream).map_err(refused)?, &host.config().proxy);
         Ok(Self {
-            service: TraceLayer::new(host)
-                .layer(Forward::new(&upstream, settings).map_err(refused)?),
+            layer: TraceLayer::new(host),
+            forward: Forward::new(&upstream, settings).map_err(refused)?,
             upstream,
             drain_timeout: settings.drain_timeout.0,
         })
@@ -59,11 +61,18 @@ impl Proxy {
             .is_ok_and(|own: SocketAddr| url::is_address(&self.upstream, own))
         {
             let upstream = url::shown(&self.upstream);
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "the upstream {upstream} is the proxy's own address; listen on another port"
             )));
         }
-        server::serve(listener, self.service, stop, self.drain_timeout).await;
+        let service = self.layer.layer(self.forward.clone());
+        let left = server::serve(listener, service, stop, self.drain_timeout).await;
+        if timeout(left, self.forward.tunnels_closed()).await.is_err() {
+            log::warn!(
+                "some WebSockets were still open after {:?}, and are cut",
+                self.drain_timeout
+            );
+        }
         Ok(())
     }
 }

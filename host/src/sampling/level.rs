@@ -50,7 +50,7 @@ impl FromStr for Level {
                 "timestamps" | "true" | "on" | "min" | "max" => level | Self::TIMESTAMPS,
                 "tensors" => level | Self::TENSORS,
                 _ => {
-                    return Err(Error::Config(format!(
+                    return Err(Error::config(format!(
                         "{name:?} is not a trace level; use OFF, TIMESTAMPS or TENSORS"
                     )));
                 }

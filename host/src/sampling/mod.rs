@@ -57,7 +57,7 @@ impl Ticket {
 
 impl Sampler {
     pub(crate) fn new(config: &config::Sampling) -> Result<Self, Error> {
-        let mut layers = Layers::new(config).map_err(Error::Config)?;
+        let mut layers = Layers::new(config).map_err(Error::config)?;
         Ok(Self {
             rules: ArcSwap::from_pointee(layers.resolve()),
             layers: Mutex::new(layers),

@@ -125,7 +125,7 @@ impl Sampler {
     ) -> Result<TraceSettings, Error> {
         let mut current = self.layers.lock();
         let mut layers = current.clone();
-        update.apply(&mut layers, model).map_err(Error::Config)?;
+        update.apply(&mut layers, model).map_err(Error::config)?;
         let rules = layers.resolve();
         // Rate 0, "only what a parent asks for", can be chosen at start-up alone.
         let idle = |rule: &Rule| rule.rate == 0 && rule.level != Level::OFF;
@@ -136,7 +136,7 @@ impl Sampler {
             .find(|&model| idle(rules.of(model)) && !was_idle(model))
         {
             let whose = model.map_or(String::new(), |model| format!(" for the model {model:?}"));
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "the trace rate{whose} would be 0 while its level is on; use a rate of 1 or more, or level OFF"
             )));
         }

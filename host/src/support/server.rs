@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::{Request, Response};
 use http_body::Body;
@@ -23,12 +23,14 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(620);
 /// Many streams share one HTTP/2 connection, and a limit here would queue inference requests.
 const MAX_STREAMS: u32 = 16_384;
 
+/// Returns how much of `drain` is left.
 pub(crate) async fn serve<S, B>(
     listener: TcpListener,
     service: S,
     stop: impl Future<Output = ()>,
     drain: Duration,
-) where
+) -> Duration
+where
     S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
     S::Future: Send,
     S::Error: Into<Box<dyn Error + Send + Sync>>,
@@ -71,10 +73,12 @@ pub(crate) async fn serve<S, B>(
         }
     }
     drop(listener);
+    let stopped = Instant::now();
     if tokio::time::timeout(drain, connections.shutdown())
         .await
         .is_err()
     {
         log::warn!("some requests were still open after {drain:?}, and are cut");
     }
+    drain.saturating_sub(stopped.elapsed())
 }

@@ -32,7 +32,7 @@ fn builder(role: &str) -> Builder {
 }
 
 fn refused(role: &str, error: &std::io::Error) -> Error {
-    Error::System(format!("cannot start the {role} thread: {error}"))
+    Error::system(format!("cannot start the {role} thread: {error}"))
 }
 
 pub(crate) fn spawn(

@@ -2,7 +2,7 @@
 
 use http::request::Parts;
 
-use crate::support::credentials::is_credential;
+use crate::support::credentials::{has_scheme, is_credential};
 
 /// Anything shorter is no secret, and replacing it would garble the message.
 const MIN_BYTES: usize = 6;
@@ -16,11 +16,11 @@ impl Secrets {
         let headers = request
             .headers
             .iter()
-            .filter(|(name, _)| is_credential(name.as_str()));
+            .filter(|(name, value)| is_credential(name.as_str()) || has_scheme(value.as_bytes()));
         let headers = headers.filter_map(|(_, value)| value.to_str().ok());
         let mut secrets = Vec::new();
         for item in headers
-            .flat_map(|value| value.split([';', ' ']))
+            .flat_map(|value| value.split([';', ',', ' ']))
             .chain(query(request))
         {
             // `name=value`, or a token that may end in base64's padding.
@@ -65,7 +65,7 @@ mod tests {
         #[test]
         fn a_credential_is_scrubbed_wherever_the_request_had_it(
             secret in "[A-Z0-9+/_.-]{6,20}={0,2}",
-            place in 0..5,
+            place in 0..7,
             around in "[a-z :]{0,9}",
         ) {
             let encoded = percent_encoding::utf8_percent_encode(&secret, percent_encoding::NON_ALPHANUMERIC);
@@ -75,6 +75,8 @@ mod tests {
                 1 => request.header("x-api-key", &secret),
                 2 => request.header("cookie", format!("a=1; b=\"{secret}\";c=2")),
                 3 => request.header("cookie", format!("a={secret}")),
+                4 => request.header("x-upstream", format!("basic {secret}")),
+                5 => request.header("sec-websocket-protocol", format!("{secret}, chat")),
                 _ => request.uri(format!("/?a=1&key={encoded}&b")),
             };
             let secrets = Secrets::of(&request.body(()).unwrap().into_parts().0);

@@ -1,5 +1,5 @@
 //! Looks at a plugin and tries it out, apart from any traffic: what `spanloom plugin inspect` and
-//! `spanloom plugin test` run.
+//! `spanloom plugin test` run. It is public only for that binary, and may change in any release.
 
 mod changes;
 mod trial;
@@ -35,7 +35,7 @@ pub struct Inspection {
 /// Compiles a plugin and asks it what it is. Of `settings`, only the cache's are used.
 pub fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (config, path) = (
-        settings.sources().config(true).map_err(Error::Config)?,
+        settings.sources().config(true).map_err(Error::config)?,
         plugin.as_ref(),
     );
     thread::run("inspect", || {

@@ -44,7 +44,7 @@ pub fn trial(
     mut report: impl FnMut(Trial) + Send,
 ) -> Result<(), Error> {
     let (sources, path) = (settings.sources(), plugin.as_ref());
-    let config = sources.config(true).map_err(Error::Config)?;
+    let config = sources.config(true).map_err(Error::config)?;
     let same_file = |other: &Path| {
         other == path
             || other
@@ -87,7 +87,7 @@ pub fn trial(
         };
         for (name, input) in inputs {
             let read = reader.read(input, &mut feed).and(reader.finish(&mut feed));
-            read.map_err(|error| Error::Config(format!("{name}: {error}")))?;
+            read.map_err(|error| Error::config(format!("{name}: {error}")))?;
         }
         bench.finish().into_iter().for_each(report);
         Ok(())

@@ -33,7 +33,8 @@ pub(crate) enum Api {
 const APIS: [(Api, &str, &str, Operation); 5] = [
     (
         Api::Chat,
-        "/v1/chat/completions",
+        // Azure and Gemini have it under other prefixes. The rest are too common as words for that.
+        "/chat/completions",
         "chat_completions",
         Operation::Chat,
     ),
