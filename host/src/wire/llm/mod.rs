@@ -33,7 +33,8 @@ pub(crate) enum Api {
 const APIS: [(Api, &str, &str, Operation); 5] = [
     (
         Api::Chat,
-        // Azure and Gemini have it under other prefixes. The rest are too common as words for that.
+        // Azure and Gemini have it under other prefixes. The other paths need their `/v1`, since
+        // `/messages` or `/responses` alone could be any application's.
         "/chat/completions",
         "chat_completions",
         Operation::Chat,
