@@ -26,12 +26,13 @@ pub(super) struct Parcel {
 
 pub(super) enum Contents {
     Trace(Arc<Trace>),
-    Protobuf(Vec<Run>),
+    Protobuf(Arc<[Run]>),
 }
 
 /// Hands a finished trace to every output.
 pub(crate) fn distribute(trace: Trace, lanes: &[Arc<Lane>]) {
-    let (trace, light, weight) = (Arc::new(trace), OnceCell::new(), OnceCell::new());
+    let trace = Arc::new(trace);
+    let (light, weight, encoded) = (OnceCell::new(), OnceCell::new(), OnceCell::new());
     for lane in lanes {
         let shared = |held: &Arc<Trace>| {
             let weight = *weight.get_or_init(|| trace.weight());
@@ -43,10 +44,9 @@ pub(crate) fn distribute(trace: Trace, lanes: &[Arc<Lane>]) {
             }
             Form::Whole | Form::WithoutTensorData => shared(&trace),
             Form::Protobuf => {
-                let mut runs = Encoding::Protobuf.encode(&trace);
-                runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
+                let runs = encoded.get_or_init(|| in_protobuf(&trace));
                 let weight = runs.iter().map(Run::weight).sum();
-                (Contents::Protobuf(runs), weight)
+                (Contents::Protobuf(runs.clone()), weight)
             }
         };
         lane.offer(Parcel {
@@ -65,6 +65,12 @@ impl Parcel {
             Contents::Protobuf(_) => None,
         }
     }
+}
+
+fn in_protobuf(trace: &Trace) -> Arc<[Run]> {
+    let mut runs = Encoding::Protobuf.encode(trace);
+    runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
+    runs.into()
 }
 
 fn without_tensor_data(trace: &Trace) -> Arc<Trace> {

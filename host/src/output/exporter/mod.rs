@@ -71,7 +71,7 @@ impl<T: Transport> Sink for Otlp<T> {
     fn deliver(&mut self, batch: &[Parcel], lane: &Lane) -> Vec<Outcome> {
         let traces: Vec<Cow<'_, [Run]>> = (batch.iter())
             .map(|parcel| match &parcel.contents {
-                Contents::Protobuf(runs) => runs.into(),
+                Contents::Protobuf(runs) => Cow::Borrowed(&**runs),
                 Contents::Trace(trace) => self.encoding.encode(trace).into(),
             })
             .collect();
