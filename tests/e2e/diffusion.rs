@@ -148,7 +148,6 @@ async fn the_level_and_the_modules_choose_the_stages() {
     tokio::spawn(
         spanloom::admin::Admin::new(&rig.host)
             .unwrap()
-            .unguarded()
             .serve(listener, std::future::pending()),
     );
     let set = |query: &str| {

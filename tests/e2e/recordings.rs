@@ -6,7 +6,6 @@ use flate2::Compression;
 use flate2::write::{DeflateEncoder, GzEncoder, ZlibEncoder};
 use http::{Request, Response};
 use proptest::prelude::*;
-
 use serde_json::{Value, json};
 
 use crate::support::spans::Span;

@@ -20,12 +20,11 @@ use tower_service::Service;
 
 use super::gatherer::Gatherer;
 use crate::gather::Refusal;
-use crate::otlp::{RpcStatus, import, json_reader};
+use crate::otlp::{GRPC_PATH, RpcStatus, import, json_reader};
 use crate::support::text;
 use crate::support::throttle::Throttle;
 use crate::wire;
 
-const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 const HTTP_PATH: &str = "/v1/traces";
 /// Bodies that are being read, and those that are being decoded, which take far more memory.
 const MAX_READING: usize = 64;

@@ -163,7 +163,7 @@ impl Watcher {
         let fact = |name: &String| {
             let mut values = head.headers.get_all(name).iter();
             let value = match values.any(|value| credentials::has_scheme(value.as_bytes())) {
-                true => "[redacted]".into(),
+                true => credentials::REDACTED.into(),
                 false => headers::joined(&head.headers, name)?,
             };
             Some((format!("{HEADER_FACT}{name}"), value))

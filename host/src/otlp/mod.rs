@@ -17,6 +17,8 @@ pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk};
 
 use crate::model::{Span, SpanKind, Status};
 
+pub(crate) const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
+
 /// OTLP's flags, above the W3C ones.
 const KNOWS_IF_REMOTE: u32 = 0x100;
 const REMOTE: u32 = 0x200;

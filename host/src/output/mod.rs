@@ -20,7 +20,6 @@ use self::document::{Document, Encoder};
 use self::parcel::{Form, Parcel};
 use crate::Error;
 use crate::config::{self, Config};
-
 use crate::plugin::{Current, Runner};
 use crate::support::{text, thread};
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use super::log::{Log, Place, Step};
 use super::slot::Slot;
-
 use super::{Recorder, Timestamp, Value};
 use crate::model::SpanContext;
 use crate::sampling::Level;

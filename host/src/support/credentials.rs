@@ -1,5 +1,8 @@
 //! Which request headers hold credentials. Those are never recorded.
 
+/// What stands in the place of one.
+pub(crate) const REDACTED: &str = "[redacted]";
+
 /// `name` is in lower case.
 pub(crate) fn is_credential(name: &str) -> bool {
     const ANYWHERE: [&str; 10] = [

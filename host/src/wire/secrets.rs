@@ -2,7 +2,7 @@
 
 use http::request::Parts;
 
-use crate::support::credentials::{has_scheme, is_credential};
+use crate::support::credentials::{REDACTED, has_scheme, is_credential};
 
 /// Anything shorter is no secret, and replacing it would garble the message.
 const MIN_BYTES: usize = 6;
@@ -44,7 +44,7 @@ impl Secrets {
 
     /// Nothing, if there are too many secrets to look for.
     pub(super) fn scrub(&self, text: &str) -> Option<String> {
-        let scrub = |text: String, secret: &String| text.replace(secret, "[redacted]");
+        let scrub = |text: String, secret: &String| text.replace(secret, REDACTED);
         (self.0.len() <= MAX_SECRETS).then(|| self.0.iter().fold(text.into(), scrub))
     }
 }

@@ -225,7 +225,6 @@ async fn serve(host: &Host) -> std::net::SocketAddr {
     tokio::spawn(
         Admin::new(host)
             .unwrap()
-            .unguarded()
             .serve(listener, std::future::pending()),
     );
     address

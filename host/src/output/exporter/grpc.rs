@@ -16,10 +16,8 @@ use tonic_prost::ProstCodec;
 use super::courier::refusal;
 use super::{Courier, Otlp, Sink, Transport, Verdict, endpoint};
 use crate::config;
-use crate::otlp::{Encoding, Request, RpcStatus, Run};
+use crate::otlp::{Encoding, GRPC_PATH, Request, RpcStatus, Run};
 use crate::support::{text, tls, url};
-
-const METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 
 /// The codes that OTLP says to retry. `ResourceExhausted` is taken for a busy receiver, with or
 /// without a `RetryInfo`, unless its words are [`TOO_LARGE`].
@@ -108,7 +106,7 @@ impl Client {
         let mut request = tonic::Request::new(request.clone());
         *request.metadata_mut() = self.metadata.clone();
         let codec = ProstCodec::<_, ExportTraceServiceResponse>::default();
-        let method = PathAndQuery::from_static(METHOD);
+        let method = PathAndQuery::from_static(GRPC_PATH);
         match grpc.unary(request, method, codec).await {
             Ok(answer) => answer.into_inner().into(),
             Err(status) => judge(&status),
