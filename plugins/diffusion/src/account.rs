@@ -93,14 +93,14 @@ fn exclusive(request: SpanMut<'_>, stages: &[Stage<'_>]) -> BTreeMap<String, u64
         keys.push(key.unwrap_or("other".into()));
         times.insert(keys[index].clone(), 0);
         let (start, end) = (stage.span.start(), stage.span.end());
-        let rank = (stage.span.ancestors().take(64).count(), start, index);
+        let rank = (stage.depth, start, index);
         edges.extend([
             (start.clamp(first, last), false, rank),
             (end.max(start).clamp(first, last), true, rank),
         ]);
     }
     edges.sort_unstable();
-    let (mut open, mut since) = (BTreeSet::<(usize, u64, usize)>::new(), first);
+    let (mut open, mut since) = (BTreeSet::<(u32, u64, usize)>::new(), first);
     for (time, ends, rank) in edges {
         if let Some(total) = open
             .last()

@@ -3,6 +3,7 @@
 
 mod account;
 mod request;
+mod role;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use spanloom_plugin::{Enrich, Result, TraceMut, export};
 
+use crate::role::{Role, Roles};
 use crate::stage::Stage;
 
 #[derive(Deserialize)]
@@ -23,23 +25,27 @@ impl Enrich for Diffusion {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         let mut requests = BTreeMap::<u32, (_, Vec<_>)>::new();
         let mut whole = trace.partial().is_none();
+        let mut roles = Roles::default();
         for span in trace.spans() {
-            if let Some(stage) = Stage::of(span) {
-                stage.describe();
-                match request::above(*span) {
-                    Some(request) => requests
-                        .entry(request.index())
-                        .or_insert((trace.edit(request), Vec::new()))
-                        .1
-                        .push(stage),
-                    // Its parent is missing, and other stages may be too.
-                    None => whole = false,
+            match roles.next(*span) {
+                Role::Stage { request, depth } => {
+                    let stage = Stage::new(span, depth);
+                    stage.describe();
+                    match request {
+                        Some(request) => {
+                            let new = (trace.edit(request), Vec::new());
+                            requests.entry(request.index()).or_insert(new).1.push(stage);
+                        }
+                        // Its parent is missing, and other stages may be too.
+                        None => whole = false,
+                    }
                 }
-            } else if request::is_marked(*span) {
-                requests.entry(span.index()).or_insert((span, Vec::new()));
-            } else if let Some(label) = stage::sglang_thread(*span) {
+                _ if request::is_marked(*span) => {
+                    requests.entry(span.index()).or_insert((span, Vec::new()));
+                }
                 // SGLang's name has the host and the process in it, and so do its attributes.
-                span.set_name(&label);
+                Role::Thread(label) => span.set_name(&label),
+                Role::Other => {}
             }
         }
         for (span, stages) in requests.into_values() {

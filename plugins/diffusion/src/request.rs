@@ -1,8 +1,6 @@
 //! The request's span: which it is, and what was asked.
 
-use spanloom_plugin::{Entry, Span, SpanKind, SpanMut};
-
-use crate::stage::{is_stage, sglang_thread};
+use spanloom_plugin::{Entry, Span, SpanMut};
 
 /// The conventions have no operation for images. This is their one for any other content.
 const OPERATION: &str = "generate_content";
@@ -34,19 +32,6 @@ pub(crate) fn is_marked(span: Span<'_>) -> bool {
     span.facts().get("image.operation").is_some()
         || is_sglang_root(span)
         || span.attributes().get("diffusion.request").is_some()
-}
-
-/// The request that a stage is part of. The outermost is taken, since a process further in may
-/// have seen only its own part.
-pub(crate) fn above(stage: Span<'_>) -> Option<Span<'_>> {
-    let outer: Vec<_> = stage
-        .ancestors()
-        .filter(|&span| !is_stage(span) && sglang_thread(span).is_none())
-        .collect();
-    let outermost = |test: fn(Span<'_>) -> bool| outer.iter().copied().rfind(|&span| test(span));
-    outermost(is_marked)
-        .or_else(|| outermost(|span| span.kind() == SpanKind::Server))
-        .or(outer.last().copied())
 }
 
 pub(crate) fn describe(span: SpanMut<'_>) {

@@ -1,6 +1,6 @@
-//! Which spans are stages, and what each is called.
+//! What each stage is called.
 
-use spanloom_plugin::{Span, SpanMut};
+use spanloom_plugin::SpanMut;
 
 pub(crate) const DENOISING: &str = "denoising";
 const STEP: &str = "denoising_step";
@@ -25,44 +25,20 @@ pub(crate) struct Stage<'a> {
     /// A step's is `denoising`.
     pub(crate) name: String,
     pub(crate) step: Option<i64>,
-}
-
-fn is_sglang(span: Span<'_>) -> bool {
-    span.resource()
-        .text("service.name")
-        .is_some_and(|name| name == "sglang-diffusion")
-        || span.ancestors().any(crate::request::is_sglang_root)
-}
-
-/// The label, if this is the span that SGLang makes for each thread.
-pub(crate) fn sglang_thread(span: Span<'_>) -> Option<String> {
-    span.attributes()
-        .text("thread_label")
-        .filter(|_| is_sglang(span))
-}
-
-pub(crate) fn is_stage(span: Span<'_>) -> bool {
-    let is_slice = || {
-        let is_thread = |span: Span<'_>| sglang_thread(span).is_some();
-        !is_thread(span) && span.ancestors().any(is_thread)
-    };
-    match span.facts().text("stage.module") {
-        Some(module) => module == "diffusion",
-        None => span.attributes().get("diffusion.stage").is_some() || is_slice(),
-    }
+    /// How many spans are above it.
+    pub(crate) depth: u32,
 }
 
 impl<'a> Stage<'a> {
-    pub(crate) fn of(span: SpanMut<'a>) -> Option<Self> {
-        if !is_stage(*span) {
-            return None;
-        }
+    pub(crate) fn new(span: SpanMut<'a>, depth: u32) -> Self {
         if let Some(name) = span.attributes().text("diffusion.stage") {
-            return Some(Self {
+            let step = span.attributes().int("diffusion.step");
+            return Self {
                 span,
                 name,
-                step: span.attributes().int("diffusion.step"),
-            });
+                step,
+                depth,
+            };
         }
         let given = span.name();
         let step = given
@@ -76,7 +52,12 @@ impl<'a> Stage<'a> {
             .map(|_| DENOISING)
             .or(known)
             .map_or(given, String::from);
-        Some(Self { span, name, step })
+        Self {
+            span,
+            name,
+            step,
+            depth,
+        }
     }
 
     pub(crate) fn describe(&self) {

@@ -1,7 +1,7 @@
 //! Brings the spans that vLLM, TensorRT-LLM and SGLang emit up to date. Each change removes its
 //! own cause, so a second run changes nothing.
 
-use spanloom_plugin::{Span, SpanMut, TableMut, Value};
+use spanloom_plugin::{Inherited, Span, SpanMut, TableMut, Value};
 
 use crate::Genai;
 
@@ -20,6 +20,23 @@ const RENAMED: [(&str, &str); 5] = [
 ];
 const FINISH_REASONS: &str = "gen_ai.response.finish_reasons";
 const KV_TIME: &str = "gen_ai.latency.kv_cache_transfer_time";
+
+/// What an engine's span learns from the spans above it.
+pub(crate) struct Outer {
+    usage: Inherited<()>,
+    model: Inherited<String>,
+    operation: Inherited<String>,
+}
+
+impl Outer {
+    pub(crate) fn new() -> Self {
+        Self {
+            usage: crate::outer_usage(),
+            model: Inherited::new(|span| span.attributes().text("gen_ai.request.model")),
+            operation: Inherited::new(|span| span.attributes().text("gen_ai.operation.name")),
+        }
+    }
+}
 
 /// The engine that made a request's span, if one did.
 fn engine(span: Span<'_>) -> Option<&'static str> {
@@ -41,7 +58,7 @@ fn engine(span: Span<'_>) -> Option<&'static str> {
     }
 }
 
-pub(crate) fn update(span: SpanMut<'_>, options: &Genai) {
+pub(crate) fn update(span: SpanMut<'_>, options: &Genai, outer: &mut Outer) {
     let Some(engine) = engine(*span) else { return };
     let table = span.attributes();
     for entry in table.entries("gen_ai.") {
@@ -74,20 +91,16 @@ pub(crate) fn update(span: SpanMut<'_>, options: &Genai) {
             reasons.into_iter().flatten().collect::<Vec<_>>(),
         );
     }
-    if span.ancestors().any(crate::has_usage) {
+    if outer.usage.above(*span).is_some() {
         table
             .entries("gen_ai.usage.")
             .iter()
             .for_each(|entry| table.remove(&entry.key));
     }
 
-    let inherited = |key| {
-        span.ancestors()
-            .find_map(|outer| outer.attributes().text(key))
-    };
     let model = table
         .text("gen_ai.response.model")
-        .or_else(|| inherited("gen_ai.request.model"));
+        .or_else(|| outer.model.above(*span));
     fill(
         table,
         "gen_ai.request.model",
@@ -95,7 +108,7 @@ pub(crate) fn update(span: SpanMut<'_>, options: &Genai) {
     );
     let operation = operation_of_id(table)
         .map(String::from)
-        .or_else(|| inherited("gen_ai.operation.name"));
+        .or_else(|| outer.operation.above(*span));
     fill(table, "gen_ai.operation.name", operation);
     fill(
         table,

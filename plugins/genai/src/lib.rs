@@ -2,11 +2,14 @@
 
 mod attributes;
 mod engines;
+mod errors;
 mod events;
 mod messages;
 
 use serde::Deserialize;
-use spanloom_plugin::{Enrich, Entry, Name, Result, Span, SpanMut, TraceMut, Value, export};
+use spanloom_plugin::{
+    Enrich, Entry, Inherited, Name, Result, Span, SpanMut, TraceMut, Value, export,
+};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -49,6 +52,7 @@ impl Enrich for Genai {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         self.names.clear();
         let collected = trace.spans_with("gen_ai.");
+        let mut outer_usage = outer_usage();
         for span in trace.spans_with("llm.") {
             let facts = Facts(span.facts().entries("llm."));
             events::add(span, &facts);
@@ -58,9 +62,14 @@ impl Enrich for Genai {
                     span_name(operation, facts.text("llm.request.model")),
                 ));
             }
-            self.describe(span, facts);
+            let usage = self.usage && outer_usage.above(*span).is_none();
+            self.describe(span, facts, usage);
         }
-        collected.for_each(|span| engines::update(span, self));
+        let mut outer = engines::Outer::new();
+        collected.for_each(|span| engines::update(span, self, &mut outer));
+        if !self.content && !self.names.is_empty() {
+            trace.spans().for_each(errors::remove_content);
+        }
         Ok(())
     }
 }
@@ -80,12 +89,12 @@ fn span_name(operation: &str, model: Option<&str>) -> String {
 }
 
 /// Back ends add up usage over nested spans, so the outermost that has it speaks for the rest.
-fn has_usage(span: Span<'_>) -> bool {
-    !span.attributes().entries("gen_ai.usage.").is_empty()
+fn outer_usage() -> Inherited<()> {
+    Inherited::new(|span| (!span.attributes().entries("gen_ai.usage.").is_empty()).then_some(()))
 }
 
 impl Genai {
-    fn describe(&self, span: SpanMut<'_>, facts: Facts) {
+    fn describe(&self, span: SpanMut<'_>, facts: Facts, usage: bool) {
         let mut out = Vec::with_capacity(facts.0.len() + 8);
         if let Some(operation) = facts.text("llm.operation") {
             attributes::of_request(*span, operation, &facts, self, &mut out);
@@ -93,7 +102,6 @@ impl Genai {
         if self.content {
             messages::write(&facts, &mut out);
         }
-        let usage = self.usage && !span.ancestors().any(has_usage);
         attributes::renamed(facts, usage, self, &mut out);
         span.attributes().set_all(&out);
     }

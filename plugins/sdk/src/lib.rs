@@ -38,6 +38,7 @@ mod edit;
 #[doc(hidden)]
 pub mod glue;
 mod hooks;
+mod inherited;
 pub mod log;
 mod output;
 mod read;
@@ -51,6 +52,7 @@ pub use bindings::spanloom::plugin::types::{
 };
 pub use edit::{SpanMut, TableMut, TraceMut};
 pub use hooks::{Enrich, Error, Format, Framing, Name, Result};
+pub use inherited::Inherited;
 pub use output::Output;
 pub use read::{Event, Span, Table, Tensor, Trace};
 

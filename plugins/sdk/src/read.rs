@@ -130,7 +130,8 @@ impl<'a> Span<'a> {
         Some(self.trace().span(parent))
     }
 
-    /// The parent, its parent and so on, as far as they are in this trace.
+    /// The parent, its parent and so on, as far as they are in this trace. To ask them the same
+    /// for every span, use [`Inherited`](crate::Inherited).
     pub fn ancestors(&self) -> impl Iterator<Item = Span<'a>> + use<'a> {
         std::iter::successors(self.parent(), Span::parent)
     }
@@ -150,7 +151,7 @@ impl<'a> Span<'a> {
         self.info().status
     }
 
-    /// Why it failed, or nothing.
+    /// Why it failed, or nothing. Another tracer's message needs the grant of content.
     pub fn status_message(&self) -> String {
         self.raw.status_message(self.index)
     }

@@ -24,6 +24,9 @@ struct Summary {
     slowest: u8,
     #[serde(skip)]
     traces: u64,
+    /// Traces that went to instances which have failed since.
+    #[serde(skip)]
+    forgotten: i64,
     #[serde(skip)]
     rows: BTreeMap<(String, String), Row>,
     /// Nanoseconds, id and name, the slowest first.
@@ -45,6 +48,7 @@ impl Default for Summary {
         Self {
             slowest: 5,
             traces: 0,
+            forgotten: 0,
             rows: BTreeMap::new(),
             slow: Vec::new(),
         }
@@ -54,7 +58,11 @@ impl Default for Summary {
 impl Format for Summary {
     fn format(&mut self, trace: Trace<'_>, _: &mut Output<'_>) -> Result {
         self.traces += 1;
-        let mut models: Vec<_> = trace.spans().map(model).collect();
+        if let Some(forgotten) = trace.root().facts().int("output.forgotten_traces") {
+            self.forgotten = forgotten;
+        }
+        let short_model = |span| model(span).map(|model| short(&model));
+        let mut models: Vec<_> = trace.spans().map(short_model).collect();
         // A front end's span is about the first model under it, and any other about its parent's.
         models[0] = models.iter().flatten().next().cloned();
         let (mut start, mut end) = (u64::MAX, 0);
@@ -115,6 +123,13 @@ impl Format for Summary {
             self.traces,
             if self.traces == 1 { "trace" } else { "traces" }
         )?;
+        if self.forgotten > 0 {
+            let count = self.forgotten;
+            writeln!(
+                out,
+                "incomplete: this plugin failed, and lost its totals of {count} earlier traces\n"
+            )?;
+        }
         let width = |column: usize| {
             table
                 .iter()
@@ -146,7 +161,7 @@ impl Format for Summary {
 
 impl Summary {
     fn count(&mut self, span: Span<'_>, model: &str) {
-        let mut key = (short(model), short(&span.name()));
+        let mut key = (model.to_owned(), short(&span.name()));
         if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
             key = (OTHER.into(), OTHER.into());
         }

@@ -7,7 +7,7 @@ mod spans;
 
 use serde::Deserialize;
 use spanloom_plugin::{
-    Enrich, Format, Framing, Name, Output, Result, Span, Trace, TraceMut, export,
+    Enrich, Format, Framing, Inherited, Name, Output, Result, Span, Trace, TraceMut, export,
 };
 
 #[derive(Deserialize)]
@@ -23,7 +23,10 @@ impl Enrich for Triton {
             .filter(|s| is_request(**s))
             .collect();
         non_finite::mark(trace, &requests);
-        requests.into_iter().for_each(spans::describe);
+        let mut parents = Parents::new();
+        for span in requests {
+            spans::describe(span, parents.number(*span));
+        }
         Ok(())
     }
 }
@@ -60,10 +63,17 @@ fn is_request(span: Span<'_>) -> bool {
     !span.facts().entries("inference.").is_empty()
 }
 
-/// The number of the request that made this one, if one did.
-fn parent_number(span: Span<'_>) -> Option<i64> {
-    span.facts().int("inference.parent_number").or_else(|| {
-        let parent = span.ancestors().find(|&above| is_request(above))?;
-        parent.facts().int("request.number")
-    })
+/// Finds the request that made another.
+struct Parents(Inherited<Option<i64>>);
+
+impl Parents {
+    fn new() -> Self {
+        Self(Inherited::new(|span| {
+            is_request(span).then(|| span.facts().int("request.number"))
+        }))
+    }
+
+    fn number(&mut self, span: Span<'_>) -> Option<i64> {
+        (span.facts().int("inference.parent_number")).or_else(|| self.0.above(span)?)
+    }
 }

@@ -10,11 +10,13 @@ pub(crate) fn mark<'a>(trace: TraceMut<'a>, requests: &[SpanMut<'a>]) {
         .filter_map(|&span| Some((span, bad_output(span)?)))
         .collect();
     // An ensemble only passes on what one of its steps made.
-    let callers: BTreeSet<_> = sources
-        .iter()
-        .flat_map(|(span, _)| span.ancestors())
-        .map(|s| s.index())
-        .collect();
+    let mut callers = BTreeSet::new();
+    for (span, _) in &sources {
+        // Above a caller that is known, all are.
+        _ = span
+            .ancestors()
+            .find(|above| !callers.insert(above.index()));
+    }
     let steps = sources
         .iter()
         .filter(|(span, _)| !callers.contains(&span.index()));

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use spanloom_plugin::{Output, Result, Span, Tensor, Trace, Value};
 
-use crate::{data, is_request, parent_number};
+use crate::{Parents, data, is_request};
 
 /// Triton's number for "no version was named". Its tools need the key.
 const NO_VERSION: i64 = -1;
@@ -23,7 +23,7 @@ enum Record<'a> {
 
 pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
     let timestamps = trace.root().facts().boolean("sampling.timestamps") != Some(false);
-    let mut comma = "";
+    let (mut comma, mut parents) = ("", Parents::new());
     for request in requests(trace) {
         let id =
             known(request.span, "triton.trace_id", "request.number").and_then(|id| id.as_int());
@@ -33,7 +33,7 @@ pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
         };
         if let Some(model) = model(request.span).filter(|_| timestamps) {
             begin(out)?;
-            header(request.span, &model, out)?;
+            header(request.span, &model, &mut parents, out)?;
         }
         for (ns, record) in records(&request) {
             match record {
@@ -110,7 +110,7 @@ fn model(span: Span<'_>) -> Option<String> {
     }
 }
 
-fn header(span: Span<'_>, model: &str, out: &mut Output<'_>) -> Result {
+fn header(span: Span<'_>, model: &str, parents: &mut Parents, out: &mut Output<'_>) -> Result {
     let version = known(span, "triton.model_version", "inference.version").and_then(|v| v.as_int());
     write!(
         out,
@@ -130,7 +130,7 @@ fn header(span: Span<'_>, model: &str, out: &mut Output<'_>) -> Result {
     if let Some(parent @ 1..) = span
         .attributes()
         .int("triton.trace_parent_id")
-        .or_else(|| parent_number(span))
+        .or_else(|| parents.number(span))
     {
         write!(out, ",\"parent_id\":{parent}")?;
     }

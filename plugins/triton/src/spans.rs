@@ -1,5 +1,7 @@
 //! A model's span: its attributes, and the spans that its activities make.
 
+use std::collections::BTreeMap;
+
 use spanloom_plugin::{Entry, SpanKind, SpanMut};
 
 /// Each duration, and the activities between which it lies.
@@ -40,7 +42,7 @@ struct Part {
     events: Vec<usize>,
 }
 
-pub(crate) fn describe(span: SpanMut<'_>) {
+pub(crate) fn describe(span: SpanMut<'_>, parent_number: Option<i64>) {
     let (facts, events) = (span.facts(), span.events());
     let mut out: Vec<_> = [
         ("inference.model", "triton.model_name"),
@@ -53,7 +55,7 @@ pub(crate) fn describe(span: SpanMut<'_>) {
     .collect();
     out.push(Entry::new(
         "triton.trace_parent_id",
-        crate::parent_number(*span).unwrap_or(0),
+        parent_number.unwrap_or(0),
     ));
     let time = |name| {
         events
@@ -103,27 +105,30 @@ pub(crate) fn describe(span: SpanMut<'_>) {
 fn parts(events: &[(&str, u64)]) -> Vec<Part> {
     let mut order: Vec<_> = (0..events.len()).collect();
     order.sort_by_key(|&index| events[index].1);
-    let (mut open, mut done) = (Vec::<Part>::new(), Vec::new());
+    let (mut open, mut done) = (BTreeMap::<&str, Vec<Part>>::new(), Vec::new());
     for index in order {
         let (name, time) = events[index];
         let (stem, last) = match name {
             "COMPUTE_INPUT_END" | "COMPUTE_OUTPUT_START" => ("COMPUTE", ""),
             _ => name.rsplit_once('_').unwrap_or_default(),
         };
+        if stem.is_empty() || NOT_SPANS.contains(&stem) {
+            continue;
+        }
         let name = if stem == "COMPUTE" { "compute" } else { stem };
-        match (last, open.iter().rposition(|part| part.name == name)) {
-            _ if stem.is_empty() || NOT_SPANS.contains(&stem) => {}
+        let open = open.entry(name).or_default();
+        match (last, open.last_mut()) {
             ("START", _) => open.push(Part {
                 name: name.into(),
                 start: time,
                 end: time,
                 events: vec![index],
             }),
-            ("", Some(at)) if stem == "COMPUTE" => open[at].events.push(index),
-            ("END", Some(at)) => {
-                let mut part = open.remove(at);
+            ("", Some(part)) if stem == "COMPUTE" => part.events.push(index),
+            ("END", Some(part)) => {
                 part.events.push(index);
-                done.push(Part { end: time, ..part });
+                part.end = time;
+                done.extend(open.pop());
             }
             _ => {}
         }

@@ -14,7 +14,7 @@ macro_rules! files {
 }
 
 const SDK: &[(&str, &str)] = files!("scaffold/sdk/" => "sdk/src/":
-    "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "lib.rs" "log.rs" "output.rs" "read.rs"
+    "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "inherited.rs" "lib.rs" "log.rs" "output.rs" "read.rs"
     "testing/mod.rs" "testing/raw.rs" "text.rs" "value.rs");
 const WIT: &[(&str, &str)] =
     files!("wit/" => "sdk/wit/": "hooks.wit" "host.wit" "types.wit" "worlds.wit");
