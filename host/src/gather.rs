@@ -12,8 +12,12 @@ use crate::model::{Span, SpanKind, Trace, TraceId};
 use crate::otlp::import;
 use crate::sampling::Ticket;
 
-/// This many of the traces that have gone on are remembered, to know a late span for one.
-const REMEMBERED: usize = 1 << 17;
+/// Traces that have gone on are remembered, to know a late span for one. This is how many, and
+/// how much of `max_size` it takes to afford one.
+const MAX_REMEMBERED: usize = 1 << 17;
+const BYTES_PER_REMEMBERED: usize = 1 << 10;
+/// What a trace takes besides its spans.
+pub(crate) const TRACE_BYTES: usize = size_of::<(usize, usize, TraceId, Open)>();
 /// A trace goes on at this weight, complete or not.
 const MAX_TRACE_WEIGHT: usize = 8 << 20;
 
@@ -53,11 +57,8 @@ pub(crate) struct Due {
     ticket: Option<Ticket>,
 }
 
-pub(crate) enum Refusal {
-    Full,
-    /// It would not fit even if nothing else were here.
-    TooLarge,
-}
+/// There was no room for some spans.
+pub(crate) struct Full;
 
 impl Gathering {
     pub(crate) fn new(settings: config::Collect) -> Self {
@@ -82,19 +83,38 @@ impl Gathering {
         self.open.contains_key(&id)
     }
 
-    /// Takes all of the spans or none.
-    pub(crate) fn add(&mut self, spans: Vec<(TraceId, Span)>) -> Result<(), Refusal> {
-        self.reserve(spans.iter().map(|(_, span)| span.weight()).sum())?;
+    pub(crate) fn weight(&self) -> usize {
+        self.weight
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Something was refused for lack of room.
+    pub(crate) fn press(&mut self) {
+        self.pressed = true;
+    }
+
+    /// Takes spans from other processes, for which the caller has found room: their footprints,
+    /// and [`TRACE_BYTES`] for each.
+    pub(crate) fn add(&mut self, spans: Vec<(TraceId, Span)>) {
         let now = Instant::now();
         for (id, span) in spans {
             let open = self.open.entry(id).or_insert_with(|| Open::new(now));
-            open.weight += span.weight();
+            let mut weight = span.footprint();
+            if open.due.spans.is_empty() {
+                // Most traces have one span here, and a `Vec` would begin with room for four.
+                open.due.spans.reserve_exact(1);
+                weight += TRACE_BYTES;
+            }
+            self.weight += weight;
+            open.weight += weight;
             open.last = now;
             open.has_top |=
                 span.parent_id.is_none() || span.remote_parent || span.kind == SpanKind::Server;
             open.due.spans.push(span);
         }
-        Ok(())
     }
 
     /// A part of the trace has started. The trace waits for its [`end`](Self::end).
@@ -116,7 +136,7 @@ impl Gathering {
         spans: Vec<Span>,
         ticket: Ticket,
         wall_offset: Option<i64>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Full> {
         let (late, weight) = (!self.holds(id), spans.iter().map(Span::weight).sum());
         let reserved = self.reserve(weight);
         let lost = reserved.is_err() || spans.is_empty();
@@ -144,28 +164,27 @@ impl Gathering {
         reserved
     }
 
-    fn reserve(&mut self, weight: usize) -> Result<(), Refusal> {
+    fn reserve(&mut self, weight: usize) -> Result<(), Full> {
         let max = self.settings.max_size.0;
-        if weight > max {
-            return Err(Refusal::TooLarge);
-        }
         if self.weight + weight > max {
-            self.pressed = true;
-            return Err(Refusal::Full);
+            // Nothing makes way for what could never fit.
+            self.pressed |= weight <= max;
+            return Err(Full);
         }
         self.weight += weight;
         Ok(())
     }
 
     /// Takes the traces that should go on, as far as `admit`, which is given each one's weight,
-    /// allows. With a reason to `cut`, that is all of them.
+    /// allows. With a reason to `cut`, that is all of them. `max` is the weight that there is room
+    /// for here.
     pub(crate) fn take_due(
         &mut self,
+        max: usize,
         cut: Option<&'static str>,
         mut admit: impl FnMut(usize) -> bool,
     ) -> Vec<(TraceId, Due)> {
         let (settings, now, mut due) = (&self.settings, Instant::now(), Vec::new());
-        let max = settings.max_size.0;
         self.pressed = (self.pressed && (self.weight > max / 2 || self.open.len() == 1))
             || self.weight > max / 4 * 3;
         self.open.retain(|&id, trace| {
@@ -194,8 +213,9 @@ impl Gathering {
             due.push((id, taken));
             false
         });
-        if self.gone.len() > 2 * REMEMBERED {
-            self.gone.drain(..REMEMBERED);
+        let remembered = MAX_REMEMBERED.min(settings.max_size.0 / BYTES_PER_REMEMBERED + 1024);
+        if self.gone.len() > 2 * remembered {
+            self.gone.drain(..self.gone.len() - remembered);
         }
         due
     }
@@ -215,8 +235,12 @@ impl Open {
 }
 
 impl Due {
+    pub(crate) fn span_count(&self) -> usize {
+        self.spans.len() + self.recorded.len()
+    }
+
     fn is_empty(&self) -> bool {
-        self.spans.is_empty() && self.recorded.is_empty()
+        self.span_count() == 0
     }
 
     /// There is none if no span of it had ended.

@@ -85,7 +85,7 @@ pub mod proxy;
 pub mod workbench;
 
 pub use error::Error;
-pub use host::{Builder, Host, OutputStats, PluginStats, Stats, Unflushed};
+pub use host::{Builder, CollectStats, Host, OutputStats, PluginStats, Stats, Unflushed};
 pub use model::{SpanContext, SpanId, SpanKind, TraceId};
 pub use record::{
     RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, image, inference, llm,

@@ -8,6 +8,7 @@
 )]
 
 mod client;
+mod export;
 mod footprint;
 mod latency;
 mod process;
@@ -15,9 +16,10 @@ mod recording;
 mod server;
 mod tracers;
 
-const GROUPS: [(&str, fn()); 5] = [
+const GROUPS: [(&str, fn()); 6] = [
     ("record", recording::sampled),
     ("unsampled", recording::unsampled),
+    ("export", export::run),
     ("proxy", latency::chat),
     ("tensors", latency::tensors),
     ("footprint", footprint::run),

@@ -4,7 +4,8 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -26,6 +27,8 @@ pub(crate) static CHAT: LazyLock<Recording> =
 pub(crate) static STREAM: LazyLock<Recording> =
     LazyLock::new(|| Recording::read(include_str!("../../host/recordings/llm/chat_stream.json")));
 static SPANS: AtomicUsize = AtomicUsize::new(0);
+static IS_FAR: AtomicBool = AtomicBool::new(false);
+const FAR: Duration = Duration::from_millis(100);
 
 pub(crate) struct Recording {
     pub(crate) path: String,
@@ -76,6 +79,11 @@ pub(crate) fn spans_at(server: SocketAddr) -> usize {
     crate::client::get(server, "/spans").parse().unwrap()
 }
 
+/// From now on each export takes 100 ms, and counts once it is answered.
+pub(crate) fn delay_exports(server: SocketAddr) {
+    crate::client::get(server, "/far");
+}
+
 /// Serves until its input ends.
 pub(crate) fn run() {
     std::thread::spawn(|| {
@@ -103,7 +111,14 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
     let whole = |bytes: Bytes| BoxBody::new(Full::new(bytes));
     let (content_type, body) = match head.uri.path() {
         "/spans" => ("text/plain", whole(SPANS.load(Relaxed).to_string().into())),
+        "/far" => {
+            IS_FAR.store(true, Relaxed);
+            ("text/plain", whole(Bytes::new()))
+        }
         "/v1/traces" => {
+            if IS_FAR.load(Relaxed) {
+                tokio::time::sleep(FAR).await;
+            }
             let resources = Export::decode(body).unwrap().resources;
             for scope in resources.into_iter().flat_map(|resource| resource.parts) {
                 SPANS.fetch_add(Group::decode(scope).unwrap().parts.len(), Relaxed);

@@ -46,13 +46,13 @@ pub(crate) trait Tracer {
 pub(crate) struct Spanloom {
     host: Host,
     tracer: spanloom::Tracer,
-    receiver: Process,
+    pub(crate) receiver: Process,
 }
 
 pub(crate) struct Sdk {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
-    receiver: Process,
+    pub(crate) receiver: Process,
 }
 
 /// It counts what it is given, and exports nothing.

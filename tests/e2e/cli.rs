@@ -72,7 +72,9 @@ fn a_mistake_gets_one_line_with_the_cause_and_the_fix() {
         ),
         ("--config=none.toml", "none.toml: No such file"),
     ] {
-        let ended = run(&["proxy", "--listen=0", &upstream, argument], &[]);
+        // The log would say that plugins are compiled, if this test is the first to need them.
+        let quiet = [("SPANLOOM_LOG", "warn")];
+        let ended = run(&["proxy", "--listen=0", &upstream, argument], &quiet);
         assert!(
             ended.code == Some(1) && ended.stderr.lines().count() == 1,
             "{}",

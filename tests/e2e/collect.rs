@@ -3,7 +3,12 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use http::Request;
+use http::{Request, Version};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
+use opentelemetry_proto::tonic::trace::v1 as proto;
+use prost::Message;
 use serde_json::{Value, json};
 use spanloom::Host;
 use spanloom::collect::Collector;
@@ -16,7 +21,9 @@ use crate::support::{
 
 const QUICK: [(&str, &str); 2] = [("collect.wait", "0s"), ("collect.max_wait", "0s")];
 
-async fn start(host: &Host) -> (SocketAddr, Arc<Collector>, tokio::task::JoinHandle<()>) {
+pub(crate) async fn start(
+    host: &Host,
+) -> (SocketAddr, Arc<Collector>, tokio::task::JoinHandle<()>) {
     let ((listener, address), collector) = (
         net::listener().await,
         Arc::new(Collector::new(host).unwrap()),
@@ -41,7 +48,7 @@ async fn collected(rig: &Rig, bodies: &[Value]) -> Vec<Span> {
     rig.spans()
 }
 
-async fn send(to: SocketAddr, body: &Value) -> u16 {
+pub(crate) async fn send(to: SocketAddr, body: &Value) -> u16 {
     let request = Request::post("/v1/traces").header("content-type", "application/json");
     net::send(to, request.body(body.to_string().into()).unwrap())
         .await
@@ -49,13 +56,13 @@ async fn send(to: SocketAddr, body: &Value) -> u16 {
         .as_u16()
 }
 
-fn body(service: &str, spans: &[Value]) -> Value {
+pub(crate) fn body(service: &str, spans: &[Value]) -> Value {
     let resource =
         json!({"attributes": [{"key": "service.name", "value": {"stringValue": service}}]});
     json!({"resourceSpans": [{"resource": resource, "scopeSpans": [{"scope": {"name": "s", "attributes": []}, "spans": spans}]}]})
 }
 
-fn span(id: u64, parent: u64, name: &str, attributes: Value) -> Value {
+pub(crate) fn span(id: u64, parent: u64, name: &str, attributes: Value) -> Value {
     let any = |value: &Value| match value {
         Value::String(text) => json!({"stringValue": text}),
         Value::Number(number) if number.is_i64() => json!({"intValue": number}),
@@ -356,5 +363,135 @@ async fn it_refuses_to_export_to_itself() {
             .to_string()
             .starts_with("output otlp-grpc: it exports to this collector itself"),
         "{error}"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn another_tracers_error_text_needs_the_grant_of_content() {
+    let mut failed = span(
+        1,
+        0,
+        "x",
+        json!({"spanloom.fact.llm.request.model": "report"}),
+    );
+    let text = |key| json!({"key": key, "value": {"stringValue": "ValueError: SECRET"}});
+    failed["status"] = json!({"code": 2, "message": "ValueError: SECRET"});
+    failed["events"] = json!([{"name": "exception", "attributes": [text("exception.message"), text("exception.stacktrace")]}]);
+    for (granted, times_seen) in [("false", 0), ("true", 3)] {
+        let rig = Rig::with(|_| builder(&[("plugins.probe.content", granted)]).plugin(PROBE));
+        let span = collected(&rig, &[body("a", &[failed.clone()])])
+            .await
+            .remove(0);
+        assert_eq!(
+            span["probe.seen"].to_string().matches("SECRET").count(),
+            times_seen
+        );
+        assert_eq!(span.raw["status"], failed["status"]);
+    }
+}
+
+/// A request in protobuf with a span of each of these ids, of which 0 is not valid.
+fn with_ids(ids: &[u8]) -> ExportTraceServiceRequest {
+    let span = |&id: &u8| proto::Span {
+        trace_id: vec![id; 16],
+        span_id: vec![id; 8],
+        ..Default::default()
+    };
+    let spans = ids.iter().map(span).collect();
+    let scope_spans = vec![proto::ScopeSpans {
+        spans,
+        ..Default::default()
+    }];
+    let resource_spans = vec![proto::ResourceSpans {
+        scope_spans,
+        ..Default::default()
+    }];
+    ExportTraceServiceRequest { resource_spans }
+}
+
+/// Returns the gRPC status, and the message if there is one.
+async fn export(to: SocketAddr, grpc: bool, encoding: &str, bytes: &[u8]) -> (String, Vec<u8>) {
+    let request = match grpc {
+        true => Request::post("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
+            .version(Version::HTTP_2)
+            .header("content-type", "application/grpc")
+            .header("grpc-encoding", encoding)
+            .body([&[1][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()),
+        false => Request::post("/v1/traces")
+            .header("content-type", "application/x-protobuf")
+            .header("content-encoding", encoding)
+            .body(bytes.into()),
+    };
+    let response = net::send(to, request.unwrap().map(Into::into)).await;
+    let headers = response.extensions().get().unwrap_or(response.headers());
+    match headers.get("grpc-status") {
+        Some(status) => (
+            status.to_str().unwrap().into(),
+            response.body().get(5..).unwrap_or_default().into(),
+        ),
+        None => (response.status().as_str().into(), response.body().to_vec()),
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bad_id_costs_its_own_span_in_each_protocol_and_zstd_is_read() {
+    let rig = Rig::new(&QUICK);
+    let (address, ..) = start(&rig.host).await;
+    let packed = zstd::encode_all(&*with_ids(&[1, 0, 2]).encode_to_vec(), 3).unwrap();
+    for (grpc, success) in [(true, "0"), (false, "200")] {
+        let (status, message) = export(address, grpc, "zstd", &packed).await;
+        let partial = ExportTraceServiceResponse::decode(&*message)
+            .unwrap()
+            .partial_success
+            .unwrap();
+        assert_eq!((&*status, partial.rejected_spans), (success, 1));
+        assert!(partial.error_message.contains("trace id"));
+    }
+    let mut bad = span(2, 0, "bad", json!({}));
+    bad["traceId"] = "?".into();
+    let request = Request::post("/v1/traces").header("content-type", "application/json");
+    let request = request.body(
+        body("a", &[bad, span(1, 0, "good", json!({}))])
+            .to_string()
+            .into(),
+    );
+    let response: Value =
+        serde_json::from_slice(net::send(address, request.unwrap()).await.body()).unwrap();
+    assert_eq!(response["partialSuccess"]["rejectedSpans"], "1");
+
+    eventually("they go on", || {
+        rig.host.stats().collect.gathering_spans == 0
+    });
+    eventually("they are queued", || rig.host.stats().collect.bytes == 0);
+    let counted = rig.host.stats().collect;
+    assert_eq!(
+        (
+            counted.accepted_spans,
+            counted.rejected_spans,
+            rig.spans().len()
+        ),
+        (5, 3, 5)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_that_is_too_large_gets_resource_exhausted() {
+    let rig = Rig::new(&[
+        ("collect.max_request_size", "100KB"),
+        ("collect.max_size", "100KB"),
+    ]);
+    let (address, ..) = start(&rig.host).await;
+    let bomb = zstd::encode_all(&*vec![0; 50 << 20], 1).unwrap();
+    for (encoding, bytes) in [
+        ("identity", vec![0; 100_001]),
+        ("zstd", bomb),
+        ("identity", with_ids(&[1; 1000]).encode_to_vec()),
+    ] {
+        assert_eq!(export(address, true, encoding, &bytes).await.0, "8");
+    }
+    assert_eq!(export(address, true, "snappy", b"x").await.0, "12");
+    assert_eq!(
+        rig.host.stats().collect.refused,
+        [("too_large", 3), ("unsupported", 1)].into()
     );
 }

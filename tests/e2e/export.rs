@@ -6,12 +6,12 @@ use serde_json::json;
 use spanloom::{Host, OutputStats};
 
 use crate::support::collector::{Collector, Fault};
-use crate::support::process::{Process, run};
+use crate::support::process::Process;
 use crate::support::{CHAT, PATIENCE, Rig, builder, chat, eventually, net, post};
 
-const KINDS: [&str; 2] = ["otlp-grpc", "otlp-http"];
+pub(crate) const KINDS: [&str; 2] = ["otlp-grpc", "otlp-http"];
 
-fn exporting(kind: &str, url: &str, settings: &[(&str, &str)]) -> Host {
+pub(crate) fn exporting(kind: &str, url: &str, settings: &[(&str, &str)]) -> Host {
     let builder = builder(&[]).output(kind, url);
     settings
         .iter()
@@ -23,7 +23,7 @@ fn exporting(kind: &str, url: &str, settings: &[(&str, &str)]) -> Host {
 }
 
 /// The first output's ledger, after checking that it adds up.
-fn ledger(host: &Host) -> OutputStats {
+pub(crate) fn ledger(host: &Host) -> OutputStats {
     let ledger = host.stats().outputs.remove(0);
     assert_eq!(
         ledger.accepted,
@@ -33,7 +33,7 @@ fn ledger(host: &Host) -> OutputStats {
 }
 
 /// Runs a proxy for one request, and returns its log.
-async fn one_request(arguments: &[&str], env: &[(&str, &str)]) -> String {
+pub(crate) async fn one_request(arguments: &[&str], env: &[(&str, &str)]) -> String {
     let (_port, down) = net::closed_port();
     let (mut process, proxy) = Process::proxy(down, arguments, env);
     net::send(proxy, post(CHAT, "{}")).await;
@@ -262,20 +262,6 @@ async fn an_outputs_headers_reach_no_other() {
     }
 }
 
-#[test]
-fn an_unknown_protocol_is_an_error() {
-    let env = [
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1"),
-        ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "udp"),
-    ];
-    let ended = run(
-        &["proxy", "--listen=0", "--upstream=http://127.0.0.1:1"],
-        &env,
-    );
-    let expected = "error: OTEL_EXPORTER_OTLP_TRACES_PROTOCOL is `udp`; use grpc, http/protobuf or http/json\n";
-    assert_eq!((ended.code, &*ended.stderr), (Some(1), expected));
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn an_outage_shorter_than_the_queue_loses_nothing() {
     for kind in KINDS {
@@ -286,7 +272,9 @@ async fn an_outage_shorter_than_the_queue_loses_nothing() {
             &[("batch_delay", "0ms"), ("timeout", "2s")],
         );
         (0..100).for_each(|_| chat(&host, "m"));
-        eventually("it has tried", || ledger(&host).retries > 1);
+        eventually("it has tried", || {
+            ledger(&host).retries > 1 && host.stats().queued == 0
+        });
         assert_eq!(
             host.flush(Duration::from_millis(10)).unwrap_err().traces,
             100
@@ -346,22 +334,6 @@ async fn a_batch_that_is_too_large_for_the_receiver_does_not_block_the_next() {
             ("chat small", 1)
         );
     }
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn variables_that_an_sdk_would_take_do_not_stop_the_export() {
-    let collector = Collector::start(&[]).await;
-    let env = [
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url()),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
-        ("OTEL_TRACES_SAMPLER", "xray"),
-    ];
-    let log = one_request(&[], &env).await;
-    assert!(
-        log.contains("`xray`, which is ignored") && !log.contains("no answer"),
-        "{log}"
-    );
-    assert_eq!(collector.spans().len(), 1);
 }
 
 #[test]

@@ -23,8 +23,8 @@ use crate::triton::tensors::{cases, decode, tensors, tracing_tensors};
 
 const OUTPUT: TensorRole = TensorRole::BackendOutput;
 
-/// Compiles a `libcuda.so`, and returns its folder.
-fn library(source: &Path, folder: &str) -> PathBuf {
+/// Compiles a `libcuda.so` that calls itself `soname`, and returns its folder.
+fn library(source: &Path, folder: &str, soname: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(folder);
     std::fs::create_dir_all(&folder).unwrap();
     let mut rustc = Command::new(std::env::var("RUSTC").unwrap_or("rustc".into()));
@@ -32,7 +32,7 @@ fn library(source: &Path, folder: &str) -> PathBuf {
         "--edition=2024",
         "--crate-type=cdylib",
         "--crate-name=cuda",
-        "-Clink-arg=-Wl,-soname,libcuda.so",
+        &format!("-Clink-arg=-Wl,-soname,{soname}"),
     ]);
     assert!(
         rustc
@@ -46,8 +46,19 @@ fn library(source: &Path, folder: &str) -> PathBuf {
     folder
 }
 
-static FOLDER: LazyLock<PathBuf> =
-    LazyLock::new(|| library(&repository("tests/fake-cuda/src/lib.rs"), "fake-cuda"));
+/// A folder that has the library of `compiled` under the one name that an installed driver has.
+fn installed(compiled: &Path) -> PathBuf {
+    let folder = compiled.join("installed");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::copy(compiled.join("libcuda.so"), folder.join("libcuda.so.1")).unwrap();
+    folder
+}
+
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let source = repository("tests/fake-cuda/src/lib.rs");
+    library(&source, "fake-cuda", "libcuda.so")
+});
+static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| installed(&FOLDER));
 
 /// Once it is loaded, a search for `libcuda.so` finds it, also on a machine that has a real one.
 static LIBRARY: LazyLock<Mutex<libloading::Library>> = LazyLock::new(|| {
@@ -452,19 +463,24 @@ fn gpu_shutdown_with_copies_in_flight_marks_their_traces_and_frees_nothing_under
 }
 
 /// The folders and variables that stand for a machine without a usable GPU, and the cause of each.
-fn broken_machines(folder: &Path) -> [(PathBuf, &'static str, &'static str); 4] {
+fn broken_machines(folder: &Path) -> [(PathBuf, &'static str, &'static str); 5] {
     for name in ["libcuda.so", "libcuda.so.1", "empty.rs"] {
         std::fs::write(folder.join(name), "").unwrap();
     }
     [
         (folder.into(), "", "there is no CUDA driver"),
         (
-            library(&folder.join("empty.rs"), "empty-cuda"),
+            installed(&library(
+                &folder.join("empty.rs"),
+                "empty-cuda",
+                "libcuda.so.1",
+            )),
             "",
             "the CUDA driver lacks cuInit",
         ),
-        (FOLDER.clone(), "34", "CUDA_ERROR_STUB_LIBRARY"),
-        (FOLDER.clone(), "100", "CUDA_ERROR_NO_DEVICE"),
+        (INSTALLED.clone(), "34", "CUDA_ERROR_STUB_LIBRARY"),
+        (INSTALLED.clone(), "100", "CUDA_ERROR_NO_DEVICE"),
+        (INSTALLED.clone(), "12345", "cuInit failed with error 12345"),
     ]
 }
 
@@ -517,4 +533,52 @@ fn gpu_capture_without_a_gpu_warns_once_and_marks_its_tensors() {
             "{out}{log}"
         );
     }
+}
+
+#[test]
+fn gpu_error_codes_of_a_newer_driver_are_errors_like_any_other() {
+    for code in [226, 721, 914, 917, 100_000] {
+        let bench = Bench::new(&[]);
+        bench.fake.fail("cuEventQuery");
+        bench.fake.call::<i32, ()>("fake_fail_with", code);
+        bench.capture_bytes(1);
+        assert_eq!(bench.problems(), json!(["driver_error"]), "{code}");
+        bench.fake.fail("");
+        bench.fake.run_all();
+        eventually("the buffer comes back", || bench.gpu.stats().set_aside == 0);
+        assert_eq!(bench.finish(PATIENCE), (0, 0));
+    }
+}
+
+#[test]
+fn gpu_capture_leaves_the_toolkits_stub_alone() {
+    // A process loads one driver, so this test runs itself again.
+    if std::env::var_os("FAKE_CUDA_INIT").is_some() {
+        let gpu = GpuCapture::new(&tracing_tensors(&[]).host).unwrap();
+        gpu.prepare(0).unwrap();
+        // SAFETY: this is how an engine starts, and neither library has initialisers.
+        let engines_result = unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            driver
+                .get::<unsafe extern "C" fn(u32) -> i32>("cuInit")
+                .unwrap()(0)
+        };
+        return assert_eq!(engines_result, 0);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("stub.rs");
+    let stub = r#"#[unsafe(no_mangle)] pub extern "C" fn cuInit(_: u32) -> i32 { 34 }"#;
+    std::fs::write(&source, stub).unwrap();
+    let stubs = library(&source, "stub-cuda", "libcuda.so.1");
+    let ended = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(
+            "LD_LIBRARY_PATH",
+            std::env::join_paths([&*INSTALLED, &stubs]).unwrap(),
+        )
+        .env("FAKE_CUDA_INIT", "")
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&ended.stdout);
+    assert!(said.contains("ok. 1 passed"), "{said}");
 }

@@ -126,6 +126,7 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
     ]);
     let proxy = echo_behind(&rig).await;
     let padded = |bytes| format!(r#"{{"model":"m","pad":"{}"}}"#, "x".repeat(bytes)).into_bytes();
+    let numbers = format!(r#"{{"model":"m","a":[{}0]}}"#, "0,".repeat(400 << 10));
     let deep = format!(
         r#"{{"model":"m","a":{}{}}}"#,
         "[".repeat(100_000),
@@ -147,7 +148,7 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
         ((padded(10), "br"), Some("unknown_encoding")),
         ((padded(2 << 20), "identity"), Some("too_large")),
         (encode(&padded(2 << 20), 0), Some("too_large")),
-        ((padded(800 << 10), "identity"), Some("over_budget")),
+        ((numbers.into(), "identity"), Some("over_budget")),
     ] {
         let mut request = post(CHAT, body.clone());
         request
@@ -167,6 +168,15 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
         assert_eq!((said.map(Value::as_str), span.error()), ([why; 2], None));
         assert_eq!(span.name, if why.is_none() { "chat m" } else { "chat" });
     }
+    let counts = [
+        ("malformed", 2),
+        ("over_budget", 1),
+        ("too_large", 2),
+        ("unknown_encoding", 1),
+    ];
+    let stats = rig.host.stats();
+    assert_eq!(stats.unread_request_bodies, counts.into());
+    assert_eq!(stats.unread_response_bodies, counts.into());
 }
 
 #[tokio::test(flavor = "multi_thread")]

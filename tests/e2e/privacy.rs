@@ -116,3 +116,28 @@ async fn a_request_cannot_write_to_the_terminal() {
         "{waterfall:?}"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn genai_without_content_exports_no_echo_of_a_prompt() {
+    let (listener, upstream) = net::listener().await;
+    tokio::spawn(net::serve(listener, None, tattle));
+    for is_granted in [true, false] {
+        let flags = [
+            "--output=otlp-json=-",
+            "--output=waterfall=-",
+            "--set=record.content=true",
+            "--set=plugins.genai.config.content=false",
+            &format!("--set=plugins.genai.content={is_granted}"),
+        ];
+        let (mut process, proxy) = Process::proxy(upstream, &flags, &[]);
+        let body = json!({"model": "m", "messages": [{"role": "user", "content": "my prompt"}]});
+        for path in [CHAT, "/v1/messages"] {
+            net::send(proxy, post(path, body.to_string())).await;
+        }
+        let all = process.stop().stdout;
+        assert!(
+            !all.contains("my prompt") && all.contains("HTTP 400"),
+            "{all}"
+        );
+    }
+}

@@ -1,13 +1,17 @@
 //! The recording API, sampling and the counters.
 
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spanloom::llm::{Message, Operation};
-use spanloom::{SpanContext, Timestamp, TraceId};
+use spanloom::{SpanContext, SpanHandle, Timestamp, TraceId};
 
 use crate::sandbox::with_probe;
-use crate::support::{PATIENCE, Rig, eventually, traceparent};
+use crate::support::collector::Collector;
+use crate::support::{PATIENCE, Rig, builder, eventually, traceparent};
 
 fn at(nanos: u64) -> Timestamp {
     Timestamp::from_monotonic_nanos(nanos)
@@ -23,7 +27,6 @@ fn a_trace_is_complete_when_its_last_span_ends() {
         ("resource.service.name", "gateway"),
         ("resource.replica", "3"),
     ]);
-    let before = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let root = rig.host.tracer().request("root").start();
     root.set_attribute("n", 1);
     root.set_attribute("n", 2);
@@ -50,7 +53,6 @@ fn a_trace_is_complete_when_its_last_span_ends() {
         (&json!("gateway"), &json!(3))
     );
     assert!(child.is_child_of(&root) && root.start <= child.start && root.end <= child.end);
-    assert!((before..before + 120).contains(&(root.start / 1_000_000_000)));
     assert_eq!(child.raw["links"][0]["spanId"], "b7ad6b7169203331");
 
     // The slot is in use again, and the old handle must not reach it.
@@ -62,6 +64,80 @@ fn a_trace_is_complete_when_its_last_span_ends() {
         (rig.span().attributes, rig.host.stats().late_spans),
         (json!({}), 1)
     );
+}
+
+#[test]
+fn a_spans_times_lie_between_the_readings_of_the_clock_around_them() {
+    // The host reads its clocks one after another.
+    const SLACK: u64 = 50_000;
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    let rig = Rig::new(&[]);
+    let before = now();
+    let span = rig.host.tracer().request("request").start();
+    let started = now();
+    std::thread::sleep(Duration::from_millis(2500));
+    let ending = now();
+    span.end();
+    let ended = now();
+
+    let span = rig.span();
+    for (time, earliest, latest) in [(span.start, before, started), (span.end, ending, ended)] {
+        assert!(
+            (earliest - SLACK..latest + SLACK).contains(&time),
+            "{time} is not in {earliest}..{latest}"
+        );
+    }
+}
+
+#[test]
+fn handles_on_other_threads_never_write_into_the_next_trace() {
+    // Few slots, so each is reused while handles of its earlier traces are still writing.
+    let rig = Rig::new(&[("record.max_open_traces", "8")]);
+    let (current, done) = (
+        Mutex::new((0, SpanHandle::default())),
+        AtomicBool::new(false),
+    );
+    let writes = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    let (number, handle) = current.lock().clone();
+                    for _ in 0..4 {
+                        handle.add_event(&number.to_string());
+                        handle.child(&number.to_string()).start().end();
+                        writes.fetch_add(1, Relaxed);
+                        std::thread::yield_now();
+                    }
+                }
+            });
+        }
+        for number in 1..=1000 {
+            let span = rig.host.tracer().request(&number.to_string()).start();
+            *current.lock() = (number, span.handle());
+            let so_far = writes.load(Relaxed);
+            while writes.load(Relaxed) < so_far + 6 {
+                std::thread::yield_now();
+            }
+            span.end();
+            if number % 2 == 0 {
+                rig.host.flush(PATIENCE).unwrap();
+            }
+        }
+        done.store(true, Relaxed);
+    });
+
+    let (spans, stats) = (rig.spans(), rig.host.stats());
+    let mut names = HashMap::new();
+    for span in &spans {
+        let name = *names.entry(&span.raw["traceId"]).or_insert(&span.name);
+        let is_own = span.name == *name && span.events.iter().all(|event| event.0 == *name);
+        assert!(is_own && span.under("spanloom.") == json!({}), "{span:#?}");
+    }
+    let lost = stats.dropped.values().sum::<u64>();
+    assert_eq!((stats.sampled, names.len() as u64 + lost), (1000, 1000));
+    // Some writes came before the seal, and some after it.
+    assert!(spans.len() > names.len() && stats.late_spans > 0);
 }
 
 #[test]
@@ -322,14 +398,16 @@ fn many_threads_and_workers_lose_nothing() {
     assert_eq!(ids.len(), 2000);
 }
 
-#[test]
-fn dropping_the_host_flushes_and_a_tracer_that_outlives_it_does_no_harm() {
-    let Rig { host, folder, .. } = Rig::new(&[]);
-    let (tracer, path) = (host.tracer(), folder.path().join("spans.jsonl"));
+#[tokio::test(flavor = "multi_thread")]
+async fn dropping_the_host_flushes_and_a_tracer_that_outlives_it_does_no_harm() {
+    // Only a flush sends this batch.
+    let collector = Collector::start(&[]).await;
+    let host = builder(&[("outputs.otlp-http.batch_delay", "1h")]);
+    let host = host.output("otlp-http", collector.url()).build().unwrap();
+    let tracer = host.tracer();
     tracer.request("before").start().end();
+    eventually("it is queued", || host.stats().outputs[0].pending == 1);
     drop(host);
-    eventually("the trace is written", || {
-        std::fs::read_to_string(&path).unwrap().contains("before")
-    });
+    assert_eq!(collector.spans()[0].name, "before");
     assert!(!tracer.request("after").start().is_recording());
 }

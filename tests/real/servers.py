@@ -117,6 +117,26 @@ def llama(folder: Path, *flags: str) -> Iterator[tuple[str, Server]]:
 
 
 @contextmanager
+def nginx(upstream: str, folder: Path) -> Iterator[str]:
+    """A real nginx with TLS and HTTP/2. Yields its URL.
+
+    It leaves `certificate.pem` in `folder`, and a line for each request in `access.log`.
+    """
+    make = [required("OPENSSL"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=n"]
+    make += ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    make += ["-keyout", "key.pem", "-out", "certificate.pem"]
+    subprocess.run(make, cwd=folder, check=True, capture_output=True)
+    address = f"127.0.0.1:{free_port()}"
+    config = Path(__file__).with_name("nginx.conf").read_text()
+    config = config.replace("LISTEN", address).replace("UPSTREAM", upstream)
+    (folder / "nginx.conf").write_text(config)
+    command = [required("NGINX"), "-e", "stderr", "-p", str(folder), "-c", "nginx.conf"]
+    with running(command, folder / "nginx.log") as server:
+        server.wait_for("it listens", (folder / "nginx.pid").exists)
+        yield f"https://{address}"
+
+
+@contextmanager
 def rotel(folder: Path) -> Iterator[tuple[dict[str, str], Server]]:
     """A real OTLP collector. Yields its URL for each kind of output."""
     addresses = {kind: f"127.0.0.1:{free_port()}" for kind in ("otlp-grpc", "otlp-http")}

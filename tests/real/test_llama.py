@@ -2,10 +2,11 @@
 
 import json
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from servers import MODEL, collected, filed, llama, proxy, rotel
+from servers import MODEL, collected, filed, llama, nginx, proxy, rotel
 
 QUESTION = "What is 2 plus 2? Answer briefly."
 MESSAGES = [{"role": "user", "content": QUESTION}]
@@ -92,3 +93,33 @@ def test_a_refusal_and_a_client_that_leaves(generator, tmp_path):
     refused, left = (span["attributes"] for span in filed(tmp_path / "spans"))
     assert (refused["error.type"], left["error.type"]) == ("invalid_request_error", "cancelled")
     assert not [key for key in [*refused, *left] if key.startswith("gen_ai.usage.")]
+
+
+def test_under_load_through_nginx_no_call_fails_and_every_trace_arrives(generator, tmp_path):
+    # nginx sends a GOAWAY after 1,000 requests, so cheap calls go between the streams.
+    streams, lists_per_stream = 240, 20
+    chat = {**CHAT, "max_tokens": 3, "stream": True, "stream_options": {"include_usage": True}}
+
+    def work(api):
+        for _ in range(lists_per_stream):
+            api.models.list()
+        last = list(api.chat.completions.create(**chat))[-1]
+        return f"Str({last.id})", f"Int({last.usage.completion_tokens})"
+
+    with rotel(tmp_path) as (urls, collector), nginx(generator[0], tmp_path) as upstream:
+        flags = [f"--set=proxy.ca_file={tmp_path}/certificate.pem"]
+        flags.append(f"--output=otlp-grpc={urls['otlp-grpc']}")
+        with proxy(upstream, tmp_path, *flags) as (address, server), ThreadPoolExecutor(48) as pool:
+            answered = list(pool.map(work, [client(address)] * streams))
+        calls = streams * (lists_per_stream + 1)
+        spans = collected(collector, calls)
+
+    assert len({span["Trace ID"] for span in spans}) == len(spans) == calls
+    assert {span["Status code"] for span in spans} == {"STATUS_CODE_UNSET"}
+    chats = [span for span in spans if span["Name"] == f"chat {MODEL}"]
+    traced = [(span["gen_ai.response.id"], span["gen_ai.usage.output_tokens"]) for span in chats]
+    assert sorted(traced) == sorted(answered) and "WARN" not in server.log(), server.log()
+    # Each call reached the server once, over HTTP/2, and connections did come and go.
+    served = [line.split() for line in (tmp_path / "access.log").read_text().splitlines()]
+    assert [(line[0], line[2]) for line in served] == [("HTTP/2.0", "200")] * calls
+    assert len({line[1] for line in served}) > calls // 1000

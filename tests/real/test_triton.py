@@ -5,6 +5,7 @@ import csv
 import json
 import queue
 import subprocess
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -246,3 +247,16 @@ def test_tritons_own_file_names_the_step_that_made_a_nan(tmp_path):
     command = [required("SPANLOOM"), "convert", tmp_path / "own.json", "--output=waterfall=-"]
     waterfall = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "first NaN or infinity: output OUT of log" in waterfall
+
+
+def test_keep_alive_does_not_cost_a_quiet_stream_its_connection(server, tmp_path):
+    # gRPC's server ends a connection at the third ping that it thinks too early.
+    results = queue.Queue()
+    with through(server, "grpc", tmp_path, "--set=proxy.keep_alive_interval=100ms") as (client, _):
+        client.start_stream(lambda result, error: results.put(error))
+        for _ in range(3):
+            client.async_stream_infer("scale", floats("grpc", 1.0))
+            assert results.get(timeout=PATIENCE) is None
+            time.sleep(2)
+        client.stop_stream()
+    assert results.empty()

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::output::loss;
-use crate::{OutputStats, PluginStats, Stats};
+use crate::record::UNREAD_REASONS;
+use crate::{CollectStats, OutputStats, PluginStats, Stats};
 
 /// A sample's labels, without their braces, and its value.
 type Sample = (String, f64);
@@ -32,6 +33,12 @@ pub(super) fn text(stats: &Stats) -> String {
             &output.dropped,
         )
     });
+    let unread = [
+        ("request", &stats.unread_request_bodies),
+        ("response", &stats.unread_response_bodies),
+    ]
+    .map(|(body, counts)| losses(&(label("body", body) + ","), &UNREAD_REASONS, counts));
+    let collect = &stats.collect;
     let families = [
         (
             "requests_not_sampled_total",
@@ -82,6 +89,46 @@ pub(super) fn text(stats: &Stats) -> String {
             "llm_without_usage_total",
             "LLM answers without token counts.",
             one(stats.llm_without_usage),
+        ),
+        (
+            "unread_bodies_total",
+            "Bodies that passed and gave no facts, or only some.",
+            unread.concat(),
+        ),
+        (
+            "panics_total",
+            "Bugs that cost a trace or some of its facts.",
+            one(stats.panics),
+        ),
+        (
+            "collect_accepted_spans_total",
+            "Spans that senders were told had arrived.",
+            one(collect.accepted_spans),
+        ),
+        (
+            "collect_rejected_spans_total",
+            "Spans with an invalid id in requests that were otherwise accepted.",
+            one(collect.rejected_spans),
+        ),
+        (
+            "collect_refused_requests_total",
+            "Export requests that were refused.",
+            losses("", &CollectStats::REFUSALS, &collect.refused),
+        ),
+        (
+            "collect_gathering_traces",
+            "Traces that are being gathered.",
+            one(collect.gathering_traces),
+        ),
+        (
+            "collect_gathering_spans",
+            "The spans of those traces.",
+            one(collect.gathering_spans),
+        ),
+        (
+            "collect_bytes",
+            "How much of collect.max_size is in use.",
+            one(collect.bytes),
         ),
         (
             "plugin_calls_total",

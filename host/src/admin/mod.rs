@@ -105,7 +105,13 @@ impl Admin {
     /// token, the settings routes are closed.
     pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
         let admin = self.on(listener.local_addr().ok().map(|own| own.ip()));
-        server::serve(listener, admin, stop, Duration::from_secs(1)).await;
+        server::serve(
+            listener,
+            admin,
+            stop,
+            server::Options::draining_for(Duration::from_secs(1)),
+        )
+        .await;
     }
 
     fn on(self, address: Option<IpAddr>) -> Self {

@@ -2,34 +2,45 @@
 //! them. Nothing that was accepted is dropped here: when it is full, it accepts no more.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::gather::{Gathering, Refusal};
-use crate::model::{Span, TraceId};
+use crate::gather::{Full, Gathering};
+use crate::otlp::Received;
+use crate::support::budget::Lease;
 use crate::support::thread;
 use crate::{Error, Host};
 
 const TICK: Duration = Duration::from_millis(50);
+/// How soon to look for room again, while traces must go on and cannot.
+const HURRIED_TICK: Duration = Duration::from_millis(5);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Gatherer {
     host: Host,
-    gathering: Mutex<Gathering>,
-    /// It changes only while `gathering` is locked.
-    closed: AtomicBool,
+    state: Mutex<State>,
     wake: Condvar,
     /// Held while traces are on their way to the host, so that two rounds never share its room.
     releasing: Mutex<()>,
+}
+
+struct State {
+    gathering: Gathering,
+    /// For the weight of `gathering`.
+    lease: Lease,
+    closed: bool,
 }
 
 impl Gatherer {
     pub(super) fn start(host: &Host) -> Result<Arc<Self>, Error> {
         let gatherer = Arc::new(Self {
             host: host.clone(),
-            gathering: Mutex::new(Gathering::new(host.config().collect.clone())),
-            closed: AtomicBool::new(false),
+            state: Mutex::new(State {
+                gathering: Gathering::new(host.config().collect.clone()),
+                lease: host.collect_counters().budget.lease(),
+                closed: false,
+            }),
             wake: Condvar::new(),
             releasing: Mutex::default(),
         });
@@ -38,65 +49,116 @@ impl Gatherer {
         Ok(gatherer)
     }
 
-    /// Takes all of the spans or none.
-    pub(super) fn add(&self, spans: Vec<(TraceId, Span)>) -> Result<(), Refusal> {
-        let mut gathering = self.gathering.lock();
-        if self.closed.load(Relaxed) {
-            return Err(Refusal::Full);
+    /// Fails only once it is closed, since the spans bring their room with them.
+    pub(super) fn add(&self, mut received: Received) -> Result<(), Full> {
+        let (counters, state) = (self.host.collect_counters(), &mut *self.state.lock());
+        if state.closed {
+            return Err(Full);
         }
-        if gathering.is_empty() {
+        let gathering = &mut state.gathering;
+        let (traces, weight) = (gathering.len(), gathering.weight());
+        counters.accepted_spans.add(received.spans.len() as u64);
+        gathering.add(received.spans);
+        counters.begun_traces.add((gathering.len() - traces) as u64);
+        (received.lease).transfer(gathering.weight() - weight, &mut state.lease);
+        if traces == 0 {
             self.wake.notify_one();
         }
-        gathering.add(spans)
+        Ok(())
+    }
+
+    /// A request has found no room, so old traces should make way.
+    pub(super) fn press(&self) {
+        self.state.lock().gathering.press();
+        self.wake.notify_one();
+    }
+
+    /// Takes no more, and hands on all that it holds as fast as the outputs have room.
+    pub(super) fn close(&self) {
+        self.state.lock().closed = true;
+        self.wake.notify_one();
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let _no_round_is_under_way = self.releasing.lock();
+        self.state.lock().gathering.is_empty()
+    }
+
+    /// Closes it. What has found no room after `timeout` goes to the host all the same, which
+    /// counts what it then drops.
+    pub(super) fn finish(&self, timeout: Duration) {
+        let began = Instant::now();
+        self.close();
+        while !self.is_empty() && began.elapsed() < timeout {
+            std::thread::sleep(HURRIED_TICK);
+        }
+        self.release(false);
     }
 
     fn run(&self) {
+        let intake = self.host.tracer().0.intake.clone();
         loop {
-            let released = self.release(Some(self.host.room()));
-            let mut gathering = self.gathering.lock();
-            match () {
-                () if self.closed.load(Relaxed) => return,
-                () if gathering.is_empty() => self.wake.wait(&mut gathering),
-                () if released && gathering.is_pressed() => {}
-                () => drop(self.wake.wait_for(&mut gathering, TICK)),
+            let released = intake.contain(|| self.release(true)) == Some(true);
+            let mut state = self.state.lock();
+            let hurried = state.closed || state.gathering.is_pressed();
+            match (state.gathering.is_empty(), hurried) {
+                (true, _) if state.closed => return,
+                (true, _) => self.wake.wait(&mut state),
+                (false, true) if released => {}
+                (false, true) if state.closed => _ = self.wake.wait_for(&mut state, HURRIED_TICK),
+                (false, _) => _ = self.wake.wait_for(&mut state, TICK),
             }
         }
     }
 
-    pub(super) fn finish(&self, timeout: Duration) {
-        let (began, gathering) = (Instant::now(), self.gathering.lock());
-        self.closed.store(true, Relaxed);
-        drop(gathering);
-        self.wake.notify_one();
-        while !self.gathering.lock().is_empty() {
-            if !self.release((began.elapsed() < timeout).then(|| self.host.room())) {
-                std::thread::sleep(TICK);
-            }
+    /// Hands on the traces that are due, and says whether there were any. If it is `paced`, they
+    /// are only as many as every queue has room for.
+    fn release(&self, paced: bool) -> bool {
+        let turn = self.releasing.lock();
+        let counters = self.host.collect_counters();
+        let (mut traces, mut bytes) = match paced {
+            true => self.host.room(),
+            false => (usize::MAX, usize::MAX),
+        };
+        // An output that is idle takes one trace of any size.
+        let mut takes_any = self.host.is_idle();
+        if traces == 0 && !takes_any {
+            return false;
         }
-    }
 
-    /// Hands on the traces that are due, as far as `room` (traces and bytes) allows, and says
-    /// whether there were any.
-    fn release(&self, room: Option<(usize, usize)>) -> bool {
-        let _turn = self.releasing.lock();
-        let ((mut traces, mut bytes), mut any) = (room.unwrap_or((usize::MAX, usize::MAX)), false);
-        let cut = self.closed.load(Relaxed).then_some("shutdown");
-        let due = self.gathering.lock().take_due(cut, |weight| {
-            // An output that is idle takes one trace of any size.
-            let fits = (traces > 0 && weight <= bytes) || (!any && self.host.is_idle());
+        let mut state = self.state.lock();
+        let (weight, cut) = (state.gathering.weight(), state.closed.then_some("shutdown"));
+        // The origins of the spans, and the requests that are being decoded, take room as well.
+        let share = weight as f64 / counters.budget.used().max(1) as f64;
+        let max_weight = (counters.budget.max() as f64 * share) as usize;
+        let due = state.gathering.take_due(max_weight, cut, |weight| {
+            let fits = std::mem::take(&mut takes_any) || (traces > 0 && weight <= bytes);
             if fits {
                 (traces, bytes) = (traces.saturating_sub(1), bytes.saturating_sub(weight));
-                any = true;
             }
             fits
         });
-        // Only plugins are told of a partial trace. An attribute would change spans that none of
-        // them knows.
-        let recorder = self.host.tracer().0;
-        (due.into_iter().filter_map(|(id, due)| due.into_trace(id)))
-            .for_each(|trace| recorder.import(trace));
-        if any && room.is_some() {
-            self.host.drain(Duration::from_secs(5));
+        let freed = weight - state.gathering.weight();
+        let _until_the_workers_are_done = state.lease.split_off(freed);
+        drop(state);
+
+        let (recorder, any) = (self.host.tracer().0, !due.is_empty());
+        for (id, due) in due {
+            counters.released_traces.bump();
+            counters.released_spans.add(due.span_count() as u64);
+            // Only plugins are told of a partial trace. An attribute would change spans that none
+            // of them knows.
+            match recorder.intake.contain(|| due.into_trace(id)).flatten() {
+                Some(trace) => recorder.import(trace),
+                None => {
+                    recorder.intake.counters.sampled.bump();
+                    recorder.intake.counters.panicked.bump();
+                }
+            }
+        }
+        drop(turn);
+        if any && paced {
+            self.host.drain(WORKER_TIMEOUT);
         }
         any
     }

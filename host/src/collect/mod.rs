@@ -10,17 +10,19 @@
 //! let collector = spanloom::collect::Collector::new(&host)?;
 //! let listener = tokio::net::TcpListener::bind("127.0.0.1:4317").await?;
 //! collector.serve(listener, std::future::pending()).await?;
-//! collector.finish(std::time::Duration::from_secs(5));
+//! collector.drain().await;
 //! # Ok(())
 //! # }
 //! ```
 
+mod body;
 mod gatherer;
 mod receive;
+mod reply;
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
 
@@ -29,23 +31,30 @@ use self::receive::Receiver;
 use crate::support::{server, url};
 use crate::{Error, Host};
 
+/// How long the requests that are open at a stop may take.
+const REQUEST_DRAIN: Duration = Duration::from_secs(5);
+const DRAIN_STEP: Duration = Duration::from_millis(100);
+
 /// Receives OTLP over gRPC, HTTP/protobuf and HTTP/JSON. Its settings are the host's, under
 /// `collect`. Dropping it hands on what it holds, without waiting for room.
 pub struct Collector {
     host: Host,
     gatherer: Arc<Gatherer>,
     receiver: Receiver,
+    /// When a listener was first told to stop.
+    stopped: OnceLock<Instant>,
 }
 
 impl Collector {
     /// A collector that feeds `host`.
     pub fn new(host: &Host) -> Result<Self, Error> {
         let gatherer = Gatherer::start(host)?;
-        let receiver = Receiver::new(gatherer.clone(), host.config().collect.max_request_size.0);
+        let receiver = Receiver::new(host, gatherer.clone());
         Ok(Self {
             host: host.clone(),
             gatherer,
             receiver,
+            stopped: OnceLock::new(),
         })
     }
 
@@ -70,14 +79,29 @@ impl Collector {
                 });
             }
         }
-        server::serve(
-            listener,
-            self.receiver.clone(),
-            stop,
-            Duration::from_secs(5),
-        )
-        .await;
+        let stop = async {
+            stop.await;
+            self.stopped.get_or_init(Instant::now);
+        };
+        let drain = REQUEST_DRAIN.min(self.host.config().collect.drain_timeout.0 / 2);
+        let options = server::Options::draining_for(drain);
+        server::serve(listener, self.receiver.clone(), stop, options).await;
         Ok(())
+    }
+
+    /// Waits until every output has delivered all that was accepted, or until
+    /// `collect.drain_timeout` has passed since the listeners were told to stop. What is left then
+    /// is handed on as if the collector were dropped.
+    pub async fn drain(self) {
+        let stopped = *self.stopped.get_or_init(Instant::now);
+        let timeout = self.host.config().collect.drain_timeout.0;
+        self.gatherer.close();
+        while stopped.elapsed() < timeout && !(self.gatherer.is_empty() && self.host.is_idle()) {
+            // While a flush lasts, outputs do not wait for their batches to fill.
+            let host = self.host.clone();
+            let flush = tokio::task::spawn_blocking(move || host.flush(DRAIN_STEP));
+            drop(tokio::join!(flush, tokio::time::sleep(DRAIN_STEP)));
+        }
     }
 
     /// Hands every trace that is being gathered to the host. It blocks for at most `timeout` while

@@ -4,6 +4,7 @@
 
 pub(crate) mod env;
 mod layers;
+pub(crate) mod otel;
 pub(crate) mod triton;
 mod units;
 
@@ -19,6 +20,8 @@ use crate::sampling::{Level, level};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+const MAX_QUEUE_TRACES: usize = 1 << 30;
+const MAX_BATCH_SPANS: usize = 1 << 20;
 
 /// Declares a table of settings, each with its default beside it.
 macro_rules! settings {
@@ -48,6 +51,7 @@ settings! {
         resource: toml::Table,
         sampling: Sampling,
         record: Record,
+        span_limits: SpanLimits,
         gpu: Gpu,
         queue: Queue,
         http: Http,
@@ -97,8 +101,19 @@ settings! {
         max_trace_size: Size = Size(2 * MIB),
         max_trace_age: Time = Time(Duration::from_secs(30 * 60)),
         max_open_traces: usize = 65_536,
+        max_open_size: Size = Size(256 * MIB),
         max_tensor_size: Size = Size(16 * MIB),
         max_tensor_memory: Size = Size(256 * MIB),
+    }
+
+    /// OpenTelemetry's span limits, on what is exported.
+    SpanLimits {
+        attribute_length: Option<usize>,
+        attributes: Option<usize>,
+        events: Option<usize>,
+        links: Option<usize>,
+        event_attributes: Option<usize>,
+        link_attributes: Option<usize>,
     }
 
     Gpu {
@@ -121,11 +136,17 @@ settings! {
 
     Proxy {
         ca_file: Option<PathBuf>,
+        upstream_http1: bool,
         upstream_http2: bool,
         connect_timeout: Time = Time(Duration::from_secs(10)),
         /// Under the five seconds after which llama.cpp and uvicorn close an idle connection. A
         /// request that is sent as they do so fails.
         idle_timeout: Time = Time(Duration::from_secs(4)),
+        /// Longer than clients and load balancers keep a connection, so that they close it.
+        client_idle_timeout: Time = Time(Duration::from_secs(620)),
+        keep_alive_interval: Time = Time(Duration::from_secs(30)),
+        keep_alive_timeout: Time = Time(Duration::from_secs(30)),
+        max_replay_size: Size = Size(64 * MIB),
         drain_timeout: Time = Time(Duration::from_secs(20)),
     }
 
@@ -135,6 +156,7 @@ settings! {
         max_wait: Time = Time(Duration::from_secs(120)),
         max_size: Size = Size(128 * MIB),
         max_request_size: Size = Size(8 * MIB),
+        drain_timeout: Time = Time(Duration::from_secs(20)),
     }
 
     Admin {
@@ -170,6 +192,7 @@ settings! {
         max_queue_size: Size = Size(64 * MIB),
         batch_delay: Time = Time(Duration::from_millis(500)),
         max_batch_spans: usize = 512,
+        max_in_flight: usize = 8,
         timeout: Time = Time(Duration::from_secs(10)),
         json: bool,
         gzip: bool,
@@ -260,14 +283,28 @@ impl Config {
             false => Ok(()),
         };
         timeout("proxy.connect_timeout", self.proxy.connect_timeout)?;
+        timeout("proxy.client_idle_timeout", self.proxy.client_idle_timeout)?;
+        timeout("proxy.keep_alive_timeout", self.proxy.keep_alive_timeout)?;
+        if self.proxy.upstream_http1 && self.proxy.upstream_http2 {
+            return Err("set only one of proxy.upstream_http1 and proxy.upstream_http2".into());
+        }
         timeout("gpu.copy_timeout", self.gpu.copy_timeout)?;
         for (name, plugin) in &self.plugins {
             timeout(&format!("plugins.{name}.timeout"), plugin.timeout)?;
         }
         for (name, output) in &self.outputs {
             let key = |key| format!("outputs.{name}.{key}");
-            within(&key("max_queue_traces"), output.max_queue_traces, 1 << 30)?;
-            within(&key("max_batch_spans"), output.max_batch_spans, 1 << 20)?;
+            within(
+                &key("max_queue_traces"),
+                output.max_queue_traces,
+                MAX_QUEUE_TRACES,
+            )?;
+            within(
+                &key("max_batch_spans"),
+                output.max_batch_spans,
+                MAX_BATCH_SPANS,
+            )?;
+            within(&key("max_in_flight"), output.max_in_flight, 256)?;
             timeout(&key("timeout"), output.timeout)?;
         }
         Ok(())

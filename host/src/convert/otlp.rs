@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::Read;
+use std::sync::Arc;
 
 use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::resource::v1::Resource;
@@ -22,7 +23,8 @@ const MAX_WAITING: usize = 4096;
 #[derive(Default)]
 pub(super) struct Window {
     order: VecDeque<TraceId>,
-    traces: HashMap<TraceId, Vec<Span>>,
+    /// Each with its weight.
+    traces: HashMap<TraceId, (Vec<Span>, usize)>,
     weight: usize,
 }
 
@@ -118,13 +120,21 @@ impl Window {
     }
 
     fn take(&mut self, group: &mut Group, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
+        let (resource, schema) = group.resource.clone();
+        let resource = Arc::new(import::resource(resource, schema));
+        // The first span bears the weight of what it shares with those that follow it.
+        let mut shared_weight = resource.footprint();
         for scope in &mut group.scopes {
-            let origin = import::origin(group.resource.clone(), scope.scope.clone()).into();
+            let (library, schema) = scope.scope.clone();
+            let origin = Arc::new(import::origin(resource.clone(), library, schema));
+            shared_weight += origin.footprint();
             for (place, span) in scope.spans.drain(..) {
                 let (id, span) =
                     import::span(span, &origin).map_err(|problem| place.fault(&problem))?;
-                self.weight += span.weight();
-                let spans = self.traces.entry(id).or_default();
+                let weight = span.weight() + std::mem::take(&mut shared_weight);
+                self.weight += weight;
+                let (spans, trace_weight) = self.traces.entry(id).or_default();
+                *trace_weight += weight;
                 self.order.extend(spans.is_empty().then_some(id));
                 spans.push(span);
                 while self.weight > MAX_WEIGHT {
@@ -136,14 +146,14 @@ impl Window {
     }
 
     fn pop(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        let Some((id, spans)) = self
+        let Some((id, (spans, weight))) = self
             .order
             .pop_front()
             .and_then(|id| self.traces.remove_entry(&id))
         else {
             return Ok(());
         };
-        self.weight -= spans.iter().map(Span::weight).sum::<usize>();
+        self.weight -= weight;
         feed(import::assemble(id, spans))
     }
 

@@ -36,7 +36,8 @@ impl Pacer {
         }
     }
 
-    pub(super) fn push(&mut self, trace: Trace) -> Result<(), ConvertError> {
+    pub(super) fn push(&mut self, mut trace: Trace) -> Result<(), ConvertError> {
+        trace.ticket.offline = true;
         let bytes = trace.weight() + trace.tensor_bytes();
         if self.traces == self.max_traces || self.bytes + bytes > self.max_bytes {
             self.flush()?;

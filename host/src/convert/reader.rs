@@ -86,6 +86,7 @@ impl Reader {
         if is_otlp || record.is_empty() {
             return Ok(());
         }
+        self.triton.free_id_of(&record, feed)?;
         self.triton
             .add(record)
             .map_err(|problem| start.fault(&problem))?;

@@ -76,6 +76,28 @@ impl Window {
         }
     }
 
+    /// A request has one header, so a second under the same id begins another request. A file that
+    /// was written from several sources can have such ids.
+    pub(super) fn free_id_of(
+        &mut self,
+        record: &Map<String, Value>,
+        feed: &mut Feed<'_>,
+    ) -> Result<(), ConvertError> {
+        let id = record.get("id").and_then(Value::as_u64);
+        let Some(id) = id.filter(|_| record.contains_key("model_name")) else {
+            return Ok(());
+        };
+        let has_header = |request: &Request| request.model.is_some();
+        if !self.requests.get(&id).is_some_and(has_header) {
+            return Ok(());
+        }
+        while self.requests.contains_key(&id) && !self.order.is_empty() {
+            self.pop(feed)?;
+        }
+        self.order.retain(|id| self.requests.contains_key(id));
+        Ok(())
+    }
+
     pub(super) fn add(&mut self, record: Map<String, Value>) -> Result<(), String> {
         let record: Record =
             serde_path_to_error::deserialize(Value::Object(record)).map_err(|error| {

@@ -1,4 +1,4 @@
-//! The CUDA driver's calls that a capture needs, through cudarc's bindings.
+//! The CUDA driver's calls that a capture needs.
 //!
 //! cudarc's safe layer is not used here: it makes its context current and leaves it so, and its
 //! pinned memory is write-combined, which is very slow to read.
@@ -6,38 +6,35 @@
 use std::fmt;
 use std::ptr::{NonNull, null_mut};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
 
-/// In the order in which cudarc tries them.
-const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
+use super::library::{self, Code, Functions};
 
-/// cudarc panics at the first use of a symbol that is missing, so all are looked for at the start.
-const SYMBOLS: [&str; 17] = [
-    "cuInit",
-    "cuDeviceGetCount",
-    "cuDeviceGet",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuStreamGetCtx",
-    "cuStreamIsCapturing",
-    "cuThreadExchangeStreamCaptureMode",
-    "cuMemHostAlloc",
-    "cuMemFreeHost",
-    "cuMemcpyDtoHAsync_v2",
-    "cuEventCreate",
-    "cuEventRecord",
-    "cuEventQuery",
-    "cuEventDestroy_v2",
+/// The codes that messages give by name as well. The driver's own `cuGetErrorName` fails where it
+/// is needed most, in the stub.
+const NAMED: [CUresult; 12] = [
+    CUresult::CUDA_ERROR_INVALID_VALUE,
+    CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+    CUresult::CUDA_ERROR_NOT_INITIALIZED,
+    CUresult::CUDA_ERROR_DEINITIALIZED,
+    CUresult::CUDA_ERROR_STUB_LIBRARY,
+    CUresult::CUDA_ERROR_NO_DEVICE,
+    CUresult::CUDA_ERROR_INVALID_DEVICE,
+    CUresult::CUDA_ERROR_INVALID_CONTEXT,
+    CUresult::CUDA_ERROR_INVALID_HANDLE,
+    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
+    CUresult::CUDA_ERROR_UNKNOWN,
 ];
+const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
+const CAPTURE_IMPLICIT: Code = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as Code;
 
 /// Proof that the driver is loaded and initialised, and has a device.
-pub(super) struct Driver(());
+pub(super) struct Driver(&'static Functions);
 
 /// The call that failed, and its code.
 #[derive(Clone, Copy)]
-pub(super) struct Failure(&'static str, CUresult);
+pub(super) struct Failure(&'static str, Code);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Context(pub(super) sys::CUcontext);
@@ -51,7 +48,7 @@ pub(super) struct Event(sys::CUevent);
 pub(super) struct Pinned(pub(super) NonNull<u8>);
 
 /// Makes a context current until it is dropped, on the same thread.
-pub(super) struct Current(std::marker::PhantomData<*const ()>);
+pub(super) struct Current(&'static Functions, std::marker::PhantomData<*const ()>);
 
 macro_rules! shareable {
     ($($handle:ty),*) => {$(
@@ -67,10 +64,10 @@ shareable!(Context, Event, Pinned);
 /// Calls the driver. Each use passes pointers to its own locals, and handles that are live: ours
 /// because their types own them, and the caller's by the contract of `DeviceData`.
 macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        // SAFETY: see above. The symbol is there, or there would be no `Driver`.
-        match unsafe { sys::$function($($argument),*) } {
-            CUresult::CUDA_SUCCESS => Ok(()),
+    ($functions:expr, $function:ident($($argument:expr),*)) => {
+        // SAFETY: see above.
+        match unsafe { ($functions.$function)($($argument),*) } {
+            0 => Ok(()),
             code => Err(Failure(stringify!($function), code)),
         }
     };
@@ -78,24 +75,12 @@ macro_rules! call {
 
 impl Driver {
     pub(super) fn load() -> Result<Self, String> {
-        // SAFETY: this runs the initialisers of the system's CUDA driver, as cudarc would next.
-        let library = LIBRARIES
-            .iter()
-            .find_map(|name| unsafe { libloading::Library::new(*name) }.ok());
-        let library = library.ok_or("there is no CUDA driver (libcuda) to load")?;
-        // SAFETY: the symbol is only looked for, and not used as the type given.
-        let lacks = |name: &str| unsafe { library.get::<*const ()>(name) }.is_err();
-        if let Some(missing) = SYMBOLS.iter().find(|name| lacks(name)) {
-            return Err(format!("the CUDA driver lacks {missing}"));
-        }
-        // A driver that has been initialised must never be unloaded.
-        std::mem::forget(library);
-        let mut devices = 0;
-        call!(cuInit(0))
-            .and_then(|()| call!(cuDeviceGetCount(&mut devices)))
+        let (functions, mut devices) = (library::load()?, 0);
+        call!(functions, cuInit(0))
+            .and_then(|()| call!(functions, cuDeviceGetCount(&mut devices)))
             .map_err(|failure| failure.to_string())?;
         if devices > 0 {
-            Ok(Self(()))
+            Ok(Self(functions))
         } else {
             Err("the CUDA driver has no device".into())
         }
@@ -103,47 +88,50 @@ impl Driver {
 
     /// Keeps this thread's allocations and queries from breaking another thread's graph capture.
     pub(super) fn relax_this_thread(&self) -> Result<(), Failure> {
-        call!(cuThreadExchangeStreamCaptureMode(
-            &mut sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
-        ))
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+        call!(self.0, cuThreadExchangeStreamCaptureMode(&mut mode))
     }
 
     pub(super) fn retain_primary(&self, ordinal: u32) -> Result<(sys::CUdevice, Context), Failure> {
         let (mut device, mut context) = (0, null_mut());
-        call!(cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1)))?;
-        call!(cuDevicePrimaryCtxRetain(&mut context, device)).map(|()| (device, Context(context)))
+        call!(
+            self.0,
+            cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1))
+        )?;
+        call!(self.0, cuDevicePrimaryCtxRetain(&mut context, device))
+            .map(|()| (device, Context(context)))
     }
 
     pub(super) fn release_primary(&self, device: sys::CUdevice) -> Result<(), Failure> {
-        call!(cuDevicePrimaryCtxRelease_v2(device))
+        call!(self.0, cuDevicePrimaryCtxRelease_v2(device))
     }
 
     pub(super) fn context_of(&self, stream: Stream) -> Result<Context, Failure> {
         let mut context = null_mut();
-        call!(cuStreamGetCtx(stream.0, &mut context)).map(|()| Context(context))
+        call!(self.0, cuStreamGetCtx(stream.0, &mut context)).map(|()| Context(context))
     }
 
     pub(super) fn enter(&self, context: Context) -> Result<Current, Failure> {
-        call!(cuCtxPushCurrent_v2(context.0)).map(|()| Current(std::marker::PhantomData))
+        call!(self.0, cuCtxPushCurrent_v2(context.0))
+            .map(|()| Current(self.0, std::marker::PhantomData))
     }
 
     pub(super) fn is_capturing(&self, stream: Stream) -> Result<bool, Failure> {
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        match call!(cuStreamIsCapturing(stream.0, &mut status)) {
+        const NONE: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
+        let mut status = NONE;
+        match call!(self.0, cuStreamIsCapturing(stream.0, &mut status)) {
             // The default stream says this while a stream that it waits for is capturing.
-            Err(Failure(_, CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)) => Ok(true),
-            result => {
-                result.map(|()| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-            }
+            Err(Failure(_, CAPTURE_IMPLICIT)) => Ok(true),
+            result => result.map(|()| status != NONE),
         }
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<Pinned, Failure> {
         let mut memory = null_mut();
-        call!(cuMemHostAlloc(&mut memory, bytes, 0))?;
+        call!(self.0, cuMemHostAlloc(&mut memory, bytes, 0))?;
         NonNull::new(memory.cast()).map(Pinned).ok_or(Failure(
             "cuMemHostAlloc",
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code,
         ))
     }
 
@@ -151,7 +139,7 @@ impl Driver {
     ///
     /// No copy into `memory` may be queued, and it is not used again.
     pub(super) unsafe fn free(&self, memory: &Pinned) -> Result<(), Failure> {
-        call!(cuMemFreeHost(memory.0.as_ptr().cast()))
+        call!(self.0, cuMemFreeHost(memory.0.as_ptr().cast()))
     }
 
     /// # Safety
@@ -164,29 +152,35 @@ impl Driver {
         bytes: usize,
         stream: Stream,
     ) -> Result<(), Failure> {
-        call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream.0))
+        call!(
+            self.0,
+            cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream.0)
+        )
     }
 
     pub(super) fn create_event(&self) -> Result<Event, Failure> {
         let mut event = null_mut();
-        call!(cuEventCreate(
-            &mut event,
-            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
-        ))
+        call!(
+            self.0,
+            cuEventCreate(
+                &mut event,
+                sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            )
+        )
         .map(|()| Event(event))
     }
 
     pub(super) fn destroy_event(&self, event: Event) -> Result<(), Failure> {
-        call!(cuEventDestroy_v2(event.0))
+        call!(self.0, cuEventDestroy_v2(event.0))
     }
 
     pub(super) fn record(&self, event: &Event, stream: Stream) -> Result<(), Failure> {
-        call!(cuEventRecord(event.0, stream.0))
+        call!(self.0, cuEventRecord(event.0, stream.0))
     }
 
     pub(super) fn is_complete(&self, event: &Event) -> Result<bool, Failure> {
-        match call!(cuEventQuery(event.0)) {
-            Err(Failure(_, CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+        match call!(self.0, cuEventQuery(event.0)) {
+            Err(Failure(_, NOT_READY)) => Ok(false),
             result => result.map(|()| true),
         }
     }
@@ -195,12 +189,16 @@ impl Driver {
 impl Drop for Current {
     fn drop(&mut self) {
         // It can fail only if the context is gone, and then there is nothing to restore.
-        _ = call!(cuCtxPopCurrent_v2(&mut null_mut()));
+        _ = call!(self.0, cuCtxPopCurrent_v2(&mut null_mut()));
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} failed with {:?}", self.0, self.1)
+        let Self(function, code) = *self;
+        match NAMED.iter().find(|&&known| known as Code == code) {
+            Some(name) => write!(f, "{function} failed with {name:?}"),
+            None => write!(f, "{function} failed with error {code}"),
+        }
     }
 }

@@ -22,6 +22,7 @@
 #![allow(unsafe_code, reason = "the CUDA driver is a C library")]
 
 mod driver;
+mod library;
 mod pool;
 #[cfg(feature = "cudarc-0_19")]
 mod slices;

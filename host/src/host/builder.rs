@@ -13,7 +13,7 @@ use super::worker::Pipeline;
 use super::{Host, Running, housekeeper};
 use crate::Error;
 use crate::config::{self, Config, Layers};
-use crate::model::{Origin, Value};
+use crate::model::{Origin, Resource, Table, Value};
 use crate::output::{self, Custom};
 use crate::plugin::{Engine, PluginSet};
 use crate::record::Recorder;
@@ -128,6 +128,15 @@ impl Sources {
     }
 
     pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
+        let (layers, opentelemetry_mode) = self.layers()?;
+        Ok(Config {
+            opentelemetry_mode,
+            ..config::otel::resolve(&layers, has_exporter)?
+        })
+    }
+
+    /// All but the environment's.
+    pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
         let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
         for step in &self.steps {
             match step {
@@ -140,10 +149,7 @@ impl Sources {
                 Step::Output(kind, target) => drop(layers.output(kind, target)),
             }
         }
-        Ok(Config {
-            opentelemetry_mode,
-            ..config::env::resolve(&layers, has_exporter)?
-        })
+        Ok((layers, opentelemetry_mode))
     }
 }
 
@@ -164,7 +170,7 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
     recorder
         .request_headers
         .store(Arc::new(plugins.load().headers()));
-    let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, config.queue.workers)?;
+    let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, &config)?;
     Ok(Host(Arc::new(Running {
         housekeeper: housekeeper::start(pipeline.clone())?,
         body_budget: Budget::new(config.http.max_buffered_size.0),
@@ -181,15 +187,11 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
 
 fn origin(config: &Config) -> Result<Origin, Error> {
     let (name, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
-    let mut origin = Origin {
-        scope_name: name.into(),
-        scope_version: version.into(),
-        ..Origin::default()
-    };
-    origin.resource.set("service.name", name);
-    origin.resource.set("telemetry.sdk.name", name);
-    origin.resource.set("telemetry.sdk.language", "rust");
-    origin.resource.set("telemetry.sdk.version", version);
+    let mut attributes = Table::default();
+    attributes.set("service.name", name);
+    attributes.set("telemetry.sdk.name", name);
+    attributes.set("telemetry.sdk.language", "rust");
+    attributes.set("telemetry.sdk.version", version);
     for (key, value) in &config.resource {
         let value = match value {
             toml::Value::String(text) => Value::Text(text.clone()),
@@ -204,9 +206,17 @@ fn origin(config: &Config) -> Result<Origin, Error> {
                 ))
             })?),
         };
-        origin.resource.set(key, value);
+        attributes.set(key, value);
     }
-    Ok(origin)
+    Ok(Origin {
+        resource: Arc::new(Resource {
+            attributes,
+            ..Resource::default()
+        }),
+        scope_name: name.into(),
+        scope_version: version.into(),
+        ..Origin::default()
+    })
 }
 
 impl fmt::Debug for Builder {

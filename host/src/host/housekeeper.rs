@@ -1,5 +1,5 @@
-//! Does for request threads what they must not do themselves: ends traces that are too old, and
-//! logs what was lost.
+//! Does for request threads what they must not do themselves: keeps the clock true, ends
+//! traces that are too old, and logs what was lost.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -7,8 +7,8 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::worker::Pipeline;
-use crate::Error;
 use crate::support::thread;
+use crate::{Error, record};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
@@ -16,7 +16,7 @@ const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
 /// How much of each kind the log has told of.
 #[derive(Default)]
 pub(super) struct Reported {
-    losses: [AtomicU64; 5],
+    losses: [AtomicU64; 7],
     ignored_context: AtomicBool,
 }
 
@@ -32,10 +32,13 @@ pub(super) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
     let handle = thread::spawn("housekeeper", move || {
         let mut quiet_until = Instant::now();
         while !pipeline.is_stopped() {
-            pipeline.recorder.expire();
-            if Instant::now() >= quiet_until && report(&pipeline) {
-                quiet_until = Instant::now() + QUIET_AFTER_REPORT;
-            }
+            pipeline.recorder.intake.contain(|| {
+                record::synchronize();
+                pipeline.recorder.expire();
+                if Instant::now() >= quiet_until && report(&pipeline) {
+                    quiet_until = Instant::now() + QUIET_AFTER_REPORT;
+                }
+            });
             std::thread::park_timeout(period);
         }
     })?;
@@ -52,31 +55,39 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
         );
     }
     let counters = &recorder.intake.counters;
+    let over_budget = (counters.unread.iter()).filter_map(|body| body.get().remove("over_budget"));
     let losses = [
         (
-            &counters.queue_full,
+            counters.queue_full.get(),
             "traces were dropped because the queue was full; raise `queue.workers` or its limits, or sample less",
         ),
         (
-            &counters.too_many_open,
+            counters.too_many_open.get(),
             "requests were not recorded because too many traces were open; raise `record.max_open_traces`",
         ),
         (
-            &counters.late_spans,
+            counters.late_spans.get(),
             "spans were not recorded because their trace had gone on; keep a span open until its children start",
         ),
         (
-            &counters.unfinished,
+            counters.unfinished.get(),
             "traces were dropped because none of their spans had arrived at the age cap or at shutdown",
         ),
         (
-            &counters.dropped_spans,
+            counters.dropped_spans.get(),
             "spans were dropped before they could be joined; raise `queue.max_traces`, `queue.max_size` or `collect.max_size`, or sample less",
+        ),
+        (
+            over_budget.sum(),
+            "bodies passed unread because the copies of others took all the room; raise `http.max_buffered_size`",
+        ),
+        (
+            counters.panics.get(),
+            "panics in Spanloom each cost a trace or some of its facts; this is a bug, so please report it",
         ),
     ];
     let mut any = false;
-    for ((counter, what), reported) in losses.into_iter().zip(&reported.losses) {
-        let total = counter.get();
+    for ((total, what), reported) in losses.into_iter().zip(&reported.losses) {
         let new = total.saturating_sub(reported.fetch_max(total, Relaxed));
         if new > 0 {
             log::warn!("{new} {what}");

@@ -29,6 +29,7 @@ const AGE_MARGIN: Duration = Duration::from_secs(2);
 struct Joiner {
     recorder: Arc<Recorder>,
     gathering: Gathering,
+    max_weight: usize,
 }
 
 /// Does nothing if there is one already.
@@ -37,6 +38,7 @@ pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Err
     let (sender, parts) = crossbeam_channel::bounded(capacity);
     let joiner = Joiner {
         recorder: pipeline.recorder.clone(),
+        max_weight: config.collect.max_size.0,
         gathering: Gathering::new(config::Collect {
             max_wait: Time(config.record.max_trace_age.0.saturating_add(AGE_MARGIN)),
             ..config.collect.clone()
@@ -73,6 +75,7 @@ pub(super) fn wake(pipeline: &Pipeline) {
 
 impl Joiner {
     fn run(mut self, parts: &Receiver<Part>, pipeline: &Pipeline) {
+        let intake = &pipeline.recorder.intake;
         let mut next_release = Instant::now();
         while !pipeline.is_stopped() {
             let part = match self.gathering.is_empty() {
@@ -80,34 +83,41 @@ impl Joiner {
                 false => worker::poll(parts).map_or_else(|| parts.recv_timeout(TICK), Ok),
             };
             match part {
-                Ok(Part::Started(id)) => self.counting(id, |gathering| gathering.start(id)),
-                Ok(Part::Recorded(slot, weight)) => {
-                    if let Some(trace) = self.recorder.finish(slot, weight) {
-                        self.end(trace.id, trace.spans, trace.ticket, Some(trace.wall_offset));
-                    }
-                }
-                Ok(Part::Foreign(foreign, weight)) => {
-                    self.recorder.intake.queue_budget.give_back(weight);
-                    let ticket = Ticket {
-                        tentative: !foreign.sampled,
-                        log_frequency: self.recorder.sampler.settings(None).log_frequency,
-                        ..Ticket::default()
-                    };
-                    let spans = Vec::from_iter((foreign.span)());
-                    self.end(foreign.trace_id, spans, ticket, None);
-                }
-                Ok(Part::Flush(cut, deadline, done)) => {
-                    while !self.release(cut, Instant::now() >= deadline) {
-                        std::thread::sleep(worker::POLL);
-                    }
-                    drop(done);
-                }
+                Ok(part) => _ = intake.contain(|| self.take(part)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             if Instant::now() >= next_release {
-                self.release(None, false);
+                intake.contain(|| self.release(None, false));
                 next_release = Instant::now() + TICK;
+            }
+        }
+    }
+
+    fn take(&mut self, part: Part) {
+        match part {
+            Part::Started(id) => self.counting(id, |gathering| gathering.start(id)),
+            Part::Recorded(slot, weight) => {
+                if let Some(trace) = self.recorder.finish(slot, weight) {
+                    self.end(trace.id, trace.spans, trace.ticket, Some(trace.wall_offset));
+                }
+            }
+            Part::Foreign(foreign, weight) => {
+                let intake = &self.recorder.intake;
+                intake.queue_budget.give_back(weight);
+                let ticket = Ticket {
+                    tentative: !foreign.sampled,
+                    log_frequency: self.recorder.sampler.settings(None).log_frequency,
+                    ..Ticket::default()
+                };
+                let spans = Vec::from_iter(intake.contain(foreign.span).flatten());
+                self.end(foreign.trace_id, spans, ticket, None);
+            }
+            Part::Flush(cut, deadline, done) => {
+                while !self.release(cut, Instant::now() >= deadline) {
+                    std::thread::sleep(worker::POLL);
+                }
+                drop(done);
             }
         }
     }
@@ -137,16 +147,17 @@ impl Joiner {
         let mut room = intake.queue.capacity().unwrap_or(0) - intake.queue.len();
         let (mut bytes, mut is_first, mut all) =
             (intake.queue_budget.left(), intake.queue.is_empty(), true);
-        let due = self.gathering.take_due(cut, |weight| {
+        let due = self.gathering.take_due(self.max_weight, cut, |weight| {
             // One that can never fit must not hold up the rest, so it goes on to be refused.
             all &= (room > 0 && weight <= bytes) || is_first || last_chance;
             (room, bytes, is_first) = (room.saturating_sub(1), bytes.saturating_sub(weight), false);
             all
         });
         for (id, due) in due {
-            match due.into_trace(id) {
-                Some(trace) => intake.submit_whole(marked(trace)),
-                None => intake.counters.unfinished.bump(),
+            match intake.contain(|| due.into_trace(id).map(marked)) {
+                Some(Some(trace)) => intake.submit_whole(trace),
+                Some(None) => intake.counters.unfinished.bump(),
+                None => intake.counters.panicked.bump(),
             }
         }
         all

@@ -3,6 +3,7 @@
 mod builder;
 mod housekeeper;
 mod joiner;
+mod limits;
 mod reload;
 mod stats;
 mod worker;
@@ -14,7 +15,8 @@ use std::time::{Duration, Instant};
 
 pub use builder::Builder;
 use parking_lot::Mutex;
-pub use stats::{OutputStats, PluginStats, Stats};
+pub(crate) use stats::CollectCounters;
+pub use stats::{CollectStats, OutputStats, PluginStats, Stats};
 use worker::Pipeline;
 
 use crate::config::Config;
@@ -152,11 +154,12 @@ impl Host {
     pub(crate) fn share_resource(&self, sdk: &mut Table) {
         let (origin, set) = (&self.0.pipeline.recorder.origin, &self.0.config.resource);
         let mut ours = Origin::clone(&origin.load());
-        for entry in (ours.resource.entries.iter()).filter(|entry| set.contains_key(&*entry.key)) {
+        let resource = &mut Arc::make_mut(&mut ours.resource).attributes;
+        for entry in (resource.entries.iter()).filter(|entry| set.contains_key(&*entry.key)) {
             sdk.put(entry.clone());
         }
         for entry in (sdk.entries.iter()).filter(|entry| !entry.has_prefix("telemetry.sdk.")) {
-            ours.resource.put(entry.clone());
+            resource.put(entry.clone());
         }
         origin.store(Arc::new(ours));
     }
@@ -185,6 +188,10 @@ impl Host {
     /// Waits until the workers have finished with what is queued now.
     pub(crate) fn drain(&self, timeout: Duration) {
         self.0.pipeline.drain(deadline(timeout));
+    }
+
+    pub(crate) fn collect_counters(&self) -> &CollectCounters {
+        &self.0.pipeline.collect
     }
 
     pub(crate) fn config(&self) -> &Config {

@@ -1,9 +1,13 @@
 //! The counters, as callers read them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::worker::Pipeline;
+use crate::record::Direction;
+use crate::support::budget::Budget;
+use crate::support::tally::{ByReason, Counter};
 
 /// What the host has done since it started.
 ///
@@ -24,8 +28,8 @@ pub struct Stats {
     /// Traces that the keep rules did not keep.
     pub not_kept: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
-    /// failure of a plugin that has `on_error = "drop"`, and `unfinished` if none of an SDK's spans
-    /// had ended when the trace had to go on. More reasons may come.
+    /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
+    /// ended when the trace had to go on, and `panic` for a bug in Spanloom. More reasons may come.
     pub dropped: BTreeMap<&'static str, u64>,
     /// Traces that went on incomplete.
     pub partial: u64,
@@ -35,10 +39,48 @@ pub struct Stats {
     pub dropped_spans: u64,
     /// Traces in which an LLM answered and no span has token counts.
     pub llm_without_usage: u64,
+    /// Requests whose body gave no facts or only some, by the value of `spanloom.request_body`.
+    pub unread_request_bodies: BTreeMap<&'static str, u64>,
+    /// The same for responses, by the value of `spanloom.response_body`.
+    pub unread_response_bodies: BTreeMap<&'static str, u64>,
+    /// Panics before the outputs. Each cost one trace or some of its facts, and no request.
+    pub panics: u64,
+    /// What the host's OTLP receivers have done, together.
+    pub collect: CollectStats,
     /// Each plugin, in the order in which they run.
     pub plugins: Vec<PluginStats>,
     /// Each output.
     pub outputs: Vec<OutputStats>,
+}
+
+/// What `spanloom collect` has accepted, holds and has refused.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CollectStats {
+    /// Spans that senders were told had arrived.
+    pub accepted_spans: u64,
+    /// Spans with an invalid id, which were left out of requests that were otherwise accepted.
+    pub rejected_spans: u64,
+    /// Requests, by reason: `full`, which a sender tries again, `too_large`, `malformed`,
+    /// `incomplete` and `unsupported`.
+    pub refused: BTreeMap<&'static str, u64>,
+    /// Traces that are being gathered now. They are not `sampled` yet.
+    pub gathering_traces: u64,
+    /// The spans of those traces.
+    pub gathering_spans: u64,
+    /// How much of `collect.max_size` is in use.
+    pub bytes: u64,
+}
+
+/// The counters behind [`CollectStats`].
+pub(crate) struct CollectCounters {
+    pub(crate) accepted_spans: Counter,
+    pub(crate) rejected_spans: Counter,
+    pub(crate) refused: ByReason,
+    pub(crate) begun_traces: Counter,
+    pub(crate) released_traces: Counter,
+    pub(crate) released_spans: Counter,
+    pub(crate) budget: Arc<Budget>,
 }
 
 /// What a plugin has done, over all its instances.
@@ -81,9 +123,54 @@ pub struct OutputStats {
     pub rejected_spans: u64,
 }
 
+impl CollectStats {
+    /// The keys that `refused` can have.
+    pub(crate) const REFUSALS: [&str; 5] = [
+        "full",
+        "incomplete",
+        "malformed",
+        "too_large",
+        "unsupported",
+    ];
+}
+
+impl CollectCounters {
+    pub(super) fn new(max_size: usize) -> Self {
+        Self {
+            accepted_spans: Counter::default(),
+            rejected_spans: Counter::default(),
+            refused: ByReason::default(),
+            begun_traces: Counter::default(),
+            released_traces: Counter::default(),
+            released_spans: Counter::default(),
+            budget: Budget::new(max_size),
+        }
+    }
+
+    fn read(&self) -> CollectStats {
+        let (released_traces, released_spans) =
+            (self.released_traces.get(), self.released_spans.get());
+        let accepted_spans = self.accepted_spans.get();
+        CollectStats {
+            accepted_spans,
+            rejected_spans: self.rejected_spans.get(),
+            refused: self.refused.get(),
+            gathering_traces: self.begun_traces.get().saturating_sub(released_traces),
+            gathering_spans: accepted_spans.saturating_sub(released_spans),
+            bytes: self.budget.used() as u64,
+        }
+    }
+}
+
 impl Stats {
     /// The keys that `dropped` can have.
-    pub(crate) const LOSSES: [&str; 4] = ["queue_full", "too_many_open", "unfinished", "withheld"];
+    pub(crate) const LOSSES: [&str; 5] = [
+        "panic",
+        "queue_full",
+        "too_many_open",
+        "unfinished",
+        "withheld",
+    ];
 
     pub(super) fn of(pipeline: &Pipeline) -> Self {
         let (intake, later) = (&pipeline.recorder.intake.counters, &pipeline.counters);
@@ -117,14 +204,22 @@ impl Stats {
         let (done, queued) = (pipeline.done(), intake.queued.get());
         let (queue_full, too_many_open) = (intake.queue_full.get(), intake.too_many_open.get());
         let unfinished = intake.unfinished.get();
-        let counts = [queue_full, too_many_open, unfinished, later.withheld.get()];
+        let panicked = intake.panicked.get();
+        let lost_while_open = panicked + queue_full + too_many_open + unfinished;
+        let counts = [
+            panicked + later.panicked.get(),
+            queue_full,
+            too_many_open,
+            unfinished,
+            later.withheld.get(),
+        ];
         let mut dropped: BTreeMap<_, _> = Self::LOSSES.into_iter().zip(counts).collect();
         dropped.retain(|_, count| *count > 0);
         let sampled = intake.sampled.get();
         Self {
             not_sampled: intake.not_sampled.get(),
             sampled,
-            open: sampled.saturating_sub(queued + queue_full + too_many_open + unfinished),
+            open: sampled.saturating_sub(queued + lost_while_open),
             queued: queued.saturating_sub(done),
             not_kept: later.not_kept.get(),
             dropped,
@@ -132,6 +227,10 @@ impl Stats {
             late_spans: intake.late_spans.get(),
             dropped_spans: intake.dropped_spans.get(),
             llm_without_usage: later.without_usage.get(),
+            unread_request_bodies: intake.unread[Direction::Request as usize].get(),
+            unread_response_bodies: intake.unread[Direction::Response as usize].get(),
+            panics: intake.panics.get(),
+            collect: pipeline.collect.read(),
             plugins: plugins.collect(),
             outputs,
         }

@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 
 use super::housekeeper::Reported;
+use super::limits;
+use super::stats::CollectCounters;
 use crate::Error;
+use crate::config::{Config, SpanLimits};
 use crate::model::{Span, Trace};
 use crate::output::{self, Lane};
 use crate::plugin::{Chain, Current};
@@ -28,7 +31,9 @@ pub(super) struct Pipeline {
     pub(super) plugins: Current,
     pub(super) lanes: Vec<Arc<Lane>>,
     pub(super) counters: Counters,
+    pub(super) collect: CollectCounters,
     pub(super) reported: Reported,
+    span_limits: Option<SpanLimits>,
     progress: Vec<Progress>,
     stopped: AtomicBool,
 }
@@ -38,6 +43,7 @@ pub(super) struct Counters {
     /// Tentative traces that no keep rule kept.
     pub(super) not_kept: Counter,
     pub(super) withheld: Counter,
+    pub(super) panicked: Counter,
     pub(super) partial: Counter,
     pub(super) without_usage: Counter,
     /// The last `request.number`.
@@ -57,13 +63,17 @@ impl Pipeline {
         jobs: &Receiver<Job>,
         plugins: Current,
         lanes: Vec<Arc<Lane>>,
-        workers: usize,
+        config: &Config,
     ) -> Result<Arc<Self>, Error> {
+        let workers = config.queue.workers;
         let pipeline = Arc::new(Self {
+            span_limits: Some(config.span_limits.clone())
+                .filter(|set| *set != SpanLimits::default()),
             recorder,
             plugins,
             lanes,
             counters: Counters::default(),
+            collect: CollectCounters::new(config.collect.max_size.0),
             reported: Reported::default(),
             progress: (0..workers).map(|_| Progress::default()).collect(),
             stopped: AtomicBool::new(false),
@@ -79,12 +89,17 @@ impl Pipeline {
 
     fn work(&self, jobs: &Receiver<Job>, progress: &Progress) {
         let mut chain = Chain::new(self.plugins.load_full());
+        let intake = &self.recorder.intake;
         while !self.is_stopped() {
             let trace = match next(jobs).unwrap_or(Job::Stop) {
                 Job::Stop => return,
+                Job::Early(work) => {
+                    intake.contain(work);
+                    continue;
+                }
                 Job::Whole(trace, weight) => {
                     progress.taken.bump();
-                    self.recorder.intake.queue_budget.give_back(weight);
+                    intake.queue_budget.give_back(weight);
                     Some(*trace)
                 }
                 Job::Recorded(slot, weight) => {
@@ -92,9 +107,9 @@ impl Pipeline {
                     self.recorder.finish(slot, weight)
                 }
             };
-            if let Some(trace) = trace {
-                chain.follow(&self.plugins.load());
-                self.process(trace, &mut chain);
+            let process = |trace| intake.contain(|| self.process(trace, &mut chain));
+            if trace.and_then(process).is_none() {
+                self.counters.panicked.bump();
             }
             progress.done.bump();
         }
@@ -108,9 +123,13 @@ impl Pipeline {
         self.counters.partial.add(trace.partial.is_some().into());
         self.counters.without_usage.add(lacks_usage(&trace).into());
         trace.number_requests(|| self.counters.requests.next());
-        let Some(trace) = chain.run(trace) else {
+        chain.follow(&self.plugins.load());
+        let Some(mut trace) = chain.run(trace) else {
             return self.counters.withheld.bump();
         };
+        if let Some(limits) = &self.span_limits {
+            (trace.spans.iter_mut()).for_each(|span| limits::apply(limits, span));
+        }
         output::distribute(trace, &self.lanes);
     }
 

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::watch::Tap;
+use super::watch::{Tap, Watcher};
+use crate::support::budget::Lease;
 use crate::wire::{Capture, End};
 
 /// Reading ahead stops at this many frames, since each may pin a buffer larger than itself.
@@ -25,6 +26,8 @@ pin_project! {
         inner: B,
         // What was read ahead. `None` is the end.
         ahead: VecDeque<Option<Result<Frame<Bytes>, B::Error>>>,
+        // For those frames, until the last has been yielded.
+        lease: Option<Lease>,
         tap: Option<Tap>,
     }
 }
@@ -34,6 +37,7 @@ impl<B: Body<Data = Bytes>> TracedBody<B> {
         Self {
             inner,
             ahead: VecDeque::new(),
+            lease: None,
             tap: None,
         }
     }
@@ -48,26 +52,34 @@ impl<B: Body<Data = Bytes>> TracedBody<B> {
         self
     }
 
-    /// Reads the body into `capture`, and keeps its frames to yield them later.
-    pub(super) fn poll_ahead(&mut self, capture: &mut Capture, cx: &mut Context<'_>) -> Poll<()>
+    /// Reads the body into `capture`, and keeps its frames to yield them later. It stops early if
+    /// the budget has no room for them.
+    pub(super) fn poll_ahead(
+        &mut self,
+        capture: &mut Capture,
+        watcher: &Watcher,
+        cx: &mut Context<'_>,
+    ) -> Poll<()>
     where
         B: Unpin,
     {
-        while capture.wants_more() && self.ahead.len() < MAX_FRAMES_AHEAD {
+        let lease = self.lease.get_or_insert_with(|| watcher.lease());
+        let mut goes_on = true;
+        while goes_on && capture.wants_more() && self.ahead.len() < MAX_FRAMES_AHEAD {
             let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx));
-            let failed = matches!(frame, Some(Err(_)));
-            match &frame {
-                Some(Ok(frame)) => frame
-                    .data_ref()
-                    .into_iter()
-                    .for_each(|data| capture.push(data)),
-                Some(Err(_)) => {}
+            match frame
+                .as_ref()
+                .map(|frame| frame.as_ref().map(Frame::data_ref))
+            {
+                Some(Ok(Some(data))) => {
+                    goes_on =
+                        watcher.contain(|| capture.push(data)).is_some() && lease.grow(data.len());
+                }
+                Some(Ok(None)) => {}
+                Some(Err(_)) => goes_on = false,
                 None => capture.complete(),
             }
             self.ahead.push_back(frame);
-            if failed {
-                break;
-            }
         }
         Poll::Ready(())
     }
@@ -83,6 +95,7 @@ impl<B: Body<Data = Bytes>> Body for TracedBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let mut this = self.project();
         if let Some(frame) = this.ahead.pop_front() {
+            this.lease.take_if(|_| this.ahead.is_empty());
             return Poll::Ready(frame);
         }
         let frame = ready!(this.inner.as_mut().poll_frame(cx));

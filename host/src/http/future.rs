@@ -50,7 +50,11 @@ where
 {
     pub(super) fn new(service: &mut S, watcher: &Arc<Watcher>, request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
-        let (arrival, body) = (watcher.arrive(&head), TracedBody::new(body));
+        let arrival = watcher.contain(|| watcher.arrive(&head));
+        let (arrival, body) = (
+            arrival.unwrap_or_else(Arrival::untraced),
+            TracedBody::new(body),
+        );
         if arrival.ahead.is_none() {
             let (inner, watch, inside) = call(service, watcher, head, body, arrival);
             return Self {
@@ -91,7 +95,13 @@ fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
     Option<opentelemetry::Context>,
 ) {
     let outside = arrival.current.clone();
-    let watch = watcher.start(&mut head, arrival);
+    let watch = watcher
+        .contain(|| watcher.start(&mut head, arrival))
+        .unwrap_or_else(|| {
+            // Handlers count on finding one.
+            head.extensions.insert(SpanHandle::default());
+            None
+        });
     let inside = outside.and_then(|outside| {
         let ours = otlp::context_to_sdk(head.extensions.get::<SpanHandle>()?.context()?);
         // A request that only passes the current span's context on leaves that span current.
@@ -120,7 +130,11 @@ where
         if let Some(ahead) = this.ahead
             && let Some(payload) = &mut ahead.arrival.ahead
         {
-            ready!(ahead.body.poll_ahead(&mut payload.capture, cx));
+            ready!(
+                ahead
+                    .body
+                    .poll_ahead(&mut payload.capture, &ahead.watcher, cx)
+            );
         }
         if let Some(ahead) = this.ahead.take() {
             let ReadAhead {

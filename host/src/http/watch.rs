@@ -10,9 +10,14 @@ use parking_lot::Mutex;
 
 use super::headers;
 use crate::model::HEADER_FACT;
+use crate::record::{Direction, Intake};
+use crate::support::budget::Lease;
 use crate::support::credentials;
-use crate::wire::{End, Exchange, Limits, Observer, Payload, Route, Streamed};
+use crate::wire::{End, Exchange, INTERNAL_ERROR, Limits, Observer, Payload, Route, Streamed};
 use crate::{Host, Span, SpanHandle, Timestamp, Tracer, config, otlp};
+
+/// Without content, the strings that are recorded of a request are names and ids.
+const MAX_NAME_BYTES: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Watcher {
@@ -33,9 +38,28 @@ pub(super) struct Arrival {
     pub(super) ahead: Option<Payload>,
 }
 
+impl Arrival {
+    /// For a request that gets no span.
+    pub(super) fn untraced() -> Self {
+        Self {
+            time: Timestamp::now(),
+            route: None,
+            current: None,
+            ahead: None,
+        }
+    }
+}
+
 /// Both bodies write to it, and a worker takes it when the trace goes on.
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Option<Box<dyn Observer>>>>);
+struct Shared(Arc<Observed>);
+
+struct Observed {
+    /// Gone once a worker has it, or after it has panicked.
+    observer: Mutex<Option<Box<dyn Observer>>>,
+    intake: Arc<Intake>,
+    span: SpanHandle,
+}
 
 /// Holds the span open until the answer ends. Dropping it before then means that the client left.
 pub(super) struct AnswerWatch {
@@ -62,9 +86,14 @@ enum Side {
 impl Watcher {
     pub(super) fn new(host: &Host) -> Self {
         let settings = host.config().http.clone();
+        let record = &host.config().record;
         let limits = Limits {
             max_body: settings.max_body_size.0,
             budget: host.body_budget(),
+            max_string: match record.content {
+                true => record.max_value_size.0.max(MAX_NAME_BYTES),
+                false => MAX_NAME_BYTES,
+            },
         };
         Self {
             tracer: host.tracer(),
@@ -87,7 +116,8 @@ impl Watcher {
             .as_ref()
             .filter(|route| route.hides_model() && self.tracer.needs_model());
         let tensors = || self.tracer.0.sampler.may_record_tensors();
-        let ahead = waiting.and_then(|route| route.payload(&head.headers, &self.limits, tensors()));
+        let ahead =
+            waiting.and_then(|route| route.request_payload(&head.headers, &self.limits, tensors()));
         let current = self.under_current_span.then(Context::current);
         Arrival {
             time,
@@ -116,14 +146,13 @@ impl Watcher {
                         &self.limits,
                     )
                 });
-                return Some(AnswerWatch::new(None, stream?, head, true));
+                return Some(AnswerWatch::new(None, stream?, head, true, &self.tracer));
             }
             Some(route) => route,
         };
-        let (model, method) = (
-            route.model(arrival.ahead.as_ref()),
-            known_method(&head.method),
-        );
+        let model = || route.model(arrival.ahead.as_ref());
+        let model = self.contain(model).flatten();
+        let method = known_method(&head.method);
         let request = self.tracer.request(method.unwrap_or("HTTP")).parent(parent);
         let span = request.model(model.as_deref()).at(arrival.time).start();
         if let Some(context) = span
@@ -156,7 +185,23 @@ impl Watcher {
             arrival.time,
             &self.limits,
         );
-        Some(AnswerWatch::new(Some(span), exchange, head, reads_request))
+        Some(AnswerWatch::new(
+            Some(span),
+            exchange,
+            head,
+            reads_request,
+            &self.tracer,
+        ))
+    }
+
+    /// For the frames that are read ahead.
+    pub(super) fn lease(&self) -> Lease {
+        self.limits.budget.lease()
+    }
+
+    /// Keeps a panic in `work` from the request, and counts it.
+    pub(super) fn contain<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        self.tracer.0.intake.contain(work)
     }
 
     fn header_facts(&self, head: &request::Parts) -> Vec<(String, String)> {
@@ -201,9 +246,19 @@ fn content_length(headers: &HeaderMap) -> Option<u64> {
 }
 
 impl Shared {
-    fn with(&self, note: impl FnOnce(&mut dyn Observer)) {
-        if let Some(observer) = &mut *self.0.lock() {
-            note(&mut **observer);
+    /// A bug in a reader costs this exchange's facts, and never the body that is passing.
+    fn with(&self, body: Direction, note: impl FnOnce(&mut dyn Observer)) {
+        let Observed {
+            observer,
+            intake,
+            span,
+        } = &*self.0;
+        let mut observer = observer.lock();
+        if let Some(reader) = &mut *observer
+            && intake.contain(|| note(&mut **reader)).is_none()
+        {
+            intake.contain(|| *observer = None);
+            span.mark_unread(body, INTERNAL_ERROR);
         }
     }
 }
@@ -214,12 +269,17 @@ impl AnswerWatch {
         observer: impl Observer + 'static,
         head: &request::Parts,
         reads_request: bool,
+        tracer: &Tracer,
     ) -> Self {
-        let observer = Shared(Arc::new(Mutex::new(Some(Box::new(observer)))));
+        let observer = Shared(Arc::new(Observed {
+            observer: Mutex::new(Some(Box::new(observer))),
+            intake: tracer.0.intake.clone(),
+            span: span.as_ref().map(Span::handle).unwrap_or_default(),
+        }));
         if let Some(span) = &span {
             let for_worker = observer.clone();
             span.defer(move |span| {
-                let observer = for_worker.0.lock().take();
+                let observer = for_worker.0.observer.lock().take();
                 observer
                     .into_iter()
                     .for_each(|observer| observer.finish(span));
@@ -250,7 +310,8 @@ impl AnswerWatch {
         if let Some(span) = &self.span {
             span.set_attribute("http.response.status_code", head.status.as_u16());
         }
-        self.observer.with(|observer| observer.answer_head(head));
+        self.observer
+            .with(Direction::Response, |observer| observer.answer_head(head));
         let bodiless = self.is_head
             || head.status.is_informational()
             || matches!(
@@ -270,8 +331,9 @@ impl AnswerWatch {
 
     pub(super) fn end(&mut self, end: End, trailers: Option<&HeaderMap>) {
         if !std::mem::replace(&mut self.ended, true) {
-            self.observer
-                .with(|observer| observer.answer_end(end, trailers));
+            self.observer.with(Direction::Response, |observer| {
+                observer.answer_end(end, trailers)
+            });
         }
     }
 }
@@ -288,8 +350,12 @@ impl Tap {
             .left
             .map(|left| left.saturating_sub(chunk.len() as u64));
         match &self.side {
-            Side::Request(observer) => observer.with(|observer| observer.request_data(chunk)),
-            Side::Answer(watch) => watch.observer.with(|observer| observer.answer_data(chunk)),
+            Side::Request(observer) => {
+                observer.with(Direction::Request, |observer| observer.request_data(chunk))
+            }
+            Side::Answer(watch) => watch
+                .observer
+                .with(Direction::Response, |observer| observer.answer_data(chunk)),
         }
     }
 
@@ -300,10 +366,55 @@ impl Tap {
     pub(super) fn end(self, end: End, trailers: Option<&HeaderMap>) {
         match self.side {
             Side::Request(observer) if end == End::Complete => {
-                observer.with(|observer| observer.request_end())
+                observer.with(Direction::Request, |observer| observer.request_end())
             }
             Side::Request(_) => {}
             Side::Answer(mut watch) => watch.end(end, trailers),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use http_body_util::{BodyExt, Full};
+
+    use super::*;
+    use crate::http::TracedBody;
+
+    struct Buggy;
+
+    impl Observer for Buggy {
+        fn request_data(&mut self, _: &[u8]) {}
+        fn request_end(&mut self) {}
+        fn answer_head(&mut self, _: &response::Parts) {}
+        fn answer_data(&mut self, _: &[u8]) {
+            panic!("a bug in a reader");
+        }
+        fn answer_end(&mut self, _: End, _: Option<&HeaderMap>) {}
+    }
+
+    #[test]
+    fn a_reader_that_panics_costs_its_facts_and_not_the_body() {
+        let builder = Host::builder().output("otlp-json", "/dev/null");
+        let turn_off =
+            |builder: crate::Builder, name| builder.set(&format!("plugins.{name}.enabled"), false);
+        let host = ["genai", "triton", "diffusion"]
+            .into_iter()
+            .fold(builder, turn_off)
+            .build()
+            .unwrap();
+        let (tracer, request) = (host.tracer(), http::Request::new(()).into_parts().0);
+        let span = tracer.request("POST").start();
+        let watch = AnswerWatch::new(Some(span), Buggy, &request, false, &tracer);
+        let tap = watch.answer(&http::Response::new(()).into_parts().0);
+
+        let body = TracedBody::new(Full::<Bytes>::from("whole")).watched_by(Some(tap));
+        let passed = futures_executor::block_on(body.collect()).unwrap();
+        host.flush(std::time::Duration::MAX).unwrap();
+        let stats = host.stats();
+        assert_eq!(passed.to_bytes(), "whole");
+        assert_eq!(stats.unread_response_bodies, [(INTERNAL_ERROR, 1)].into());
+        assert_eq!((stats.panics, stats.outputs[0].delivered), (1, 1));
     }
 }

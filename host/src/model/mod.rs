@@ -1,6 +1,7 @@
 //! A finished trace, as workers, plugins and outputs hold it.
 
 mod context;
+mod footprint;
 mod table;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ pub use context::{SpanContext, SpanId, TraceId};
 pub(crate) use table::{Entry, MAX_ENTRIES, Table, Value};
 
 use crate::sampling::Ticket;
+use crate::support::budget::Charge;
 use crate::tensor::Tensor;
 
 /// A key, or the name of an event. Most are short enough to need no allocation.
@@ -17,6 +19,7 @@ pub(crate) type Name = compact_str::CompactString;
 
 /// The attributes with which the host says that something is missing.
 pub(crate) mod mark {
+    pub(crate) const PREFIX: &str = "spanloom.";
     /// On the first span: why the trace is incomplete.
     pub(crate) const PARTIAL: &str = "spanloom.partial";
     /// On a span that had not ended when its trace went on.
@@ -63,6 +66,8 @@ pub(crate) struct Span {
     pub(crate) start: u64,
     pub(crate) end: u64,
     pub(crate) status: Status,
+    /// The status's message is another program's text, which may echo a prompt.
+    pub(crate) sensitive_status: bool,
     pub(crate) attributes: Table,
     pub(crate) facts: Table,
     pub(crate) events: Vec<Event>,
@@ -113,12 +118,20 @@ pub(crate) struct Link {
 /// The process and the library that recorded a span: OTLP's resource and scope.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Origin {
-    pub(crate) resource: Table,
-    pub(crate) resource_schema: String,
+    pub(crate) resource: Arc<Resource>,
     pub(crate) scope_name: String,
     pub(crate) scope_version: String,
     pub(crate) scope_schema: String,
     pub(crate) scope: Table,
+    pub(crate) charge: Charge,
+}
+
+/// A process. It is held once, however many scopes it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Resource {
+    pub(crate) attributes: Table,
+    pub(crate) schema: String,
+    pub(crate) charge: Charge,
 }
 
 impl Trace {
@@ -186,6 +199,7 @@ impl Span {
             start,
             end: start,
             status: Status::Unset,
+            sensitive_status: false,
             attributes: Table::default(),
             facts: Table::default(),
             events: Vec::new(),

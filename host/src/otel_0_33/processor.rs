@@ -13,7 +13,7 @@ use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData};
 use parking_lot::Mutex;
 
-use crate::model::{OVERHEAD, Origin, TraceId};
+use crate::model::{self, OVERHEAD, Origin, TraceId};
 use crate::otlp::import;
 use crate::record::{Foreign, Recorder};
 use crate::support::thread;
@@ -42,8 +42,7 @@ pub struct SpanProcessor {
 
 #[derive(Default)]
 struct Origins {
-    /// It has the resource, and no scope.
-    process: Origin,
+    resource: Arc<model::Resource>,
     known: Mutex<Vec<(InstrumentationScope, Arc<Origin>)>>,
 }
 
@@ -110,13 +109,12 @@ impl opentelemetry_sdk::trace::SpanProcessor for SpanProcessor {
             attributes: given.attributes.0,
             ..ProtoResource::default()
         };
-        let mut process = import::origin(
-            (resource, given.schema_url.unwrap_or_default()),
-            Default::default(),
-        );
-        self.host.share_resource(&mut process.resource);
-        let known = Mutex::default();
-        self.origins = Arc::new(Origins { process, known });
+        let mut resource = import::resource(resource, given.schema_url.unwrap_or_default());
+        self.host.share_resource(&mut resource.attributes);
+        self.origins = Arc::new(Origins {
+            resource: resource.into(),
+            known: Mutex::default(),
+        });
     }
 }
 
@@ -127,11 +125,11 @@ impl Origins {
             return origin.clone();
         }
         let schema = scope.schema_url().unwrap_or_default().into();
-        let origin = Arc::new(Origin {
-            resource: self.process.resource.clone(),
-            resource_schema: self.process.resource_schema.clone(),
-            ..import::origin(Default::default(), ((scope, None).into(), schema))
-        });
+        let origin = Arc::new(import::origin(
+            self.resource.clone(),
+            (scope, None).into(),
+            schema,
+        ));
         if known.len() < MAX_SCOPES {
             known.push((scope.clone(), origin.clone()));
         }

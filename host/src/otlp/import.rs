@@ -3,18 +3,18 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
-use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
 
 use super::REMOTE;
 use super::any_value::to_model;
 use crate::model::{
-    Entry, Event, FACT_ATTRIBUTE, Link, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table,
-    Trace, TraceId, Value, mark,
+    Entry, Event, FACT_ATTRIBUTE, Link, MAX_ENTRIES, Origin, Resource, Span, SpanContext, SpanId,
+    SpanKind, Status, Table, Trace, TraceId, Value, mark,
 };
 use crate::sampling::Ticket;
+use crate::support::budget::Charge;
 
 /// The facts that are integers, besides `llm.usage.*`.
 const WHOLE_NUMBERS: [&str; 15] = [
@@ -35,146 +35,172 @@ const WHOLE_NUMBERS: [&str; 15] = [
     "upstream.port",
 ];
 
-pub(crate) fn request(request: ExportTraceServiceRequest) -> Result<Vec<(TraceId, Span)>, String> {
-    let mut spans = Vec::new();
-    for group in request.resource_spans {
-        let resource = (group.resource.unwrap_or_default(), group.schema_url);
-        for scope in group
-            .scope_spans
-            .into_iter()
-            .filter(|scope| !scope.spans.is_empty())
-        {
-            let origin = Arc::new(origin(
-                resource.clone(),
-                (scope.scope.unwrap_or_default(), scope.schema_url),
-            ));
-            for one in scope.spans {
-                spans.push(span(one, &origin)?);
-            }
-        }
+/// The keys under which tracers put an error's own text, which may echo a prompt. A Python stack
+/// trace ends with it.
+const ERROR_TEXTS: [&str; 4] = [
+    "error.message",
+    "exception.message",
+    "exception.stacktrace",
+    "otel.status_description",
+];
+
+pub(crate) const BAD_IDS: &str =
+    "a span needs a trace id of 16 bytes and a span id of 8, and neither may be all zeros";
+
+pub(crate) fn resource(from: ProtoResource, schema: String) -> Resource {
+    Resource {
+        attributes: table(from.attributes, from.dropped_attributes_count),
+        schema,
+        ..Resource::default()
     }
-    Ok(spans)
 }
 
 pub(crate) fn origin(
-    resource: (Resource, String),
-    scope: (InstrumentationScope, String),
+    resource: Arc<Resource>,
+    scope: InstrumentationScope,
+    schema: String,
 ) -> Origin {
     Origin {
-        resource: table(resource.0.attributes, resource.0.dropped_attributes_count),
-        resource_schema: resource.1,
-        scope_name: scope.0.name,
-        scope_version: scope.0.version,
-        scope_schema: scope.1,
-        scope: table(scope.0.attributes, scope.0.dropped_attributes_count),
+        resource,
+        scope_name: scope.name,
+        scope_version: scope.version,
+        scope_schema: schema,
+        scope: table(scope.attributes, scope.dropped_attributes_count),
+        charge: Charge::default(),
     }
 }
 
 /// Its times stay Unix times, so its trace has no offset.
-pub(crate) fn span(mut from: proto::Span, origin: &Arc<Origin>) -> Result<(TraceId, Span), String> {
-    let ids = |trace: &[u8], span: &[u8]| {
-        TraceId::from_bytes(trace.try_into().ok()?).zip(SpanId::from_bytes(span.try_into().ok()?))
+pub(crate) fn span(from: proto::Span, origin: &Arc<Origin>) -> Result<(TraceId, Span), String> {
+    let (trace_id, id) = ids(&from.trace_id, &from.span_id).ok_or(BAD_IDS)?;
+    let event = |event: proto::span::Event| Event {
+        name: event.name.into(),
+        time: event.time_unix_nano,
+        attributes: table(event.attributes, event.dropped_attributes_count),
     };
-    let (trace_id, id) = ids(&from.trace_id, &from.span_id).ok_or(
-        "a span needs a trace id of 16 bytes and a span id of 8, and neither may be all zeros",
-    )?;
-    let state = |state: String| (!state.is_empty()).then(|| state.into());
-    let mut facts: Vec<_> = from
-        .attributes
-        .extract_if(.., |pair| pair.key.starts_with(FACT_ATTRIBUTE))
-        .collect();
-    facts
-        .iter_mut()
-        .for_each(|pair| drop(pair.key.drain(..FACT_ATTRIBUTE.len())));
-    let event = |event: proto::span::Event| {
-        let mut attributes = table(event.attributes, event.dropped_attributes_count);
-        // It is another server's error, which may echo a prompt.
-        attributes
-            .entries
-            .iter_mut()
-            .for_each(|entry| entry.sensitive |= entry.key == "exception.message");
-        Event {
-            name: event.name.into(),
-            time: event.time_unix_nano,
-            attributes,
-        }
-    };
-    let link_count = from.links.len();
-    let link = |link: proto::span::Link| {
-        let (trace_id, span_id) = ids(&link.trace_id, &link.span_id)?;
-        let context = SpanContext {
-            trace_id,
-            span_id,
-            flags: link.flags as u8,
-            state: state(link.trace_state),
-            remote: true,
-        };
-        Some(Link {
-            context,
-            attributes: table(link.attributes, link.dropped_attributes_count),
-        })
-    };
-    let links: Vec<_> = from.links.into_iter().filter_map(link).collect();
-    let status = from.status.unwrap_or_default();
-    let span = Span {
-        parent_id: from
-            .parent_span_id
-            .try_into()
-            .ok()
-            .and_then(SpanId::from_bytes),
-        remote_parent: from.flags & REMOTE != 0,
-        flags: from.flags as u8 | SpanContext::SAMPLED,
-        trace_state: state(from.trace_state),
-        kind: match from.kind {
-            2 => SpanKind::Server,
-            3 => SpanKind::Client,
-            4 => SpanKind::Producer,
-            5 => SpanKind::Consumer,
-            _ => SpanKind::Internal,
-        },
+    let mut span = Span {
+        parent_id: span_id(&from.parent_span_id),
+        trace_state: trace_state(&from.trace_state),
+        kind: kind(from.kind),
         end: from.end_time_unix_nano,
-        status: match status.code {
-            1 => Status::Ok,
-            2 => Status::Error(status.message),
-            _ => Status::Unset,
-        },
-        attributes: table(from.attributes, from.dropped_attributes_count),
-        facts: with_whole_numbers(table(facts, 0)),
         events: from.events.into_iter().map(event).collect(),
         dropped_events: from.dropped_events_count,
-        dropped_links: from
-            .dropped_links_count
-            .saturating_add((link_count - links.len()) as u32),
-        links,
+        dropped_links: from.dropped_links_count,
         ..Span::new(id, from.name, from.start_time_unix_nano, origin.clone())
     };
+    let status = from.status.unwrap_or_default();
+    set_status(&mut span, status.code, status.message);
+    set_flags(&mut span, from.flags);
+    span.attributes.dropped = from.dropped_attributes_count;
+    for pair in from.attributes {
+        add_attribute(
+            &mut span,
+            &pair.key,
+            to_model(pair.value.unwrap_or_default()),
+        );
+    }
+    for link in from.links {
+        let attributes = table(link.attributes, link.dropped_attributes_count);
+        let to = ids(&link.trace_id, &link.span_id);
+        add_link(&mut span, to, link.flags, &link.trace_state, attributes);
+    }
     Ok((trace_id, span))
 }
 
-/// `tracing-opentelemetry` writes an unsigned number as text, and a count is usually unsigned.
-fn with_whole_numbers(mut facts: Table) -> Table {
-    for Entry { key, value, .. } in &mut facts.entries {
-        if let Value::Text(text) = value
-            && (key.starts_with("llm.usage.") || WHOLE_NUMBERS.contains(&&**key))
-            && let Ok(number) = text.parse()
-        {
-            *value = Value::Int(number);
-        }
+pub(super) fn ids(trace: &[u8], span: &[u8]) -> Option<(TraceId, SpanId)> {
+    TraceId::from_bytes(trace.try_into().ok()?).zip(span_id(span))
+}
+
+pub(super) fn span_id(bytes: &[u8]) -> Option<SpanId> {
+    SpanId::from_bytes(bytes.try_into().ok()?)
+}
+
+pub(super) fn trace_state(state: &str) -> Option<Arc<str>> {
+    (!state.is_empty()).then(|| state.into())
+}
+
+pub(super) fn kind(number: i32) -> SpanKind {
+    match number {
+        2 => SpanKind::Server,
+        3 => SpanKind::Client,
+        4 => SpanKind::Producer,
+        5 => SpanKind::Consumer,
+        _ => SpanKind::Internal,
     }
-    facts
+}
+
+pub(super) fn set_flags(span: &mut Span, flags: u32) {
+    span.remote_parent = flags & REMOTE != 0;
+    span.flags = flags as u8 | SpanContext::SAMPLED;
+}
+
+/// Python's SDK puts the exception's text in the message.
+pub(super) fn set_status(span: &mut Span, code: i32, message: String) {
+    span.status = match code {
+        1 => Status::Ok,
+        2 => Status::Error(message),
+        _ => Status::Unset,
+    };
+    span.sensitive_status = span.failed();
+}
+
+/// A link without valid ids counts as dropped.
+pub(super) fn add_link(
+    span: &mut Span,
+    to: Option<(TraceId, SpanId)>,
+    flags: u32,
+    state: &str,
+    attributes: Table,
+) {
+    let Some((trace_id, span_id)) = to else {
+        return span.dropped_links = span.dropped_links.saturating_add(1);
+    };
+    let context = SpanContext {
+        trace_id,
+        span_id,
+        flags: flags as u8,
+        state: trace_state(state),
+        remote: true,
+    };
+    span.links.push(Link {
+        context,
+        attributes,
+    });
+}
+
+pub(super) fn add_attribute(span: &mut Span, key: &str, mut value: Value) {
+    let Some(fact) = key.strip_prefix(FACT_ATTRIBUTE) else {
+        return add(&mut span.attributes, key, value);
+    };
+    // `tracing-opentelemetry` writes an unsigned number as text, and a count is usually unsigned.
+    if let Value::Text(text) = &value
+        && (fact.starts_with("llm.usage.") || WHOLE_NUMBERS.contains(&fact))
+        && let Ok(number) = text.parse()
+    {
+        value = Value::Int(number);
+    }
+    add(&mut span.facts, fact, value);
+}
+
+pub(super) fn add(table: &mut Table, key: &str, value: Value) {
+    match table.entries.len() {
+        // Keys are meant to be distinct, and searching a full table for each of a flood is slow.
+        MAX_ENTRIES.. => table.dropped = table.dropped.saturating_add(1),
+        _ => table.put(Entry::new(key, value, ERROR_TEXTS.contains(&key))),
+    }
 }
 
 fn table(pairs: Vec<KeyValue>, dropped: u32) -> Table {
     let mut table = Table {
-        entries: Vec::new(),
+        entries: Vec::with_capacity(pairs.len().min(MAX_ENTRIES)),
         dropped,
     };
     for pair in pairs {
-        table.put(Entry::new(
-            pair.key,
+        add(
+            &mut table,
+            &pair.key,
             to_model(pair.value.unwrap_or_default()),
-            false,
-        ));
+        );
     }
     table
 }
@@ -191,7 +217,7 @@ pub(crate) fn assemble(id: TraceId, mut spans: Vec<Span>) -> Trace {
     let parents: Vec<_> = spans.iter().map(parent).collect();
 
     let mut waiting: Vec<_> = spans.into_iter().map(Some).collect();
-    let (mut spans, mut placed) = (Vec::new(), vec![None; waiting.len()]);
+    let (mut spans, mut placed) = (Vec::with_capacity(waiting.len()), vec![None; waiting.len()]);
     for first in 0..waiting.len() {
         // Taking a span marks it as visited, so a cycle of parents ends where it began.
         let (mut chain, mut next) = (Vec::new(), Some(first));

@@ -1,10 +1,9 @@
 //! The parts of OTLP/JSON, as OTLP's protobuf types.
 
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::span::{Event, Link};
-use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, Status};
+use opentelemetry_proto::tonic::trace::v1::{Span, Status};
 use serde_json::Value as Json;
 
 use super::any_value::{base64, field, number, read_pairs, repeated};
@@ -18,34 +17,6 @@ const KINDS: [&str; 6] = [
     "CONSUMER",
 ];
 const CODES: [&str; 3] = ["UNSET", "OK", "ERROR"];
-
-pub(crate) fn request(json: &Json) -> Result<ExportTraceServiceRequest, String> {
-    let scope_spans = |json: &Json| {
-        Ok(ScopeSpans {
-            spans: repeated(json, "spans")?
-                .iter()
-                .map(span)
-                .collect::<Result<_, _>>()?,
-            scope: field(json, "scope").map(scope).transpose()?,
-            schema_url: text(json, "schemaUrl")?,
-        })
-    };
-    let resource_spans = |json: &Json| {
-        Ok(ResourceSpans {
-            scope_spans: repeated(json, "scopeSpans")?
-                .iter()
-                .map(scope_spans)
-                .collect::<Result<_, String>>()?,
-            resource: field(json, "resource").map(resource).transpose()?,
-            schema_url: text(json, "schemaUrl")?,
-        })
-    };
-    let resource_spans = repeated(json, "resourceSpans")?
-        .iter()
-        .map(resource_spans)
-        .collect::<Result<_, String>>()?;
-    Ok(ExportTraceServiceRequest { resource_spans })
-}
 
 pub(crate) fn resource(json: &Json) -> Result<Resource, String> {
     Ok(Resource {

@@ -8,7 +8,12 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::any_value::AsJson;
+use super::export::{Group, group};
 use crate::model::{self, Origin, SpanId, Table, Trace, TraceId, Value};
+
+/// A file has each span after its parent, and repeats resources to keep that order. A trace whose
+/// repeats would come to this is sorted by resource instead.
+const MAX_REPEATED_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -20,7 +25,7 @@ struct Request<'a, S> {
 #[serde(rename_all = "camelCase")]
 struct ResourceSpans<'a, S> {
     resource: Attributes<'a>,
-    scope_spans: [ScopeSpans<'a, S>; 1],
+    scope_spans: Vec<ScopeSpans<'a, S>>,
     #[serde(skip_serializing_if = "str::is_empty")]
     schema_url: &'a str,
 }
@@ -112,15 +117,26 @@ struct Attributes<'a> {
 struct Text<T>(T);
 
 /// A trace as one `ExportTraceServiceRequest`.
-pub(crate) fn write_json_line(trace: &Trace, with_facts: bool) -> Vec<u8> {
-    let runs = trace
-        .spans
-        .chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
-    let resource_spans = runs.map(|run| {
-        let spans: Vec<_> = run.iter().map(|one| span(trace, one, with_facts)).collect();
-        resource_spans(&run[0].origin, spans)
-    });
-    let resource_spans = resource_spans.collect();
+pub(crate) fn write_json_line<'a>(trace: &'a Trace, with_facts: bool) -> Vec<u8> {
+    let runs = (trace.spans).chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
+    let origin_bytes =
+        |run: &[model::Span]| run[0].origin.footprint() + run[0].origin.resource.footprint();
+    let groups = match runs.clone().map(origin_bytes).sum() {
+        ..MAX_REPEATED_BYTES => runs
+            .map(|run| vec![(&*run[0].origin, Vec::from_iter(run))])
+            .collect(),
+        _ => group(trace.spans.iter().map(|span| (&span.origin, span))),
+    };
+    let spans = |spans: &[&'a model::Span]| -> Vec<_> {
+        spans
+            .iter()
+            .map(|one| span(trace, one, with_facts))
+            .collect()
+    };
+    let resource_spans = groups
+        .iter()
+        .map(|scopes| resource_spans(scopes, spans))
+        .collect();
     // Nothing here can fail to serialise, nor can a `Vec` fail to take it.
     let mut line = serde_json::to_vec(&Request { resource_spans }).unwrap_or_default();
     line.push(b'\n');
@@ -134,27 +150,37 @@ pub(super) fn span_and_comma(trace: &Trace, one: &model::Span, out: &mut Vec<u8>
 }
 
 /// A request around what [`span_and_comma`] wrote.
-pub(super) fn request(origin: &Origin, spans: &[&[u8]]) -> Vec<u8> {
-    let elements = spans.concat();
-    let array = [b"[", elements.strip_suffix(b",").unwrap_or_default(), b"]"].concat();
-    let spans = serde_json::from_slice::<&RawValue>(&array).ok();
-    let resource_spans = vec![resource_spans(origin, spans)];
+pub(super) fn request(groups: &[Group<'_, &[u8]>]) -> Vec<u8> {
+    let spans = |runs: &[&[u8]]| {
+        let elements = runs.concat();
+        let array = [b"[", elements.strip_suffix(b",").unwrap_or_default(), b"]"].concat();
+        RawValue::from_string(String::from_utf8(array).ok()?).ok()
+    };
+    let resource_spans = groups
+        .iter()
+        .map(|scopes| resource_spans(scopes, spans))
+        .collect();
     serde_json::to_vec(&Request { resource_spans }).unwrap_or_default()
 }
 
-fn resource_spans<S>(origin: &Origin, spans: S) -> ResourceSpans<'_, S> {
+fn resource_spans<'a, T, S>(
+    scopes: &Group<'a, T>,
+    spans: impl Fn(&[T]) -> S,
+) -> ResourceSpans<'a, S> {
+    let scope_spans = |&(origin, ref items): &(&'a Origin, Vec<T>)| ScopeSpans {
+        scope: Scope {
+            name: &origin.scope_name,
+            version: &origin.scope_version,
+            attributes: attributes(Cow::Borrowed(&origin.scope)),
+        },
+        schema_url: &origin.scope_schema,
+        spans: spans(items),
+    };
+    let resource = &scopes[0].0.resource;
     ResourceSpans {
-        resource: attributes(Cow::Borrowed(&origin.resource)),
-        schema_url: &origin.resource_schema,
-        scope_spans: [ScopeSpans {
-            scope: Scope {
-                name: &origin.scope_name,
-                version: &origin.scope_version,
-                attributes: attributes(Cow::Borrowed(&origin.scope)),
-            },
-            schema_url: &origin.scope_schema,
-            spans,
-        }],
+        resource: attributes(Cow::Borrowed(&resource.attributes)),
+        schema_url: &resource.schema,
+        scope_spans: scopes.iter().map(scope_spans).collect(),
     }
 }
 

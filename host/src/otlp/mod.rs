@@ -5,15 +5,25 @@ mod cut;
 mod export;
 pub(crate) mod import;
 pub(crate) mod json_reader;
+mod json_request;
 mod json_writer;
+mod protobuf_fields;
+mod protobuf_reader;
+mod protobuf_value;
 mod protobuf_writer;
+mod received;
+#[cfg(test)]
+mod round_trips;
 mod span_data;
 
 pub(crate) use any_value::value_from_json;
 pub(crate) use cut::MAX_SPAN_WEIGHT;
-pub(crate) use export::{Encoding, Request, Run};
+pub(crate) use export::{Encoding, Run};
+pub(crate) use json_request::read_json;
 pub(crate) use json_writer::write_json_line;
-pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk};
+pub(crate) use protobuf_reader::read_protobuf;
+pub(crate) use received::{DecodeError, Received};
+pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk, resource_to_sdk};
 
 use crate::model::{Span, SpanKind, Status};
 

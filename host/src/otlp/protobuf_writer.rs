@@ -6,6 +6,7 @@
 use prost::Message;
 
 use super::any_value;
+use super::export::Group;
 use crate::model::{Event, Origin, Span, Table, Trace, Value};
 
 /// Appends `span` as an element of `ScopeSpans.spans`.
@@ -50,21 +51,20 @@ pub(super) fn span(trace: &Trace, span: &Span, out: &mut Vec<u8>) {
     });
 }
 
-/// A `ResourceSpans` around what [`span`] wrote.
-pub(super) fn resource_spans(origin: &Origin, spans: &[&[u8]]) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(spans.iter().map(|run| run.len()).sum::<usize>() + 1024);
-    let mut out = Writer(&mut bytes);
-    out.message(1, |out| out.table(1, &origin.resource));
-    out.message(2, |out| {
-        out.message(1, |out| {
-            out.text(1, &origin.scope_name);
-            out.text(2, &origin.scope_version);
-            out.table(3, &origin.scope);
+/// An `ExportTraceServiceRequest` around what [`span`] wrote.
+pub(super) fn request(groups: &[Group<'_, &[u8]>]) -> Vec<u8> {
+    let runs = groups.iter().flatten().flat_map(|(_, runs)| runs);
+    let mut bytes = Vec::with_capacity(runs.map(|run| run.len()).sum::<usize>() + 1024);
+    for scopes in groups {
+        let resource = &scopes[0].0.resource;
+        Writer(&mut bytes).message(1, |out| {
+            out.message(1, |out| out.table(1, &resource.attributes));
+            for (origin, runs) in scopes {
+                out.message(2, |out| out.scope_spans(origin, runs));
+            }
+            out.text(3, &resource.schema);
         });
-        spans.iter().for_each(|run| out.0.extend_from_slice(run));
-        out.text(3, &origin.scope_schema);
-    });
-    out.text(3, &origin.resource_schema);
+    }
     bytes
 }
 
@@ -78,6 +78,16 @@ enum Wire {
 }
 
 impl Writer<'_> {
+    fn scope_spans(&mut self, origin: &Origin, runs: &[&[u8]]) {
+        self.message(1, |out| {
+            out.text(1, &origin.scope_name);
+            out.text(2, &origin.scope_version);
+            out.table(3, &origin.scope);
+        });
+        runs.iter().for_each(|run| self.0.extend_from_slice(run));
+        self.text(3, &origin.scope_schema);
+    }
+
     /// The entries as `field`. In every message, the count of dropped ones is the next field.
     fn table(&mut self, field: u8, table: &Table) {
         for entry in &table.entries {

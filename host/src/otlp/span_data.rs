@@ -10,7 +10,7 @@ use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 
 use super::cut::{MAX_SPAN_WEIGHT, cut};
 use crate::model::{
-    Event, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table, Trace, TraceId, Value,
+    self, Event, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table, Trace, TraceId, Value,
     parse_state,
 };
 
@@ -20,7 +20,7 @@ pub(crate) struct Converter {
 }
 
 impl Converter {
-    pub(crate) fn new(origin: &Origin) -> (Self, Resource) {
+    pub(crate) fn new(origin: &Origin) -> Self {
         let mut scope = InstrumentationScope::builder(origin.scope_name.clone())
             .with_attributes(pairs(&origin.scope));
         if !origin.scope_version.is_empty() {
@@ -29,13 +29,8 @@ impl Converter {
         if !origin.scope_schema.is_empty() {
             scope = scope.with_schema_url(origin.scope_schema.clone());
         }
-        let (resource, attributes) = (Resource::builder_empty(), pairs(&origin.resource));
-        let resource = match &origin.resource_schema {
-            schema if schema.is_empty() => resource.with_attributes(attributes),
-            schema => resource.with_schema_url(attributes, schema.clone()),
-        };
         let scope = scope.build();
-        (Self { scope }, resource.build())
+        Self { scope }
     }
 
     /// A span that is too heavy is cut and marked.
@@ -87,6 +82,16 @@ impl Converter {
             },
             instrumentation_scope: self.scope.clone(),
         }
+    }
+}
+
+pub(crate) fn resource_to_sdk(resource: &model::Resource) -> Resource {
+    let (builder, attributes) = (Resource::builder_empty(), pairs(&resource.attributes));
+    match resource.schema.is_empty() {
+        true => builder.with_attributes(attributes).build(),
+        false => builder
+            .with_schema_url(attributes, resource.schema.clone())
+            .build(),
     }
 }
 

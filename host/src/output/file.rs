@@ -1,6 +1,6 @@
 //! A document in a file or on a stream.
 
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
@@ -8,6 +8,7 @@ use crate::config::env;
 use crate::plugin::{Framing, Terminal};
 
 pub(super) struct Target {
+    path: PathBuf,
     writer: Writer,
     framing: Framing,
     has_pieces: bool,
@@ -17,7 +18,7 @@ enum Writer {
     /// A regular file, which holds a whole document after every write. The number is where its
     /// suffix begins.
     File(File, u64),
-    /// A pipe or a device, which gets its suffix at the end.
+    /// A pipe, a device or the file behind stdout or stderr, which gets its suffix at the end.
     Stream(File),
     Stdout,
 }
@@ -27,10 +28,14 @@ impl Target {
     pub(super) fn open(path: &Path, framing: Framing) -> io::Result<Self> {
         let writer = match Self::is_stream(path) {
             true if path == Path::new("-") => Writer::Stdout,
-            true => Writer::Stream(OpenOptions::new().write(true).open(path)?),
+            true => Writer::Stream(match standard_stream(&path.metadata()?) {
+                Some(stream) => stream,
+                None => OpenOptions::new().write(true).open(path)?,
+            }),
             false => create(path, &framing)?,
         };
         Ok(Self {
+            path: path.into(),
             writer,
             framing,
             has_pieces: false,
@@ -38,7 +43,8 @@ impl Target {
     }
 
     pub(super) fn is_stream(path: &Path) -> bool {
-        path == Path::new("-") || path.metadata().is_ok_and(|found| !found.is_file())
+        let is_stream = |found: Metadata| !found.is_file() || standard_stream(&found).is_some();
+        path == Path::new("-") || path.metadata().is_ok_and(is_stream)
     }
 
     pub(super) fn terminal(&self) -> Terminal {
@@ -56,6 +62,7 @@ impl Target {
         if piece.is_empty() {
             return Ok(());
         }
+        self.start_anew_if_changed()?;
         let Framing {
             prefix,
             separator,
@@ -66,12 +73,6 @@ impl Target {
             Writer::Stdout => write_stdout(&[lead, piece])?,
             Writer::Stream(stream) => stream.write_all(&[lead, piece].concat())?,
             Writer::File(file, end) => {
-                // Log rotation empties a file in place. Writing on at `end` would leave a hole.
-                if file.metadata()?.len() < *end {
-                    file.set_len(0)?;
-                    write_at(file, 0, &[&prefix[..], suffix].concat())?;
-                    (*end, self.has_pieces) = (prefix.len() as u64, false);
-                }
                 let lead = if self.has_pieces { &lead[..] } else { &[] };
                 // One write replaces the old suffix and adds the new one, so a process that is
                 // killed between writes leaves a whole document.
@@ -84,6 +85,32 @@ impl Target {
             }
         }
         self.has_pieces = true;
+        Ok(())
+    }
+
+    /// Someone else may have emptied the file, as log rotation does, or edited it. Writing on
+    /// where our last write ended would leave a hole, or destroy their text.
+    fn start_anew_if_changed(&mut self) -> io::Result<()> {
+        if let Writer::File(file, end) = &self.writer
+            && file.metadata()?.len() != end + self.framing.suffix.len() as u64
+        {
+            // Our own lock would keep `create` out. Some file systems have none to release.
+            let _ = file.unlock();
+            self.writer = create(&self.path, &self.framing)?;
+            self.has_pieces = false;
+        }
+        Ok(())
+    }
+
+    /// Gives the file the first of `names` that is free. If it has been moved, what is at its path
+    /// now is not ours, and stays.
+    pub(super) fn rename(self, names: impl Iterator<Item = PathBuf>) -> io::Result<()> {
+        if let Writer::File(file, _) = &self.writer
+            && let Ok(real) = self.path.canonicalize()
+            && is_same_file(&file.metadata()?, &real.metadata()?)
+        {
+            rename_to_free_name(&real, names)?;
+        }
         Ok(())
     }
 
@@ -106,25 +133,69 @@ pub(super) fn cannot_write(path: &Path, error: &io::Error) -> String {
     format!("cannot write to {}: {error}; {fix}", path.display())
 }
 
-/// Makes an empty document. What an earlier run left there is moved to `PATH.old-N`.
+/// Makes an empty document. What is there already is moved to `PATH.old-N`.
 fn create(path: &Path, framing: &Framing) -> io::Result<Writer> {
     let empty = [&framing.prefix[..], &framing.suffix].concat();
     let mut file = open_locked(path)?;
     let length = file.metadata()?.len();
     if length > 0 && (length != empty.len() as u64 || std::fs::read(path)? != empty) {
-        // A link such as /dev/stdout stays where it is.
+        // A symbolic link stays where it is.
         let real = path.canonicalize()?;
-        let aside = (1..).map(|number| with_suffix(&real, &format!(".old-{number}")));
-        let aside = aside
-            .into_iter()
-            .find(|aside| !aside.exists())
-            .unwrap_or_default();
-        std::fs::rename(&real, &aside)?;
+        let names = (1..).map(|number| with_suffix(&real, &format!(".old-{number}")));
+        let aside = rename_to_free_name(&real, names)?;
         log::info!("the earlier {} is now {}", path.display(), aside.display());
         file = open_locked(&real)?;
     }
     write_at(&mut file, 0, &empty)?;
     Ok(Writer::File(file, framing.prefix.len() as u64))
+}
+
+/// Makes an empty file under the first of `names` that is free. Looking first and writing later
+/// would replace what another process has made in between.
+pub(super) fn reserve_name(names: impl Iterator<Item = PathBuf>) -> io::Result<PathBuf> {
+    for name in names {
+        match File::create_new(&name) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => return created.map(|_| name),
+        }
+    }
+    Err(io::ErrorKind::AlreadyExists.into())
+}
+
+fn rename_to_free_name(path: &Path, names: impl Iterator<Item = PathBuf>) -> io::Result<PathBuf> {
+    let name = reserve_name(names)?;
+    std::fs::rename(path, &name).inspect_err(|_| drop(std::fs::remove_file(&name)))?;
+    Ok(name)
+}
+
+/// This process's stdout or stderr, if the shell has sent it to this file. Others write there too,
+/// and only the shell's own descriptor knows how far they have got.
+#[cfg(unix)]
+fn standard_stream(file: &Metadata) -> Option<File> {
+    use std::os::fd::AsFd;
+
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    [stdout.as_fd(), stderr.as_fd()]
+        .into_iter()
+        .filter_map(|stream| Some(File::from(stream.try_clone_to_owned().ok()?)))
+        .find(|stream| (stream.metadata()).is_ok_and(|found| is_same_file(&found, file)))
+}
+
+#[cfg(not(unix))]
+fn standard_stream(_: &Metadata) -> Option<File> {
+    None
+}
+
+#[cfg(unix)]
+fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+#[cfg(not(unix))]
+fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
+    a.created().ok() == b.created().ok()
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

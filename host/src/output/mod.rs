@@ -17,7 +17,7 @@ pub(crate) use lane::Lane;
 pub(crate) use parcel::distribute;
 
 use self::document::{Document, Encoder};
-use self::parcel::{Form, Parcel};
+use self::parcel::Form;
 use crate::Error;
 use crate::config::{self, Config};
 use crate::plugin::{Current, Runner};
@@ -49,10 +49,8 @@ type Outcome = Result<(), &'static str>;
 trait Sink: Send {
     fn form(&self) -> Form;
 
-    /// Returns one outcome for each trace. It may wait and try again while `lane` allows.
-    fn deliver(&mut self, batch: &[Parcel], lane: &Lane) -> Vec<Outcome>;
-
-    fn close(self: Box<Self>, lane: &Lane);
+    /// Takes batches from `lane` and settles each of their traces, until it is closed and empty.
+    fn run(self: Box<Self>, lane: &Arc<Lane>);
 }
 
 /// An output that has been checked, and has touched no file yet.

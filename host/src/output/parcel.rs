@@ -33,7 +33,8 @@ pub(super) enum Contents {
 pub(crate) fn distribute(trace: Trace, lanes: &[Arc<Lane>]) {
     let trace = Arc::new(trace);
     let (light, weight, encoded) = (OnceCell::new(), OnceCell::new(), OnceCell::new());
-    for lane in lanes {
+    // All are made before any is offered, so that a panic here leaves every ledger right.
+    let parcel = |lane: &Arc<Lane>| {
         let shared = |held: &Arc<Trace>| {
             let weight = *weight.get_or_init(|| trace.weight());
             (Contents::Trace(held.clone()), weight)
@@ -44,16 +45,20 @@ pub(crate) fn distribute(trace: Trace, lanes: &[Arc<Lane>]) {
             }
             Form::Whole | Form::WithoutTensorData => shared(&trace),
             Form::Protobuf => {
-                let runs = encoded.get_or_init(|| in_protobuf(&trace));
+                let runs = encoded.get_or_init(|| Encoding::Protobuf.encode(&trace));
                 let weight = runs.iter().map(Run::weight).sum();
                 (Contents::Protobuf(runs.clone()), weight)
             }
         };
-        lane.offer(Parcel {
+        Parcel {
             contents,
             spans: trace.spans.len(),
             weight,
-        });
+        }
+    };
+    let parcels: Vec<_> = lanes.iter().map(parcel).collect();
+    for (lane, parcel) in lanes.iter().zip(parcels) {
+        lane.offer(parcel);
     }
 }
 
@@ -65,12 +70,6 @@ impl Parcel {
             Contents::Protobuf(_) => None,
         }
     }
-}
-
-fn in_protobuf(trace: &Trace) -> Arc<[Run]> {
-    let mut runs = Encoding::Protobuf.encode(trace);
-    runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
-    runs.into()
 }
 
 fn without_tensor_data(trace: &Trace) -> Arc<Trace> {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::file::{Target, cannot_write, with_suffix};
+use super::file::{Target, cannot_write, reserve_name, with_suffix};
 use crate::plugin::{Framing, Terminal};
 use crate::sampling::{Quota, Ticket};
 
@@ -57,8 +57,8 @@ impl Series {
     }
 
     fn try_folder(&self) -> io::Result<()> {
-        let probe = with_suffix(&self.path, &format!(".probe-{}", std::process::id()));
-        std::fs::File::create(&probe).and_then(|_| std::fs::remove_file(&probe))
+        let path = std::path::absolute(&self.path)?;
+        tempfile::tempfile_in(path.parent().unwrap_or(&path)).map(drop)
     }
 
     pub(super) fn name(&self) -> String {
@@ -99,10 +99,8 @@ impl Series {
             .is_some_and(|quota| self.is_last_of(quota));
         if ticket.log_frequency == 0 {
             self.plain()?.append(piece)?;
-            if count_is_done {
-                let indexed = self.next_path();
-                std::fs::rename(&self.path, indexed)?;
-                self.plain = None;
+            if let Some(plain) = self.plain.take_if(|_| count_is_done) {
+                plain.rename(self.next_paths())?;
             }
             return Ok(());
         }
@@ -116,7 +114,7 @@ impl Series {
             None => Filling {
                 edition: ticket.edition,
                 traces: 0,
-                target: Target::open(&self.next_path(), self.framing.clone())?,
+                target: Target::open(&reserve_name(self.next_paths())?, self.framing.clone())?,
             },
         };
         let written = file.target.append(piece);
@@ -143,15 +141,13 @@ impl Series {
         written == quota.initial
     }
 
-    fn next_path(&mut self) -> PathBuf {
-        loop {
-            let index = self.next_index.get_or_insert(0);
-            let path = with_suffix(&self.path, &format!(".{index}"));
+    /// Each path that is taken from this uses up its index.
+    fn next_paths(&mut self) -> impl Iterator<Item = PathBuf> {
+        let (path, index) = (&self.path, self.next_index.get_or_insert(0));
+        std::iter::repeat_with(move || {
             *index += 1;
-            if !path.exists() {
-                return path;
-            }
-        }
+            with_suffix(path, &format!(".{}", *index - 1))
+        })
     }
 
     pub(super) fn close(&mut self) -> io::Result<()> {

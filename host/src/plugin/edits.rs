@@ -167,14 +167,17 @@ impl HostEdits for Sandbox {
         code: types::StatusCode,
         message: String,
     ) -> Result<()> {
+        let has_content = self.profile.content;
         self.call.edit_span(span, message.len(), |span| {
             let status = match code {
                 types::StatusCode::Unset => Status::Unset,
                 types::StatusCode::Ok => Status::Ok,
                 types::StatusCode::Error => Status::Error(message),
             };
-            let old = replace(&mut span.status, status);
-            Ok(|span: &mut Span| span.status = old)
+            let old = (replace(&mut span.status, status), span.sensitive_status);
+            // Only a plugin that could read the old message can have made the new one from it.
+            span.sensitive_status &= has_content;
+            Ok(move |span: &mut Span| (span.status, span.sensitive_status) = old)
         })
     }
 

@@ -9,6 +9,7 @@ use tokio::runtime::{EnterGuard, Runtime};
 use wasmtime::component::{HasSelf, Linker};
 
 use super::bindings::Everything;
+use super::cache::Cache;
 use super::call::Sandbox;
 use crate::support::thread;
 use crate::{Error, config};
@@ -23,6 +24,7 @@ const IDLE_TICKS: u32 = 20;
 pub(crate) struct Engine {
     pub(super) wasm: wasmtime::Engine,
     pub(super) linker: Linker<Sandbox>,
+    pub(super) cache: Option<Cache>,
     activity: Arc<Activity>,
     ticker: Thread,
     /// For the timers of WASI, once a plugin imports it. Otherwise wasmtime-wasi would start a
@@ -54,8 +56,7 @@ impl Engine {
             .memory_reservation(64 << 20)
             .memory_reservation_for_growth(64 << 20)
             .memory_guard_size(64 << 10)
-            .wasm_backtrace_max_frames(None)
-            .cache((cache.dir.as_deref().filter(|_| cache.enabled)).and_then(super::cache::open));
+            .wasm_backtrace_max_frames(None);
         let wasm = wasmtime::Engine::new(&config).map_err(system)?;
         let mut linker = Linker::new(&wasm);
         Everything::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)
@@ -66,7 +67,9 @@ impl Engine {
         let activity = Arc::<Activity>::default();
         let (engine, seen) = (wasm.clone(), activity.clone());
         let ticker = thread::spawn("epoch", move || tick(&engine, &seen))?;
+        let cache_dir = cache.dir.as_deref().filter(|_| cache.enabled);
         Ok(Arc::new(Self {
+            cache: cache_dir.and_then(|dir| Cache::open(dir, &wasm)),
             wasm,
             linker,
             activity,

@@ -11,6 +11,7 @@ use wasmtime::component::{Component, InstancePre};
 
 use super::Engine;
 use super::bindings::{Framing, enrichment, formatting, naming, plugin};
+use super::builtin::Builtin;
 use super::call::{Call, Sandbox, Subject};
 use super::instance::{Failure, Instance};
 use super::profile::Profile;
@@ -28,6 +29,8 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 /// A component's bytes.
 pub(crate) struct Source {
     wasm: Cow<'static, [u8]>,
+    /// Its path, or the name of a built-in.
+    label: String,
     pub(super) sha256: String,
 }
 
@@ -57,21 +60,24 @@ pub(crate) struct Plugin {
 }
 
 impl Source {
-    fn new(wasm: Cow<'static, [u8]>) -> Self {
+    fn new(label: String, wasm: Cow<'static, [u8]>) -> Self {
         Self {
+            label,
             sha256: format!("{:x}", Sha256::digest(&wasm)),
             wasm,
         }
     }
 
-    pub(super) fn builtin(wasm: &'static [u8]) -> Self {
-        Self::new(wasm.into())
+    pub(super) fn builtin(builtin: &Builtin) -> Self {
+        Self::new(builtin.name.into(), builtin.wasm.into())
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self, String> {
         let (file, mut wasm) = (std::fs::File::open(path), Vec::new());
         match file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut wasm)) {
-            Ok(size) if size as u64 <= MAX_FILE_BYTES => Ok(Self::new(wasm.into())),
+            Ok(size) if size as u64 <= MAX_FILE_BYTES => {
+                Ok(Self::new(path.display().to_string(), wasm.into()))
+            }
             Ok(_) => Err("it is larger than 256 MiB; give the path of a .wasm component".into()),
             Err(error) => Err(format!(
                 "cannot read it: {error}; give the path of a .wasm component"
@@ -101,10 +107,7 @@ impl Code {
                 ));
             }
         }
-        let component = compile(&engine.wasm, wasm)?.map_err(|error| {
-            let cause = text::printable(&error.root_cause().to_string());
-            format!("it is damaged or only partly written ({cause}); build or copy it again")
-        })?;
+        let component = load_or_compile(engine, &source)?;
         let (interface, imports) = check_interfaces(engine, &component)?;
         if imports.iter().any(|name| wasi::provides(name)) {
             engine.prepare_wasi().map_err(|error| error.to_string())?;
@@ -182,15 +185,33 @@ impl Code {
     }
 }
 
-/// On threads that end afterwards. By itself wasmtime would start rayon's global pool, which is the
-/// embedder's to configure.
-fn compile(engine: &wasmtime::Engine, wasm: &[u8]) -> Result<wasmtime::Result<Component>, String> {
+fn load_or_compile(engine: &Engine, source: &Source) -> Result<Component, String> {
+    let cache = engine.cache.as_ref();
+    if let Some(component) = cache.and_then(|cache| cache.load(&source.sha256, &engine.wasm)) {
+        return Ok(component);
+    }
+    let megabytes = source.wasm.len() as f64 / 1e6;
+    // Those that take only a moment have a target of their own, for a log to leave out.
+    let target = if megabytes < 1.0 {
+        "spanloom::small_plugin"
+    } else {
+        "spanloom"
+    };
+    log::info!(target: target, "compiling the plugin {} ({megabytes:.1} MB)", source.label);
+    // By itself wasmtime would start rayon's global pool, which is the embedder's to configure.
     let pool = rayon::ThreadPoolBuilder::new()
         .thread_name(|_| "spanloom-compile".into())
-        .build();
-    let pool =
-        pool.map_err(|error| format!("cannot start the threads that compile it: {error}"))?;
-    Ok(pool.install(|| Component::from_binary(engine, wasm)))
+        .build()
+        .map_err(|error| format!("cannot start the threads that compile it: {error}"))?;
+    let compiled = pool.install(|| Component::from_binary(&engine.wasm, &source.wasm));
+    let component = compiled.map_err(|error| {
+        let cause = text::printable(&error.root_cause().to_string());
+        format!("it is damaged or only partly written ({cause}); build or copy it again")
+    })?;
+    if let Some(cache) = cache {
+        cache.store(&source.sha256, &component);
+    }
+    Ok(component)
 }
 
 fn did_not_start(failure: &Failure) -> String {

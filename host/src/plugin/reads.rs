@@ -30,7 +30,7 @@ pub(super) fn table(trace: &Trace, place: Place) -> Result<&Table> {
         Place::Facts(index) => &span(index)?.facts,
         Place::Event((index, event)) => &nth("event", &span(index)?.events, event)?.attributes,
         Place::Link((index, link)) => &nth("link", &span(index)?.links, link)?.attributes,
-        Place::Resource(index) => &span(index)?.origin.resource,
+        Place::Resource(index) => &span(index)?.origin.resource.attributes,
         Place::Scope(index) => &span(index)?.origin.scope,
     })
 }
@@ -117,7 +117,9 @@ impl HostTrace for Sandbox {
     }
 
     fn status_message(&mut self, _: This, span: u32) -> Result<String> {
-        self.reply_text(self.span_at(span)?.status.message().into())
+        let span = self.span_at(span)?;
+        let hidden = span.sensitive_status && !self.profile.content;
+        self.reply_text(if hidden { "" } else { span.status.message() }.into())
     }
 
     fn scope(&mut self, _: This, span: u32) -> Result<(String, String)> {

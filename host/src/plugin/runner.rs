@@ -49,6 +49,11 @@ impl Runner {
         self.paused_until = None;
     }
 
+    /// Whether the next call goes to the instance of the last one, with all that it remembers.
+    pub(crate) fn has_instance(&self) -> bool {
+        self.instance.is_some()
+    }
+
     pub(crate) fn format(&mut self, trace: &Arc<Trace>, terminal: Terminal) -> Option<Vec<u8>> {
         let mut call = Call::new(&self.plugin.profile, Subject::Frozen(trace.clone()));
         call.terminal = terminal;
@@ -59,7 +64,6 @@ impl Runner {
     pub(crate) fn finish(&mut self, terminal: Terminal) -> Option<Vec<u8>> {
         let mut call = Call::new(&self.plugin.profile, Subject::None);
         call.terminal = terminal;
-        self.resume();
         self.run(&mut call, "its output has no ending", Instance::finish)?;
         Some(call.output)
     }
@@ -72,30 +76,37 @@ impl Runner {
     ) -> Option<T> {
         let (plugin, mut started) = (&*self.plugin, Instant::now());
         let record = &plugin.profile.record;
-        if self.paused_until.is_some_and(|until| started < until) {
+        // A pause protects live traffic from a plugin that wastes time. A file can wait.
+        let may_pause = call
+            .subject
+            .trace()
+            .is_ok_and(|trace| !trace.ticket.offline);
+        if may_pause && self.paused_until.is_some_and(|until| started < until) {
             record.skipped.bump();
             return None;
         }
         let ticking = plugin.code.engine.ticking();
-        let result = match &mut self.instance {
-            Some(instance) => instance.run(call, hook),
+        // It is put back after the call, so that a panic in the host leaves no broken one behind.
+        let instance = match self.instance.take() {
+            Some(instance) => Ok(instance),
             // An instance that refuses the configuration that its twin took is of no use either.
-            none => (plugin
-                .start()
-                .map_err(|failure| Failure::Trapped(failure.cause().into())))
-            .and_then(|instance| {
-                started = Instant::now();
-                none.insert(instance).run(call, hook)
-            }),
+            None => (plugin.start().inspect(|_| started = Instant::now()))
+                .map_err(|failure| Failure::Trapped(failure.cause().into())),
         };
+        let result = instance.and_then(|mut instance| {
+            let result = instance.run(call, hook);
+            if !matches!(result, Err(Failure::Trapped(_))) {
+                self.instance = Some(instance);
+            }
+            result
+        });
         drop(ticking);
         record.calls.bump();
         record.nanos.add(started.elapsed().as_nanos() as u64);
 
         (self.traps_in_a_row, self.paused_until) = match result {
             Err(Failure::Trapped(_)) => {
-                self.instance = None;
-                let traps = self.traps_in_a_row.saturating_add(1);
+                let traps = self.traps_in_a_row.saturating_add(may_pause.into());
                 (traps, pause(traps).map(|pause| Instant::now() + pause))
             }
             _ => (0, None),

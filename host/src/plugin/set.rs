@@ -55,7 +55,7 @@ impl PluginSet {
                     .names
                     .push((builtin.name.into(), "a built-in plugin".into()));
                 if used || !builtin.only_formats {
-                    let code = loader.code(Source::builtin(builtin.wasm));
+                    let code = loader.code(Source::builtin(builtin));
                     let added = code.and_then(|code| loader.add(builtin.name, code, None));
                     added.map_err(|problem| {
                         failed(format!("{} (built in)", builtin.name), problem)

@@ -1,4 +1,4 @@
-//! The bodies on their way to and from the upstream.
+//! The upstream's body, on its way to the client.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -6,82 +6,49 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::Either;
 use hyper::body::Incoming;
-use tokio::sync::oneshot;
 use tokio::time::Sleep;
 
-use crate::http::TracedBody;
+use super::pool::Checkin;
+use super::{BoxError, http2};
 
 /// hyper closes a connection on a body's error without sending what it has buffered. Holding the
 /// error back for this long lets the client have what the upstream sent before it broke off.
 const ERROR_DELAY: Duration = Duration::from_millis(20);
 
-type Polled = Poll<Option<Result<Frame<Bytes>, hyper::Error>>>;
-
-/// A request's body that comes back if the upstream did not take all of it.
-pub(super) struct Lent(Option<(TracedBody<Incoming>, oneshot::Sender<TracedBody<Incoming>>)>);
-
-/// The upstream's body.
 pub(super) struct Relayed {
-    inner: Incoming,
-    failure: Option<(hyper::Error, Pin<Box<Sleep>>)>,
-}
-
-impl Lent {
-    pub(super) fn new(
-        body: TracedBody<Incoming>,
-    ) -> (Self, oneshot::Receiver<TracedBody<Incoming>>) {
-        let (back, returned) = oneshot::channel();
-        (Self(Some((body, back))), returned)
-    }
-}
-
-impl Body for Lent {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let Some((body, _)) = &mut self.0 else {
-            return Poll::Ready(None);
-        };
-        let frame = ready!(Pin::new(body).poll_frame(cx));
-        self.0.take_if(|_| !matches!(frame, Some(Ok(_))));
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0
-            .as_ref()
-            .map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        if let Some((body, back)) = self.0.take() {
-            drop(back.send(body));
-        }
-    }
+    inner: Either<Incoming, http2::ResponseBody>,
+    failure: Option<(BoxError, Pin<Box<Sleep>>)>,
+    _checkin: Option<Checkin>,
 }
 
 impl Relayed {
-    pub(super) fn new(inner: Incoming) -> Self {
+    pub(super) fn http1(body: Incoming, checkin: Checkin) -> Self {
         Self {
-            inner,
+            inner: Either::Left(body),
             failure: None,
+            _checkin: Some(checkin),
+        }
+    }
+
+    pub(super) fn http2(body: http2::ResponseBody) -> Self {
+        Self {
+            inner: Either::Right(body),
+            failure: None,
+            _checkin: None,
         }
     }
 }
 
 impl Body for Relayed {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         loop {
             if let Some((_, delay)) = &mut self.failure {
                 ready!(delay.as_mut().poll(cx));

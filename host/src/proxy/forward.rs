@@ -7,24 +7,31 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue, TRANSFER_ENCODING};
-use http::{Method, Request, Response, StatusCode, Uri, Version};
+use http::header::{CONTENT_TYPE, HOST, HeaderValue};
+use http::{Request, Response, StatusCode, Uri, Version};
 use http_body::Body;
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::client::legacy::{self, Client};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 use tower_service::Service;
 
-use super::body::{Lent, Relayed};
+use super::body::Relayed;
+use super::client::{Client, Failure, Needs};
+use super::connect::Protocol;
 use super::hop;
+use super::pool::Sharing;
+use super::replay::Replay;
 use crate::http::TracedBody;
+use crate::support::budget::Budget;
 use crate::support::throttle::Throttle;
-use crate::support::{text, tls, url};
+use crate::support::url;
 use crate::{SpanHandle, config};
 
+/// A request with a body up to this size may share an HTTP/2 connection with other clients'.
+const MAX_SHARED_BODY: u64 = 32 << 10;
+const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// How long to go on reading a request that cannot be forwarded, so that its span has its facts.
 const READ_OUT_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -35,17 +42,10 @@ pub(super) struct Forward(Arc<Upstream>);
 
 struct Upstream {
     uri: Uri,
-    address: String,
-    port: u16,
-    /// Where it is sure to speak HTTP/1.1, its `Host`. Otherwise the client works that out each time.
-    host: Option<HeaderValue>,
-    /// HTTP/1.1, or HTTP/2 if TLS agrees on it.
-    client: Client<tls::Connector, Lent>,
-    /// For gRPC.
-    http2: Client<tls::Connector, Lent>,
-    /// For upgrades.
-    http1: Client<tls::Connector, Lent>,
-    always_http2: bool,
+    client: Client,
+    /// For the requests that need no particular one.
+    protocol: Protocol,
+    replay_budget: Arc<Budget>,
     /// Each open tunnel holds a receiver.
     tunnels: watch::Sender<()>,
     warnings: Throttle,
@@ -56,39 +56,26 @@ impl Forward {
         if uri.query().is_some() {
             return Err("the URL has a query; leave it out, and let clients send theirs".into());
         }
-        let files = tls::Files {
-            ca: settings.ca_file.as_deref(),
-            identity: None,
-        };
-        let client = |alpn: &[&str]| {
-            let connector = tls::connector(uri, files, alpn, settings.connect_timeout.0)?;
-            Ok::<_, String>(
-                Client::builder(TokioExecutor::new())
-                    .pool_idle_timeout(settings.idle_timeout.0)
-                    .pool_timer(TokioTimer::new())
-                    .http1_preserve_header_case(true)
-                    .http2_only(alpn == ["h2"])
-                    .http2_max_header_list_size(256 << 10)
-                    .build(connector),
-            )
+        let protocol = match (settings.upstream_http1, settings.upstream_http2) {
+            (_, true) => Protocol::Http2,
+            (false, false) if url::is_https(uri) => Protocol::Negotiated,
+            _ => Protocol::Http1,
         };
         Ok(Self(Arc::new(Upstream {
             uri: uri.clone(),
-            address: uri
-                .host()
-                .unwrap_or_default()
-                .trim_matches(['[', ']'])
-                .into(),
-            port: url::port(uri),
-            host: (uri.authority().filter(|_| !url::is_https(uri)))
-                .and_then(|authority| authority.as_str().trim_end_matches(":80").parse().ok()),
-            client: client(&["h2", "http/1.1"])?,
-            http2: client(&["h2"])?,
-            http1: client(&["http/1.1"])?,
-            always_http2: settings.upstream_http2,
+            client: Client::new(uri, settings)?,
+            protocol,
+            replay_budget: Budget::new(settings.max_replay_size.0),
             tunnels: watch::Sender::new(()),
             warnings: Throttle::new(1),
         })))
+    }
+
+    pub(super) async fn close_idle_connections(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(IDLE_CHECK_PERIOD).await;
+            self.0.client.pool.close_idle();
+        }
     }
 
     /// A connection that was upgraded has left the listener, whose drain does not see it.
@@ -117,8 +104,8 @@ impl Upstream {
     async fn forward(&self, request: Request<TracedBody<Incoming>>) -> Answer {
         let (mut head, body) = request.into_parts();
         let span: SpanHandle = head.extensions.remove().unwrap_or_default();
-        span.set_fact("upstream.address", &self.address);
-        span.set_fact("upstream.port", self.port);
+        span.set_fact("upstream.address", url::host(&self.uri));
+        span.set_fact("upstream.port", url::port(&self.uri));
 
         let Some(uri) = self.target(&head.uri) else {
             let message = "this is a reverse proxy; ask it for a path, as you would the server";
@@ -134,42 +121,37 @@ impl Upstream {
             .map_or(&[][..], HeaderValue::as_bytes);
         let is_grpc =
             head.version == Version::HTTP_2 && content_type.starts_with(b"application/grpc");
-        let client = match upgrade {
-            Some(_) => &self.http1,
-            None if is_grpc || self.always_http2 => &self.http2,
-            None => &self.client,
+        let needs = Needs {
+            protocol: match upgrade {
+                Some(_) => Protocol::Http1,
+                None if is_grpc => Protocol::Http2,
+                None => self.protocol,
+            },
+            sharing: match (head.extensions.remove(), body.size_hint().upper()) {
+                (_, Some(..=MAX_SHARED_BODY)) => Sharing::Anyone,
+                (client, _) => Sharing::Client(client.unwrap_or_default()),
+            },
+            is_grpc,
         };
         hop::strip(&mut head.headers, upgrade.is_some());
         hop::join_cookies(&mut head.headers);
-        // The client sends a body of unknown length with a GET only if it is told to.
-        if head.method == Method::GET
-            && !body.is_end_stream()
-            && !head.headers.contains_key(CONTENT_LENGTH)
-        {
-            head.headers
-                .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
-        match self
-            .host
-            .as_ref()
-            .filter(|_| !std::ptr::eq(client, &self.http2))
-        {
-            Some(host) => head.headers.insert(HOST, host.clone()),
-            None => head.headers.remove(HOST),
-        };
-        (head.uri, head.version) = (uri, Version::HTTP_11);
+        head.headers.remove(HOST);
+        head.uri = uri;
 
-        let (body, returned) = Lent::new(body);
-        let mut answer = match client.request(Request::from_parts(head, body)).await {
+        let body = Replay::new(body, self.replay_budget.lease());
+        let mut answer = match self.client.send(&head, &body, needs).await {
             Ok(answer) => answer,
+            Err(_) if body.has_failed() => {
+                let message = "the client did not send all of its request";
+                span.record_error("cancelled", message);
+                return error(StatusCode::BAD_REQUEST, "bad_request", message);
+            }
             Err(failure) => {
-                let read_out = async {
-                    let mut body = returned.await.ok().filter(|_| !is_grpc)?;
-                    while body.frame().await?.is_ok() {}
-                    Some(())
-                };
+                let mut rest = body.rest();
+                let read_out =
+                    async { while !is_grpc && matches!(rest.frame().await, Some(Ok(_))) {} };
                 drop(tokio::time::timeout(READ_OUT_TIMEOUT, read_out).await);
-                return self.failed(&failure, &span);
+                return self.failed(failure, &span);
             }
         };
         let upgrade = upgrade.filter(|_| answer.status() == StatusCode::SWITCHING_PROTOCOLS);
@@ -179,7 +161,7 @@ impl Upstream {
             let upstream = hyper::upgrade::on(&mut answer);
             tokio::spawn(tunnel(client, upstream, self.tunnels.subscribe()));
         }
-        answer.map(|body| Either::Left(Relayed::new(body)))
+        answer.map(Either::Left)
     }
 
     fn target(&self, asked: &Uri) -> Option<Uri> {
@@ -199,21 +181,17 @@ impl Upstream {
         Uri::from_parts(parts).ok()
     }
 
-    fn failed(&self, failure: &legacy::Error, span: &SpanHandle) -> Answer {
-        let source = std::error::Error::source(failure);
-        if source
-            .and_then(|error| error.downcast_ref())
-            .is_some_and(hyper::Error::is_user)
-        {
-            let message = "the client did not send all of its request";
-            span.record_error("cancelled", message);
-            return error(StatusCode::BAD_REQUEST, "bad_request", message);
-        }
-        let (kind, what) = match failure.is_connect() {
-            true => ("upstream_unreachable", "cannot connect to the upstream"),
-            false => ("upstream_failed", "got no answer from the upstream"),
+    fn failed(&self, failure: Failure, span: &SpanHandle) -> Answer {
+        let (kind, what, cause) = match failure {
+            Failure::Unreachable(cause) => (
+                "upstream_unreachable",
+                "cannot connect to the upstream",
+                cause,
+            ),
+            Failure::NoResponse(cause) => {
+                ("upstream_failed", "got no answer from the upstream", cause)
+            }
         };
-        let cause = text::causes(source.unwrap_or(failure));
         let message = format!("{what} {}: {cause}", url::shown(&self.uri));
         span.record_error(kind, &message);
         self.warnings.warn(format_args!("{message}"));

@@ -11,12 +11,19 @@
 //! ```
 
 mod body;
+mod client;
+mod connect;
 mod forward;
 mod hop;
+mod http1;
+mod http2;
+mod ping;
+mod pool;
+mod replay;
+mod socket;
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -24,8 +31,18 @@ use tower_layer::Layer;
 
 use self::forward::Forward;
 use crate::http::TraceLayer;
+use crate::support::keep_alive::KeepAlive;
 use crate::support::{server, url};
-use crate::{Error, Host};
+use crate::{Error, Host, config};
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why one try of a request got no response.
+struct SendError {
+    cause: BoxError,
+    /// It is certain that the upstream has not acted on it.
+    unprocessed: bool,
+}
 
 /// Forwards HTTP/1.1 and HTTP/2 requests to one upstream, and traces them. Its settings are the
 /// host's, under `proxy` and `http`.
@@ -33,7 +50,7 @@ pub struct Proxy {
     layer: TraceLayer,
     forward: Forward,
     upstream: http::Uri,
-    drain_timeout: Duration,
+    options: server::Options,
 }
 
 impl Proxy {
@@ -45,7 +62,12 @@ impl Proxy {
             layer: TraceLayer::new(host),
             forward: Forward::new(&upstream, settings).map_err(refused)?,
             upstream,
-            drain_timeout: settings.drain_timeout.0,
+            options: server::Options {
+                drain: settings.drain_timeout.0,
+                idle_timeout: settings.client_idle_timeout.0,
+                keep_alive: keep_alive(settings),
+                bodies_may_stall: true,
+            },
         })
     }
 
@@ -66,15 +88,25 @@ impl Proxy {
             )));
         }
         let service = self.layer.layer(self.forward.clone());
-        let left = server::serve(listener, service, stop, self.drain_timeout).await;
+        let left = tokio::select! {
+            left = server::serve(listener, service, stop, self.options) => left,
+            never = self.forward.close_idle_connections() => match never {},
+        };
         if timeout(left, self.forward.tunnels_closed()).await.is_err() {
             log::warn!(
                 "some WebSockets were still open after {:?}, and are cut",
-                self.drain_timeout
+                self.options.drain
             );
         }
         Ok(())
     }
+}
+
+fn keep_alive(settings: &config::Proxy) -> Option<KeepAlive> {
+    KeepAlive::new(
+        settings.keep_alive_interval.0,
+        settings.keep_alive_timeout.0,
+    )
 }
 
 impl fmt::Debug for Proxy {

@@ -1,13 +1,22 @@
 //! The one monotonic clock.
 //!
-//! A request thread only reads the processor's counter. Its ticks become nanoseconds on a worker,
-//! against a fresh reading of the system's clocks, so an error of calibration never adds up.
+//! A request thread only reads the processor's counter. A worker turns its ticks into nanoseconds,
+//! between readings of the system's clock that are taken every second. The counter's calibrated
+//! rate alone would not do: it may be off by 50 ppm, and NTP slews the system's clock.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
+
+use arc_swap::ArcSwap;
 
 /// The calibrated TSC where there is a stable one, and otherwise the system's clock.
 static COUNTER: LazyLock<quanta::Clock> = LazyLock::new(quanta::Clock::new);
+
+/// Earlier readings, oldest first. They thin out with age.
+static HISTORY: LazyLock<ArcSwap<Vec<Reading>>> = LazyLock::new(ArcSwap::default);
+const MAX_HISTORY: usize = 1024;
+/// Several hosts in one process need no more readings than one does.
+const MIN_NANOS_APART: u64 = 500_000_000;
 
 /// Set in a [`Timestamp`] that holds nanoseconds, and clear in one that holds ticks.
 const IN_NANOS: u64 = 1 << 63;
@@ -16,10 +25,19 @@ const IN_NANOS: u64 = 1 << 63;
 #[derive(Clone, Copy, Debug)]
 pub struct Timestamp(pub(super) u64);
 
-/// The clocks at one moment.
-pub(crate) struct Anchor {
+/// The counter and the monotonic clock at one moment.
+#[derive(Clone, Copy)]
+struct Reading {
     ticks: u64,
-    pub(crate) nanos: u64,
+    nanos: u64,
+}
+
+/// The clocks now, and what places earlier moments on them.
+pub(crate) struct Anchor {
+    now: Reading,
+    /// Unix time less monotonic time.
+    pub(crate) wall_offset: i64,
+    history: Arc<Vec<Reading>>,
 }
 
 impl Timestamp {
@@ -69,31 +87,75 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
+/// Adds a reading to the history. The first call also calibrates the counter, which takes a while.
+pub(crate) fn synchronize() {
+    let Anchor { now, history, .. } = Anchor::now();
+    let is_due = |last: &Reading| now.nanos >= last.nanos + MIN_NANOS_APART;
+    if history.last().is_none_or(is_due) {
+        // If another thread was quicker, its reading serves.
+        HISTORY.compare_and_swap(&history, Arc::new(extended(&history, now)));
+    }
+}
+
+fn extended(history: &[Reading], now: Reading) -> Vec<Reading> {
+    let thinned = match history.len() {
+        MAX_HISTORY.. => MAX_HISTORY / 2,
+        _ => 0,
+    };
+    let (older, newer) = history.split_at(thinned);
+    let kept = older.iter().step_by(2).chain(newer).copied();
+    // A machine that wakes from sleep may have reset its counter.
+    kept.filter(|reading| reading.ticks < now.ticks)
+        .chain([now])
+        .collect()
+}
+
 impl Anchor {
     pub(crate) fn now() -> Self {
-        // Being descheduled between the two readings would shift a whole trace.
+        let history = HISTORY.load_full();
+        // Being descheduled between the readings would shift a whole trace.
         let mut tries = 0;
         loop {
-            let (ticks, nanos, after) = (Timestamp::now().0, monotonic_nanos(), Timestamp::now().0);
+            let ticks = Timestamp::now().0;
+            let (nanos, wall) = (monotonic_nanos(), SystemTime::now());
             tries += 1;
-            if tries == 4 || COUNTER.delta_as_nanos(ticks, after) < 10_000 {
-                return Self { ticks, nanos };
+            if tries == 4 || COUNTER.delta_as_nanos(ticks, Timestamp::now().0) < 10_000 {
+                let unix = wall.duration_since(SystemTime::UNIX_EPOCH);
+                return Self {
+                    now: Reading { ticks, nanos },
+                    wall_offset: unix.unwrap_or_default().as_nanos() as i64 - nanos as i64,
+                    history,
+                };
             }
         }
     }
 
-    pub(crate) fn nanos_of(&self, time: Timestamp) -> u64 {
-        match time.0 {
-            nanos if nanos & IN_NANOS != 0 => nanos & !IN_NANOS,
-            ticks if ticks > self.ticks => self.nanos + COUNTER.delta_as_nanos(self.ticks, ticks),
-            ticks => (self.nanos).saturating_sub(COUNTER.delta_as_nanos(ticks, self.ticks)),
-        }
+    pub(crate) fn nanos(&self) -> u64 {
+        self.now.nanos
     }
 
-    /// Unix time less monotonic time. Call it right after [`Anchor::now`].
-    pub(crate) fn wall_offset(&self) -> i64 {
-        let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        unix.as_nanos() as i64 - self.nanos as i64
+    pub(crate) fn nanos_of(&self, Timestamp(ticks): Timestamp) -> u64 {
+        if ticks & IN_NANOS != 0 {
+            return ticks & !IN_NANOS;
+        }
+        if ticks >= self.now.ticks {
+            return self.now.nanos + COUNTER.delta_as_nanos(self.now.ticks, ticks);
+        }
+        let (earlier, later) = self.history.split_at(match self.history.last() {
+            Some(last) if last.ticks <= ticks => self.history.len(),
+            _ => self
+                .history
+                .partition_point(|reading| reading.ticks <= ticks),
+        });
+        let after = later.first().filter(|next| next.ticks < self.now.ticks);
+        let after = after.unwrap_or(&self.now);
+        after.nanos.saturating_sub(match earlier.last() {
+            Some(before) => {
+                let share = (after.ticks - ticks) as f64 / (after.ticks - before.ticks) as f64;
+                (share * after.nanos.saturating_sub(before.nanos) as f64) as u64
+            }
+            None => COUNTER.delta_as_nanos(ticks, after.ticks),
+        })
     }
 }
 
@@ -108,4 +170,34 @@ fn monotonic_nanos() -> u64 {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     // An offset leaves room for moments before the first reading.
     (1 << 50) + START.elapsed().as_nanos() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_moment_is_placed_rightly_whatever_the_counters_rate() {
+        const SECOND: u64 = 1_000_000_000;
+        // The counter runs at 3 GHz, and after an hour NTP slows the clock by 100 ppm.
+        let nanos_at = |ticks: u64| ticks / 3 - (ticks / 3).saturating_sub(3600 * SECOND) / 10_000;
+        let reading = |ticks| Reading {
+            ticks,
+            nanos: nanos_at(ticks),
+        };
+        let history = (1..=4200).fold(Vec::new(), |history, second| {
+            extended(&history, reading(3 * SECOND * second))
+        });
+        assert!(history.len() <= MAX_HISTORY);
+        let anchor = Anchor {
+            now: reading(3 * SECOND * 4200 + 1234),
+            wall_offset: 0,
+            history: Arc::new(history),
+        };
+        for second in [1, 100, 3000, 3599, 3601, 4199, 4200] {
+            let ticks = 3 * SECOND * second + 999;
+            let error = anchor.nanos_of(Timestamp(ticks)).abs_diff(nanos_at(ticks));
+            assert!(error < 1000, "{error} ns at {second} s");
+        }
+    }
 }

@@ -1,11 +1,10 @@
 //! Turns a sealed log into a trace, on a worker.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::vec::Drain;
 
 use super::clock::Anchor;
-use super::log::{Log, Logged, Place, Step};
+use super::log::{Log, Logged, Place, Step, YIELDING};
 use super::slot::{Header, Slot};
 use super::span::{Live, SpanHandle};
 use super::value::{Kind, Scalar};
@@ -14,6 +13,7 @@ use crate::model::{Entry, Event, Link, Span, SpanContext, Status, Table, Trace, 
 use crate::sampling::Level;
 use crate::tensor::Tensor;
 
+/// There is no trace only after a panic, which leaves the slot fit for the next.
 pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     let recorded_steps = run_deferred(slot, recorder);
     let mut state = slot.state.lock();
@@ -21,10 +21,11 @@ pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
     // A handle that has outlived the trace takes the latch to learn that, and must not wait.
     let mut log = std::mem::take(&mut state.log);
     drop(state);
-    let trace = read(&mut log, &header, count, recorded_steps, recorder);
+    let read = || read(&mut log, &header, count, recorded_steps, recorder);
+    let trace = recorder.intake.contain(read);
     log.clear();
     slot.state.lock().log = log;
-    Some(trace)
+    trace
 }
 
 fn read(
@@ -35,7 +36,7 @@ fn read(
     recorder: &Recorder,
 ) -> Trace {
     let anchor = Anchor::now();
-    let wall_offset = anchor.wall_offset();
+    let wall_offset = anchor.wall_offset;
     let mut decoder = Decoder {
         spans: Vec::with_capacity(count),
         ended: Vec::with_capacity(count),
@@ -48,7 +49,8 @@ fn read(
     };
 
     for (number, &(span, step)) in log.steps.iter().enumerate() {
-        decoder.apply(span, step, &log.text, number < recorded_steps);
+        let recorded = number < recorded_steps && span & YIELDING == 0;
+        decoder.apply(span & !YIELDING, step, &log.text, recorded);
     }
 
     let Decoder {
@@ -57,7 +59,7 @@ fn read(
         anchor,
         ..
     } = decoder;
-    let cut_at = (header.cut).map_or(anchor.nanos, |(_, time)| anchor.nanos_of(time));
+    let cut_at = (header.cut).map_or(anchor.nanos(), |(_, time)| anchor.nanos_of(time));
     for (span, _) in spans.iter_mut().zip(ended).filter(|(_, ended)| !ended) {
         span.end = cut_at.max(span.start);
         span.attributes.set(mark::UNFINISHED, true);
@@ -106,7 +108,7 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
             live.index = span;
         }
         // This work reads bodies that strangers wrote. A bug in it costs facts, not the trace.
-        if catch_unwind(AssertUnwindSafe(|| work(&handle))).is_err() {
+        if recorder.intake.contain(|| work(&handle)).is_none() {
             handle.mark_truncated();
         }
     }

@@ -1,5 +1,6 @@
 //! The way from request threads to the host's own. Nothing here waits: what does not fit is counted.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use super::Recorder;
 use super::slot::{Sealed, Slot};
 use crate::model::{Span, Trace, TraceId};
 use crate::support::budget::Budget;
-use crate::support::tally::Counter;
+use crate::support::tally::{ByReason, Counter};
 
 /// What workers take from the queue. A number is the weight that it has taken of the budget.
 pub(crate) enum Job {
@@ -17,8 +18,27 @@ pub(crate) enum Job {
     Recorded(Arc<Slot>, usize),
     /// A trace that was recorded or put together elsewhere.
     Whole(Box<Trace>, usize),
+    /// Work on a trace that is still open.
+    Early(Box<dyn FnOnce() + Send>),
     Stop,
 }
+
+/// Which of an exchange's two bodies.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Request,
+    Response,
+}
+
+/// Why a body can be left unread.
+pub(crate) const UNREAD_REASONS: [&str; 6] = [
+    "incomplete",
+    "internal_error",
+    "malformed",
+    "over_budget",
+    "too_large",
+    "unknown_encoding",
+];
 
 /// What the joiner is told. A number is a weight, as in a [`Job`].
 pub(crate) enum Part {
@@ -67,9 +87,28 @@ pub(crate) struct Counters {
     pub(crate) late_spans: Counter,
     /// Spans for which the joiner had no room.
     pub(crate) dropped_spans: Counter,
+    /// Traces that a panic cost while they were put together.
+    pub(crate) panicked: Counter,
+    pub(crate) panics: Counter,
+    /// By [`Direction`].
+    pub(crate) unread: [ByReason; 2],
 }
 
 impl Intake {
+    /// Keeps a panic in `work` from its caller's thread, and counts it.
+    #[inline]
+    pub(crate) fn contain<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let result = catch_unwind(AssertUnwindSafe(work));
+        result.inspect_err(|_| self.counters.panics.bump()).ok()
+    }
+
+    /// It leaves half of the queue to the traces, which have no second chance.
+    pub(super) fn run_early(&self, work: Box<dyn FnOnce() + Send>) {
+        if quarters_full(&self.queue) < 2 {
+            drop(self.queue.try_send(Job::Early(work)));
+        }
+    }
+
     /// Queues a sealed slot, or drops its trace.
     #[inline]
     pub(super) fn submit(&self, slot: Arc<Slot>, sealed: Sealed) {
@@ -161,6 +200,6 @@ impl Intake {
 
 /// A trace waits for every part that has started. So starts are the first to be refused, then ends,
 /// and there is room to the last for word that an end was.
-fn quarters_full(joiner: &Sender<Part>) -> usize {
-    4 * joiner.len() / joiner.capacity().unwrap_or(usize::MAX)
+fn quarters_full<T>(queue: &Sender<T>) -> usize {
+    4 * queue.len() / queue.capacity().unwrap_or(usize::MAX)
 }

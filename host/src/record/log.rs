@@ -2,7 +2,9 @@
 
 use super::value::{Given, Scalar};
 use super::{SpanHandle, Timestamp, Value};
+use crate::config;
 use crate::model::{self, SpanContext, SpanId, SpanKind};
+use crate::support::budget::Lease;
 use crate::support::text;
 use crate::tensor::Tensor;
 
@@ -13,6 +15,14 @@ const STEPS: usize = 32;
 const TEXT_BYTES: usize = 512;
 /// A log that has grown past this gives its memory back instead of keeping it for the next trace.
 const MAX_KEPT_BYTES: usize = 16 << 10;
+
+/// A log may weigh this much without drawing on the budget of all open traces.
+const FREE_BYTES: usize = 4 << 10;
+/// What is kept free, when that budget runs out, to record how a request ended.
+const ENDING_BYTES: usize = 1 << 10;
+
+/// Set in the span's index of a step that replaces no value which the program has recorded.
+pub(super) const YIELDING: u32 = 1 << 31;
 
 /// Work that a worker does on a span before the trace is decoded.
 pub(super) type Deferred = Box<dyn FnOnce(&SpanHandle) + Send>;
@@ -89,6 +99,9 @@ pub(super) struct Log {
     owned: usize,
     /// How many steps and bytes of text [`warm`](Self::warm) expects.
     last: (usize, usize),
+    /// The weight that needs no more of the budget.
+    allowed: usize,
+    lease: Option<Lease>,
     max_trace: usize,
     pub(super) max_value: usize,
 }
@@ -100,10 +113,20 @@ impl Text {
 }
 
 impl Log {
-    pub(super) fn new(max_trace: usize, max_value: usize) -> Self {
+    pub(super) fn new(limits: &config::Record, lease: Lease) -> Self {
+        Self::with_limits(
+            limits.max_trace_size.0,
+            limits.max_value_size.0,
+            Some(lease),
+        )
+    }
+
+    fn with_limits(max_trace: usize, max_value: usize, lease: Option<Lease>) -> Self {
         Self {
             steps: Vec::with_capacity(STEPS),
             text: String::with_capacity(TEXT_BYTES),
+            allowed: FREE_BYTES.min(max_trace),
+            lease,
             max_trace,
             max_value,
             ..Self::default()
@@ -119,13 +142,30 @@ impl Log {
     /// limit, so that a request that floods its trace can still record how it ended.
     #[inline]
     pub(super) fn has_room_to_grow(&mut self) -> bool {
-        self.has_room(self.max_trace / 8)
+        let reserve = self.max_trace / 8;
+        if self.weight() + reserve > self.max_trace {
+            self.overflowed = true;
+            return false;
+        }
+        self.has_room(reserve.min(ENDING_BYTES))
     }
 
     #[inline]
     pub(super) fn has_room(&mut self, bytes: usize) -> bool {
-        let fits = self.weight() + bytes <= self.max_trace;
-        self.overflowed |= !fits;
+        let wanted = self.weight() + bytes;
+        wanted <= self.allowed || self.allow(wanted)
+    }
+
+    /// Draws on the budget in doubling steps, as the buffers grow.
+    #[cold]
+    fn allow(&mut self, wanted: usize) -> bool {
+        let next = wanted.next_power_of_two().min(self.max_trace);
+        let more = next.saturating_sub(self.allowed);
+        let fits = wanted <= next && self.lease.as_mut().is_some_and(|lease| lease.grow(more));
+        match fits {
+            true => self.allowed = next,
+            false => self.overflowed = true,
+        }
         fits
     }
 
@@ -254,8 +294,12 @@ impl Log {
             + self.values.capacity() * size_of::<model::Value>()
             + self.links.capacity() * size_of::<SpanContext>()
             + self.tensors.capacity() * size_of::<Tensor>();
+        if let Some(lease) = self.lease.as_mut().filter(|_| self.allowed > FREE_BYTES) {
+            lease.shrink_to(0);
+            self.allowed = FREE_BYTES;
+        }
         if kept > MAX_KEPT_BYTES {
-            *self = Self::new(self.max_trace, self.max_value);
+            *self = Self::with_limits(self.max_trace, self.max_value, self.lease.take());
         }
         self.steps.clear();
         self.text.clear();

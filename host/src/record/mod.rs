@@ -21,7 +21,8 @@ mod value;
 mod write;
 
 pub use clock::Timestamp;
-pub(crate) use intake::{Foreign, Job, Part};
+pub(crate) use clock::synchronize;
+pub(crate) use intake::{Direction, Foreign, Intake, Job, Part, UNREAD_REASONS};
 pub(crate) use recorder::Recorder;
 pub use span::{Span, SpanHandle};
 pub use start::{RequestBuilder, SpanBuilder, Tracer};

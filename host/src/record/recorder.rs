@@ -27,6 +27,8 @@ pub(crate) struct Recorder {
     pub(crate) origin: ArcSwap<Origin>,
     /// The request headers that plugins are granted, in lower case.
     pub(crate) request_headers: ArcSwap<Vec<String>>,
+    /// For the logs of all traces together.
+    open_budget: Arc<Budget>,
     free: ArrayQueue<Arc<Slot>>,
     /// Every slot there is, free or not: how traces that never end are found.
     all: Mutex<Vec<Arc<Slot>>>,
@@ -42,7 +44,7 @@ impl Recorder {
         origin: Origin,
     ) -> (Arc<Self>, Receiver<Job>) {
         // The first reading calibrates the clock, which no request should wait for.
-        Timestamp::now();
+        super::synchronize();
         let (queue, jobs) = crossbeam_channel::bounded(config.queue.max_traces);
         let slots = config.record.max_open_traces + config.queue.max_traces + config.queue.workers;
         let recorder = Arc::new_cyclic(|recorder| Self {
@@ -60,6 +62,7 @@ impl Recorder {
             limits: config.record.clone(),
             origin: ArcSwap::from_pointee(origin),
             request_headers: ArcSwap::default(),
+            open_budget: Budget::new(config.record.max_open_size.0),
             free: ArrayQueue::new(slots),
             all: Mutex::default(),
             closed: AtomicBool::new(false),
@@ -83,7 +86,7 @@ impl Recorder {
             self.intake.counters.too_many_open.bump();
             return None;
         }
-        let log = Log::new(self.limits.max_trace_size.0, self.limits.max_value_size.0);
+        let log = Log::new(&self.limits, self.open_budget.lease());
         let slot = Arc::new(Slot {
             state: Latch::new(State::new(log)),
             intake: self.intake.clone(),
@@ -138,7 +141,9 @@ impl Recorder {
             let Some(header) = state.header.as_mut().filter(|_| !state.sealed) else {
                 continue;
             };
-            let open_for = anchor.nanos.saturating_sub(anchor.nanos_of(header.opened));
+            let open_for = anchor
+                .nanos()
+                .saturating_sub(anchor.nanos_of(header.opened));
             if Duration::from_nanos(open_for) >= age {
                 header.cut = Some((reason, Timestamp::now()));
                 let sealed = state.seal();

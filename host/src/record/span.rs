@@ -4,7 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::log::{Log, Place, Step};
+use super::intake::Direction;
+use super::log::{Log, Place, Step, YIELDING};
 use super::slot::Slot;
 use super::{Recorder, Timestamp, Value};
 use crate::model::SpanContext;
@@ -276,6 +277,37 @@ impl SpanHandle {
         if self.is_recording() {
             let work = Box::new(work);
             self.write(|log, span| log.defer(span, work));
+        }
+    }
+
+    /// Asks a worker to run `work` while the trace is still open, which may never happen. Like
+    /// deferred work, it replaces nothing that the program records. It may only set values.
+    pub(crate) fn run_early(&self, work: impl FnOnce(&SpanHandle) + Send + 'static) {
+        let Some(live) = self.recording() else { return };
+        let handle = Self {
+            context: None,
+            live: Some(Live {
+                index: live.index | YIELDING,
+                ..live.clone()
+            }),
+        };
+        live.slot.intake.run_early(Box::new(move || work(&handle)));
+    }
+
+    /// Whether what is recorded now still reaches the trace.
+    pub(crate) fn is_open(&self) -> bool {
+        self.write(|_, _| ()).is_some()
+    }
+
+    /// Says on the span why a body gave fewer facts than it might have, and counts that.
+    pub(crate) fn mark_unread(&self, body: Direction, reason: &'static str) {
+        if let Some(live) = self.recording() {
+            live.slot.intake.counters.unread[body as usize].bump(reason);
+            let key = match body {
+                Direction::Request => "spanloom.request_body",
+                Direction::Response => "spanloom.response_body",
+            };
+            self.set_attribute(key, reason);
         }
     }
 

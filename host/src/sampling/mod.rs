@@ -30,6 +30,8 @@ pub(crate) struct Ticket {
     pub(crate) edition: u64,
     /// The count that it was drawn from, if that is limited.
     pub(crate) quota: Option<Arc<Quota>>,
+    /// It is read from a file, so no traffic waits behind it.
+    pub(crate) offline: bool,
 }
 
 pub(crate) enum Decision {
@@ -102,6 +104,7 @@ impl Sampler {
             return Decision::NotChosen;
         }
         let ticket = Ticket {
+            offline: false,
             level: rule.level,
             tentative: !chosen,
             log_frequency: rule.log_frequency,

@@ -1,5 +1,6 @@
 //! A limit in bytes that many holders share.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -33,6 +34,14 @@ impl Budget {
         self.max - self.used.load(Relaxed)
     }
 
+    pub(crate) fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub(crate) fn max(&self) -> usize {
+        self.max
+    }
+
     pub(crate) fn give_back(&self, bytes: usize) {
         self.used.fetch_sub(bytes, Relaxed);
     }
@@ -51,6 +60,44 @@ impl Lease {
         taken
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Moves up to `bytes` to a lease of their own.
+    pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
+        let mut part = self.budget.lease();
+        self.transfer(bytes, &mut part);
+        part
+    }
+
+    /// Moves up to `bytes` to another lease of the same budget.
+    pub(crate) fn transfer(&mut self, bytes: usize, to: &mut Self) {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        to.bytes += bytes;
+    }
+
+    /// Makes room in `buffer` for `more` bytes, and takes what it then holds, which must be all
+    /// that this lease is for. It grows by doubling while `max_capacity` and the budget allow.
+    pub(crate) fn reserve(
+        &mut self,
+        buffer: &mut Vec<u8>,
+        more: usize,
+        max_capacity: usize,
+    ) -> bool {
+        let needed = buffer.len() + more;
+        if needed <= self.bytes {
+            return true;
+        }
+        let doubled = (2 * self.bytes).min(max_capacity).max(needed);
+        let taken = self.grow(doubled - self.bytes) || self.grow(needed - self.bytes);
+        if taken {
+            buffer.reserve_exact(self.bytes - buffer.len());
+        }
+        taken
+    }
+
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
         self.budget.give_back(self.bytes - bytes);
         self.bytes = bytes;
@@ -60,5 +107,38 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.budget.give_back(self.bytes);
+    }
+}
+
+/// The lease for a value's own memory, if it has one. It is no part of what the value says, so a
+/// clone has none.
+#[derive(Default)]
+pub(crate) struct Charge {
+    _lease: Option<Lease>,
+}
+
+impl From<Lease> for Charge {
+    fn from(lease: Lease) -> Self {
+        Self {
+            _lease: Some(lease),
+        }
+    }
+}
+
+impl Clone for Charge {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl PartialEq for Charge {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Charge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Charge")
     }
 }

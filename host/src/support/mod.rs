@@ -3,6 +3,8 @@
 pub(crate) mod budget;
 pub(crate) mod credentials;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
+pub(crate) mod keep_alive;
+#[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod server;
 pub(crate) mod tally;
 #[cfg(test)]

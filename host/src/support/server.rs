@@ -1,54 +1,121 @@
 //! The accept loop of every listener: HTTP/1.1 and HTTP/2 on one port, and a graceful stop.
 
+use std::convert::Infallible;
 use std::error::Error;
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
-use http_body::Body;
+use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use parking_lot::Mutex;
+use pin_project_lite::pin_project;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tower_service::Service;
 
+use super::keep_alive::KeepAlive;
 use super::throttle::Throttle;
 
 const MAX_HEADER_BYTES: u32 = 256 << 10;
-/// This is also how long an idle connection stays. It is longer than clients and load balancers
-/// keep one, so that they are the ones to close it.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(620);
 /// Many streams share one HTTP/2 connection, and a limit here would queue inference requests.
 const MAX_STREAMS: u32 = 16_384;
+/// A client that cancels this many calls before we have seen them loses its connection.
+const MAX_EARLY_RESETS: usize = 1024;
+/// The largest flow-control window that HTTP/2 allows.
+pub(crate) const MAX_WINDOW: u32 = (1 << 31) - 1;
 
-/// Returns how much of `drain` is left.
+type BoxError = Box<dyn Error + Send + Sync>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// How long open requests get after the stop.
+    pub(crate) drain: Duration,
+    /// How long a connection stays without a request.
+    pub(crate) idle_timeout: Duration,
+    pub(crate) keep_alive: Option<KeepAlive>,
+    /// The service may leave one request's body unread for long, which must not hold up the others
+    /// on its HTTP/2 connection.
+    pub(crate) bodies_may_stall: bool,
+}
+
+/// In a request's extensions, the client's connection that it came on.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct ConnectionId(u64);
+
+/// How many requests a connection has open, and since when it has had none.
+struct Activity(Mutex<(usize, Instant)>);
+
+/// Lives until its response has been sent.
+struct OpenRequest(Arc<Activity>);
+
+pin_project! {
+    struct Counted<B> {
+        #[pin]
+        body: B,
+        _open: OpenRequest,
+    }
+}
+
+impl Options {
+    /// For the listeners that have no settings of their own.
+    pub(crate) fn draining_for(drain: Duration) -> Self {
+        let half_a_minute = Duration::from_secs(30);
+        Self {
+            drain,
+            idle_timeout: Duration::from_secs(620),
+            keep_alive: KeepAlive::new(half_a_minute, half_a_minute),
+            bodies_may_stall: false,
+        }
+    }
+
+    fn builder(&self) -> auto::Builder<TokioExecutor> {
+        // No `Date` is added, since a proxy's client must get the headers that the upstream sent.
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        (builder.http1().timer(TokioTimer::new()))
+            .header_read_timeout(self.idle_timeout)
+            .max_buf_size(MAX_HEADER_BYTES as usize)
+            .preserve_header_case(true)
+            .auto_date_header(false);
+        (builder.http2().timer(TokioTimer::new()))
+            .max_header_list_size(MAX_HEADER_BYTES)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_pending_accept_reset_streams(MAX_EARLY_RESETS)
+            .initial_connection_window_size(self.bodies_may_stall.then_some(MAX_WINDOW))
+            .auto_date_header(false);
+        if let Some(KeepAlive { interval, timeout }) = self.keep_alive {
+            (builder.http2().keep_alive_interval(interval)).keep_alive_timeout(timeout);
+        }
+        builder
+    }
+}
+
+/// Returns how much of the drain is left.
 pub(crate) async fn serve<S, B>(
     listener: TcpListener,
     service: S,
     stop: impl Future<Output = ()>,
-    drain: Duration,
+    options: Options,
 ) -> Duration
 where
-    S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>
+        + Clone
+        + Send
+        + 'static,
     S::Future: Send,
-    S::Error: Into<Box<dyn Error + Send + Sync>>,
-    B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
 {
-    // No `Date` is added, since a proxy's client must get the headers that the upstream sent.
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    (builder.http1().timer(TokioTimer::new()))
-        .header_read_timeout(HEADER_TIMEOUT)
-        .max_buf_size(MAX_HEADER_BYTES as usize)
-        .preserve_header_case(true)
-        .auto_date_header(false);
-    (builder.http2().timer(TokioTimer::new()))
-        .max_header_list_size(MAX_HEADER_BYTES)
-        .max_concurrent_streams(MAX_STREAMS)
-        .auto_date_header(false);
-
-    let (connections, warnings, mut stop) = (GracefulShutdown::new(), Throttle::new(1), pin!(stop));
+    let (builder, warnings) = (Arc::new(options.builder()), Throttle::new(1));
+    // Each open connection holds a receiver.
+    let stopping = watch::Sender::new(());
+    let mut stop = pin!(stop);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -56,14 +123,14 @@ where
         };
         match accepted {
             Ok((stream, _)) => {
-                // Without this, small events wait for an acknowledgement. It fails only if the
-                // client has gone.
-                let _ = stream.set_nodelay(true);
-                let service = TowerToHyperService::new(service.clone());
-                let connection =
-                    builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
-                let connection = connections.watch(connection.into_owned());
-                tokio::spawn(async { drop(connection.await) });
+                let (builder, service) = (builder.clone(), service.clone());
+                tokio::spawn(converse(
+                    stream,
+                    builder,
+                    service,
+                    options,
+                    stopping.subscribe(),
+                ));
             }
             Err(error) => {
                 // Most likely out of file descriptors, which closing connections give back.
@@ -73,12 +140,116 @@ where
         }
     }
     drop(listener);
-    let stopped = Instant::now();
-    if tokio::time::timeout(drain, connections.shutdown())
+    let (stopped, drain) = (Instant::now(), options.drain);
+    stopping.send_replace(());
+    if tokio::time::timeout(drain, stopping.closed())
         .await
         .is_err()
     {
         log::warn!("some requests were still open after {drain:?}, and are cut");
     }
     drain.saturating_sub(stopped.elapsed())
+}
+
+async fn converse<S, B>(
+    stream: TcpStream,
+    builder: Arc<auto::Builder<TokioExecutor>>,
+    service: S,
+    options: Options,
+    mut stopping: watch::Receiver<()>,
+) where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>
+        + Clone
+        + Send
+        + 'static,
+    S::Future: Send,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+{
+    static IDS: AtomicU64 = AtomicU64::new(1);
+    let id = ConnectionId(IDS.fetch_add(1, Relaxed));
+    // Without this, small events wait for an acknowledgement. It fails only if the client has gone.
+    let _ = stream.set_nodelay(true);
+    if let Some(keep_alive) = options.keep_alive {
+        keep_alive.probe(&stream);
+    }
+
+    let activity = Arc::new(Activity(Mutex::new((0, Instant::now()))));
+    let counted = activity.clone();
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(id);
+        let (mut service, open) = (service.clone(), OpenRequest::new(&counted));
+        async move {
+            let Ok(()) = poll_fn(|cx| service.poll_ready(cx)).await;
+            let Ok(response) = service.call(request).await;
+            Ok::<_, Infallible>(response.map(|body| Counted { body, _open: open }))
+        }
+    });
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        _ = stopping.changed() => {}
+        () = activity.idle_for(options.idle_timeout) => {}
+    }
+    // HTTP/2 gets a GOAWAY, so a request that is on its way is served or can be sent again.
+    connection.as_mut().graceful_shutdown();
+    tokio::select! {
+        _ = connection => {}
+        // A client that has gone never acknowledges it.
+        () = async {
+            tokio::time::sleep(options.idle_timeout).await;
+            activity.idle_for(options.idle_timeout).await;
+        } => {}
+    }
+}
+
+impl Activity {
+    async fn idle_for(&self, timeout: Duration) {
+        loop {
+            let left = match *self.0.lock() {
+                (0, since) => timeout.saturating_sub(since.elapsed()),
+                _ => timeout,
+            };
+            if left.is_zero() {
+                return;
+            }
+            tokio::time::sleep(left).await;
+        }
+    }
+}
+
+impl OpenRequest {
+    fn new(activity: &Arc<Activity>) -> Self {
+        activity.0.lock().0 += 1;
+        Self(activity.clone())
+    }
+}
+
+impl Drop for OpenRequest {
+    fn drop(&mut self) {
+        let (open, since) = &mut *self.0.0.lock();
+        *open -= 1;
+        *since = Instant::now();
+    }
+}
+
+impl<B: Body> Body for Counted<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        self.project().body.poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }

@@ -31,6 +31,24 @@ pub(crate) fn connector(
     alpn: &[&str],
     connect_timeout: Duration,
 ) -> Result<Connector, String> {
+    let mut tcp = tcp_connector(connect_timeout);
+    tcp.set_keepalive(Some(Duration::from_secs(30)));
+    Ok((tcp, config(target, files, alpn)?).into())
+}
+
+pub(crate) fn tcp_connector(connect_timeout: Duration) -> HttpConnector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(connect_timeout));
+    tcp
+}
+
+pub(crate) fn config(
+    target: &Uri,
+    files: Files<'_>,
+    alpn: &[&str],
+) -> Result<ClientConfig, String> {
     let mut roots = RootCertStore::empty();
     if let Some(path) = files.ca {
         roots.add_parsable_certificates(certificates(path)?);
@@ -54,30 +72,25 @@ pub(crate) fn connector(
         .with_root_certificates(roots);
     let mut config = match files.identity {
         None => builder.with_no_client_auth(),
-        Some((certificate, key)) => {
-            let bad_key = |error: String| format!("cannot use the key {}: {error}", key.display());
-            let pem = super::text::read_file(key).map_err(|e| bad_key(e.to_string()))?;
-            let der = PrivateKeyDer::from_pem_slice(pem.as_bytes()).map_err(|_| {
-                bad_key(
-                    "it has no readable `PRIVATE KEY` block; give a PEM file with no password"
-                        .into(),
-                )
-            })?;
-            (builder.with_client_auth_cert(certificates(certificate)?, der))
-                .map_err(|error| bad_key(error.to_string()))?
-        }
+        Some((certificate, key)) => builder
+            .with_client_auth_cert(certificates(certificate)?, private_key(key)?)
+            .map_err(|error| bad_key(key, &error.to_string()))?,
     };
     config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
-
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_keepalive(Some(Duration::from_secs(30)));
-    tcp.set_connect_timeout(Some(connect_timeout));
-    Ok((tcp, config).into())
+    Ok(config)
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+pub(crate) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
+    let pem = super::text::read_file(path).map_err(|error| bad_key(path, &error.to_string()))?;
+    let unreadable = "it has no readable `PRIVATE KEY` block; give a PEM file with no password";
+    PrivateKeyDer::from_pem_slice(pem.as_bytes()).map_err(|_| bad_key(path, unreadable))
+}
+
+fn bad_key(path: &Path, cause: &str) -> String {
+    format!("cannot use the key {}: {cause}", path.display())
+}
+
+pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let problem =
         |cause: String| format!("cannot read certificates from {}: {cause}", path.display());
     let text = super::text::read_file(path).map_err(|error| problem(error.to_string()))?;

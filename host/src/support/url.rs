@@ -40,6 +40,11 @@ pub(crate) fn is_https(uri: &Uri) -> bool {
     uri.scheme_str() == Some("https")
 }
 
+/// An IPv6 address has no brackets here.
+pub(crate) fn host(uri: &Uri) -> &str {
+    uri.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
 pub(crate) fn port(uri: &Uri) -> u16 {
     uri.port_u16()
         .unwrap_or(if is_https(uri) { 443 } else { 80 })
@@ -47,7 +52,7 @@ pub(crate) fn port(uri: &Uri) -> u16 {
 
 /// Whether `uri` plainly names a listener of this process.
 pub(crate) fn is_address(uri: &Uri, own: std::net::SocketAddr) -> bool {
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = host(uri);
     let same_host = match host.parse::<std::net::IpAddr>() {
         Ok(ip) => {
             ip == own.ip() || ip.is_unspecified() || (ip.is_loopback() && own.ip().is_unspecified())

@@ -7,6 +7,7 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 
 use super::inflate::{Encoding, Inflater};
+use super::shorten::Shortener;
 use super::{INCOMPLETE, OVER_BUDGET, TOO_LARGE, Unread};
 use crate::support::budget::{Budget, Lease};
 
@@ -16,12 +17,18 @@ pub(crate) struct Limits {
     pub(crate) max_body: usize,
     /// For all the copies together.
     pub(crate) budget: Arc<Budget>,
+    /// Of a string in a request, no more than this is recorded.
+    pub(crate) max_string: usize,
 }
 
 pub(crate) struct Capture {
     bytes: Vec<u8>,
     lease: Lease,
     encoding: Encoding,
+    strings: Option<Shortener>,
+    /// How many bytes have passed, and how many will at most.
+    length: usize,
+    expected: usize,
     /// Why `bytes` is not all of the body.
     cut: Option<Unread>,
     /// How much of its start is worth keeping even so.
@@ -41,6 +48,9 @@ impl Capture {
             bytes: Vec::new(),
             lease: limits.budget.lease(),
             encoding: encoding.unwrap_or(Encoding::Identity),
+            strings: None,
+            length: 0,
+            expected: length.unwrap_or(usize::MAX),
             cut: encoding.err().or(too_large.then_some(TOO_LARGE)),
             head: 0,
             max: limits.max_body,
@@ -61,28 +71,63 @@ impl Capture {
         self
     }
 
-    pub(crate) fn push(&mut self, chunk: &[u8]) {
-        if self.cut.is_none() {
-            if self.bytes.len() + chunk.len() > self.max {
-                self.cut = Some(TOO_LARGE);
-            } else if !self.lease.grow(chunk.len()) {
-                self.cut = Some(OVER_BUDGET);
-            } else {
-                return self.bytes.extend_from_slice(chunk);
-            }
-            self.bytes.truncate(self.head);
-            self.bytes.shrink_to_fit();
-            self.lease.shrink_to(self.bytes.len());
+    /// For a JSON body, of whose strings no more than `max_bytes` are recorded.
+    pub(super) fn with_short_strings(mut self, max_bytes: usize) -> Self {
+        if matches!(self.encoding, Encoding::Identity) {
+            self.strings = Some(Shortener::new(max_bytes));
         }
-        let wanted = &chunk[..chunk.len().min(self.head - self.bytes.len())];
-        match self.lease.grow(wanted.len()) {
+        self
+    }
+
+    pub(crate) fn push(&mut self, chunk: &[u8]) {
+        self.length += chunk.len();
+        if self.cut.is_none() && self.length > self.max {
+            self.give_up(TOO_LARGE);
+        }
+        match self.strings.take().filter(|_| self.cut.is_none()) {
+            Some(mut strings) => {
+                strings.push(chunk, |kept| self.keep(kept));
+                self.strings = Some(strings);
+            }
+            None => self.keep(chunk),
+        }
+    }
+
+    fn keep(&mut self, bytes: &[u8]) {
+        if self.cut.is_none() {
+            if self
+                .lease
+                .reserve(&mut self.bytes, bytes.len(), self.expected.min(self.max))
+            {
+                return self.bytes.extend_from_slice(bytes);
+            }
+            self.give_up(OVER_BUDGET);
+        }
+        let wanted = &bytes[..bytes.len().min(self.head - self.bytes.len())];
+        match self.lease.reserve(&mut self.bytes, wanted.len(), self.head) {
             true => self.bytes.extend_from_slice(wanted),
             false => self.head = self.bytes.len(),
         }
     }
 
+    fn give_up(&mut self, why: Unread) {
+        self.cut = Some(why);
+        self.bytes.truncate(self.head);
+        self.bytes.shrink_to_fit();
+        self.lease.shrink_to(self.bytes.len());
+    }
+
+    /// The memory that the copy holds.
+    pub(super) fn size(&self) -> usize {
+        self.lease.bytes()
+    }
+
     pub(crate) fn complete(&mut self) {
         self.complete = true;
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.complete
     }
 
     /// The most bytes that it may come to when decompressed.

@@ -4,9 +4,11 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode, request, response};
 
 use super::kserve::{self, Payload, Times};
+use super::request::RequestBody;
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
 use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, Unread, image, llm};
+use crate::record::Direction;
 use crate::{SpanHandle, Timestamp};
 
 /// The gRPC statuses that the conventions blame on a server.
@@ -27,7 +29,9 @@ pub(crate) struct Exchange {
     tensors: bool,
     secrets: Secrets,
     times: Times,
-    request: Option<Payload>,
+    request: Option<RequestBody>,
+    /// Held until the request is complete.
+    span: Option<SpanHandle>,
     status: Option<StatusCode>,
     timing: ServerTiming,
     body: Body,
@@ -56,7 +60,6 @@ pub(super) struct Reading {
     pub(super) error: Option<ApiError>,
     /// Whether a stream came to its logical end, if it was read well enough to tell.
     pub(super) finished: Option<bool>,
-    pub(super) request_unread: Option<Unread>,
     pub(super) response_unread: Option<Unread>,
     /// A span inside the request's that fails with it.
     pub(super) inner: Option<SpanHandle>,
@@ -73,6 +76,15 @@ impl Exchange {
         limits: &Limits,
     ) -> Self {
         let (content, tensors) = (span.content_limit(), span.records_tensors());
+        let received = ahead.as_ref().map(|_| Timestamp::now());
+        let is_complete = ahead
+            .as_ref()
+            .is_some_and(|body| body.capture.is_complete());
+        let request = ahead.or_else(|| route.request_payload(&head.headers, limits, tensors));
+        let request = request.map(|payload| match is_complete {
+            true => RequestBody::Copied(payload).complete(&route, span),
+            false => RequestBody::Copied(payload),
+        });
         Self {
             limits: limits.clone(),
             content,
@@ -80,11 +92,12 @@ impl Exchange {
             secrets: content.map_or_else(Secrets::default, |_| Secrets::of(head)),
             times: Times {
                 started,
-                received: ahead.as_ref().map(|_| Timestamp::now()),
+                received,
                 answered: None,
                 ended: None,
             },
-            request: ahead.or_else(|| route.payload(&head.headers, limits, tensors)),
+            span: (request.is_some() && !is_complete).then(|| span.clone()),
+            request,
             route,
             status: None,
             timing: ServerTiming::default(),
@@ -97,8 +110,13 @@ impl Exchange {
     /// Reads the bodies, on a worker. An exchange whose trace was cut has no end.
     fn record(mut self, span: &SpanHandle) {
         let body = std::mem::replace(&mut self.body, Body::Ignored);
-        let mut reading = match (&self.route, &self.request) {
-            (Route::Llm(api), Some(request)) => {
+        let request = self.request.take();
+        let asked = request
+            .as_ref()
+            .map(|body| body.record(&self.route, span))
+            .unwrap_or_default();
+        let mut reading = match &self.route {
+            Route::Llm(api) => {
                 for (key, time) in [
                     ("http.time.received", self.times.received),
                     ("http.time.answered", self.times.answered),
@@ -106,16 +124,16 @@ impl Exchange {
                     time.into_iter().for_each(|time| span.set_fact(key, time));
                 }
                 let answer = self.status.map(|status| (status, &self.timing, body));
-                llm::record(
+                llm::record_response(
                     span,
                     *api,
-                    &request.capture,
+                    asked.choices,
                     answer,
                     self.times.started,
                     &self.limits,
                 )
             }
-            (Route::Image, Some(request)) => {
+            Route::Image => {
                 let is_error = self
                     .status
                     .is_some_and(|status| status.is_client_error() || status.is_server_error());
@@ -124,20 +142,21 @@ impl Exchange {
                 } else {
                     None
                 };
-                image::record(span, &request.capture, answer, &self.timing)
+                image::record_response(span, answer, &self.timing)
             }
-            (Route::Kserve(call), Some(request)) => {
+            Route::Kserve(call) => {
                 let answer = if let Body::Whole(answer) = &body {
                     Some(answer)
                 } else {
                     None
                 };
-                kserve::record(span, call, request, answer, &self.times)
+                let inputs = request.as_ref().and_then(RequestBody::payload);
+                kserve::record(span, call, &asked.inference, inputs, answer, &self.times)
             }
             _ => Reading::default(),
         };
-        if let Some(why) = reading.request_unread {
-            span.set_attribute("spanloom.request_body", why);
+        if let Some(why) = asked.unread {
+            span.mark_unread(Direction::Request, why);
         }
         // An answer that was cut has an error that says so, and an error page is no surprise.
         let is_error = self.status.is_some_and(|status| !status.is_success());
@@ -145,7 +164,7 @@ impl Exchange {
             .response_unread
             .filter(|&why| why != INCOMPLETE && (why != MALFORMED || !is_error))
         {
-            span.set_attribute("spanloom.response_body", why);
+            span.mark_unread(Direction::Response, why);
         }
         if let Some((kind, summary, message)) = self.failure(&mut reading) {
             for span in [span]
@@ -209,15 +228,15 @@ impl Exchange {
 
 impl Observer for Exchange {
     fn request_data(&mut self, chunk: &[u8]) {
-        self.request
-            .iter_mut()
-            .for_each(|request| request.capture.push(chunk));
+        if let Some(request) = &mut self.request {
+            request.push(chunk);
+        }
     }
 
     fn request_end(&mut self) {
-        self.request
-            .iter_mut()
-            .for_each(|request| request.capture.complete());
+        if let Some(span) = self.span.take() {
+            self.request = (self.request.take()).map(|body| body.complete(&self.route, &span));
+        }
         self.times.received = Some(Timestamp::now()).filter(|_| self.status.is_none());
     }
 

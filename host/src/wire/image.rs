@@ -6,11 +6,12 @@ use super::exchange::Reading;
 use super::inflate::{Encoding, Inflater};
 use super::json::{self, Object};
 use super::server_timing::ServerTiming;
+use super::shorten::Shortener;
 use super::{Capture, Limits, MALFORMED, Unread, llm};
 use crate::SpanHandle;
 
 pub(super) const PATH: &str = "/v1/images/generations";
-/// A longer string is left out of the copy. This has room for an error's message.
+/// A longer string is truncated in the copy. This has room for an error's message.
 const MAX_STRING_BYTES: usize = 4096;
 /// What TensorRT-LLM reports in `Server-Timing`.
 const TIMINGS: [&str; 5] = [
@@ -21,13 +22,11 @@ const TIMINGS: [&str; 5] = [
     "total",
 ];
 
-/// A copy of a JSON body in which long strings are empty.
+/// A copy of a response without its images.
 pub(super) struct Outline {
     inflater: Result<Option<Inflater>, Unread>,
     pub(super) capture: Capture,
-    /// The string that is being read, and its length so far. Its bytes are kept while it is short.
-    string: Option<(Vec<u8>, usize)>,
-    escaped: bool,
+    strings: Shortener,
 }
 
 impl Outline {
@@ -35,66 +34,28 @@ impl Outline {
         Self {
             inflater: Encoding::of(headers).map(Inflater::new),
             capture: Capture::new(&HeaderMap::new(), limits),
-            string: None,
-            escaped: false,
+            strings: Shortener::new(MAX_STRING_BYTES),
         }
     }
 
     pub(super) fn push(&mut self, chunk: &[u8]) {
+        let limit = self.capture.limit();
+        let mut keep = |bytes: &[u8]| self.strings.push(bytes, |kept| self.capture.push(kept));
         match &mut self.inflater {
             Err(_) => {}
-            Ok(None) => self.scan(chunk),
-            Ok(Some(inflater)) => match inflater.push(chunk, self.capture.limit()) {
-                Ok(bytes) => self.scan(&bytes),
+            Ok(None) => keep(chunk),
+            Ok(Some(inflater)) => match inflater.push(chunk, limit) {
+                Ok(bytes) => keep(&bytes),
                 Err(why) => self.inflater = Err(why),
             },
         }
     }
-
-    fn scan(&mut self, mut rest: &[u8]) {
-        while !rest.is_empty() {
-            let Some((kept, length)) = &mut self.string else {
-                let quote = memchr::memchr(b'"', rest);
-                self.capture.push(
-                    rest.split_off(..quote.map_or(rest.len(), |at| at + 1))
-                        .unwrap_or_default(),
-                );
-                self.string = quote.map(|_| Default::default());
-                continue;
-            };
-            if rest[0] == b'"' && !self.escaped {
-                if *length <= MAX_STRING_BYTES {
-                    self.capture.push(kept);
-                }
-                self.capture.push(b"\"");
-                (self.string, rest) = (None, &rest[1..]);
-                continue;
-            }
-            let special = self.escaped || rest[0] == b'\\';
-            let run = if special {
-                1
-            } else {
-                memchr::memchr2(b'"', b'\\', rest).unwrap_or(rest.len())
-            };
-            self.escaped = special && !self.escaped;
-            *length += run;
-            if *length <= MAX_STRING_BYTES {
-                kept.extend_from_slice(&rest[..run]);
-            }
-            rest = &rest[run..];
-        }
-    }
 }
 
-/// `answer` is the body's outline, and whether the status is an error.
-pub(super) fn record(
-    span: &SpanHandle,
-    request: &Capture,
-    answer: Option<(&Outline, bool)>,
-    timing: &ServerTiming,
-) -> Reading {
+/// Returns why the body could not be read, if it could not.
+pub(super) fn record_request(span: &SpanHandle, request: &Capture) -> Option<Unread> {
     let facts = span.image_request();
-    let request_unread = read(request, |body| {
+    read(request, |body| {
         let size = body.get("size").string();
         let (width, height) = size.split_once(['x', 'X', '*']).unwrap_or_default();
         facts
@@ -109,11 +70,16 @@ pub(super) fn record(
             .text()
             .into_iter()
             .for_each(|prompt| _ = facts.prompt(&prompt));
-    });
-    let mut reading = Reading {
-        request_unread,
-        ..Reading::default()
-    };
+    })
+}
+
+/// `answer` is the body's outline, and whether the status is an error.
+pub(super) fn record_response(
+    span: &SpanHandle,
+    answer: Option<(&Outline, bool)>,
+    timing: &ServerTiming,
+) -> Reading {
+    let mut reading = Reading::default();
     for name in TIMINGS {
         timing
             .get(name)
@@ -153,25 +119,4 @@ fn read(capture: &Capture, with: impl FnOnce(&Object<'_>)) -> Option<Unread> {
             .ok_or(MALFORMED)
     });
     parsed.err()
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::support::budget::Budget;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn only_long_strings_are_left_out(short in r#"["\\aé]{0,9}"#, size in 1..40usize) {
-            let body = |image: &str| serde_json::json!({"a": short, "b": [image, 1], "c": short}).to_string();
-            let mut outline = Outline::new(&HeaderMap::new(), &Limits { max_body: 200, budget: Budget::new(200) });
-            body(&format!("{short}A").repeat(4097)).as_bytes().chunks(size).for_each(|chunk| outline.push(chunk));
-            outline.capture.complete();
-            prop_assert_eq!(outline.capture.body().unwrap().into_owned(), body("").into_bytes());
-        }
-    }
 }

@@ -1,7 +1,8 @@
 //! Reads inference protocols, and records what they say as facts.
 //!
 //! Nothing here can change or delay a body. A whole body is only copied while it passes, and is
-//! read on a worker. A stream is read as it passes, an event at a time.
+//! read on a worker: a large request as soon as it is complete, and any other when its trace is.
+//! A stream is read as it passes, an event at a time.
 
 mod capture;
 mod exchange;
@@ -10,9 +11,11 @@ mod inflate;
 mod json;
 mod kserve;
 mod llm;
+mod request;
 mod route;
 mod secrets;
 mod server_timing;
+mod shorten;
 mod sse;
 
 pub(crate) use capture::{Capture, Limits};
@@ -54,4 +57,5 @@ pub(crate) const TOO_LARGE: Unread = "too_large";
 const OVER_BUDGET: Unread = "over_budget";
 pub(crate) const MALFORMED: Unread = "malformed";
 const UNKNOWN_ENCODING: Unread = "unknown_encoding";
+pub(crate) const INTERNAL_ERROR: Unread = "internal_error";
 const INCOMPLETE: Unread = "incomplete";

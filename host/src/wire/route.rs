@@ -34,6 +34,22 @@ impl Route {
         matches!(self, Self::Llm(_) | Self::Image | Self::Kserve(Call::Grpc))
     }
 
+    /// Like [`payload`](Self::payload), for a request.
+    pub(crate) fn request_payload(
+        &self,
+        headers: &HeaderMap,
+        limits: &Limits,
+        tensors: bool,
+    ) -> Option<Payload> {
+        match self {
+            Self::Llm(_) | Self::Image => {
+                let capture = Capture::new(headers, limits).with_short_strings(limits.max_string);
+                Some(Payload::plain(capture))
+            }
+            _ => self.payload(headers, limits, tensors),
+        }
+    }
+
     /// Somewhere to copy a body, if it is of interest. `tensors` says whether their data is.
     pub(crate) fn payload(
         &self,

@@ -124,6 +124,7 @@ mod tests {
     fn split<'a>(chunks: impl IntoIterator<Item = &'a [u8]>, max_body: usize) -> Vec<String> {
         let mut splitter = Splitter::new(&Limits {
             max_body,
+            max_string: 0,
             budget: Budget::new(1 << 20),
         });
         let mut events = Vec::new();

@@ -32,6 +32,13 @@ pub struct Inspection {
     pub sha256: String,
 }
 
+/// Where the outputs would write, without opening them.
+pub fn output_targets(settings: &Builder) -> Result<Vec<String>, Error> {
+    let (layers, _) = settings.sources().layers().map_err(Error::config)?;
+    let outputs = layers.config().map_err(Error::config)?.outputs;
+    Ok(outputs.into_values().map(|output| output.target).collect())
+}
+
 /// Compiles a plugin and asks it what it is. Of `settings`, only the cache's are used.
 pub fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (config, path) = (

@@ -1,9 +1,14 @@
 //! Whatever goes wrong around the host, or is sent to it, requests go on and losses are counted.
 
+mod bugs;
 mod collectors;
+#[cfg(target_os = "linux")]
+mod floods;
 mod input;
 #[cfg(target_os = "linux")]
 mod machine;
+mod receivers;
+mod starts;
 
 use std::net::SocketAddr;
 

@@ -4,10 +4,12 @@ use std::collections::{HashSet, VecDeque};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use http_body_util::{BodyExt, Full};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -28,6 +30,10 @@ pub(crate) enum Fault {
     TooLarge,
     Reject(i64),
     Stall,
+    /// The stream, or over HTTP/1.1 the connection, is broken off.
+    Reset,
+    /// A 200 with a web page.
+    Page,
 }
 
 #[derive(Default)]
@@ -39,6 +45,12 @@ pub(crate) struct Received {
     pub(crate) faults: VecDeque<Fault>,
     /// For every request after those.
     pub(crate) standing: Option<Fault>,
+    /// For every request that has the word `poison` in it.
+    pub(crate) on_poison: Option<Fault>,
+    /// Larger requests get this, as from a receiver that does not say why.
+    pub(crate) over: Option<(usize, Fault)>,
+    /// How long each answer takes.
+    pub(crate) latency: Duration,
     /// Under load, it keeps the spans' ids and nothing else.
     pub(crate) only_ids: bool,
     pub(crate) ids: HashSet<Vec<u8>>,
@@ -108,9 +120,13 @@ async fn receive(
         received
             .requests
             .push((head.uri.to_string(), head.headers.clone(), body.len()));
-        let fault = received.faults.pop_front().or(received.standing);
+        let is_poison = || memchr::memmem::find(&body, b"poison").is_some();
+        let too_large = received.over.filter(|&(max, _)| body.len() > max);
+        let fault = (received.faults.pop_front().or(received.standing))
+            .or(received.on_poison.filter(|_| is_poison()))
+            .or(too_large.map(|(_, fault)| fault));
         match fault {
-            Some(Fault::Status(..) | Fault::Stall | Fault::TooLarge) => {}
+            Some(fault) if !matches!(fault, Fault::Reject(_)) => {}
             _ if received.only_ids => {
                 let scopes = decoded()
                     .resource_spans
@@ -126,11 +142,24 @@ async fn receive(
         }
         fault
     };
+    let latency = received.lock().latency;
+    if !latency.is_zero() {
+        tokio::time::sleep(latency).await;
+    }
     let (mut status, mut code, mut answer) = (200, 0, ExportTraceServiceResponse::default());
     let mut words = "no, thanks";
     match fault {
         None => {}
         Some(Fault::Stall) => std::future::pending().await,
+        Some(Fault::Reset) => {
+            let broken = futures_util::stream::iter([Err::<Frame<Bytes>, _>("reset")]);
+            return Response::new(tonic::body::Body::new(StreamBody::new(broken)));
+        }
+        Some(Fault::Page) => {
+            let page = Full::<Bytes>::from("<html>Please sign in</html>");
+            let response = Response::builder().header("content-type", "text/html");
+            return response.body(tonic::body::Body::new(page)).unwrap();
+        }
         Some(Fault::Status(http, grpc)) => (status, code) = (http, grpc),
         Some(Fault::TooLarge) => {
             (status, code) = (413, 8);

@@ -180,6 +180,12 @@ impl Wire {
         );
     }
 
+    /// Whether the kernel has bytes for it, whatever the runtime has noticed.
+    pub(crate) fn has_input(&self) -> bool {
+        let peeked = socket2::SockRef::from(&self.0).peek(&mut [std::mem::MaybeUninit::uninit()]);
+        peeked.is_ok()
+    }
+
     pub(crate) async fn write(&mut self, text: &str) {
         self.0.write_all(text.as_bytes()).await.unwrap();
     }
@@ -210,6 +216,15 @@ impl Wire {
             read.push(byte.ok().and_then(Result::ok).ok_or_else(so_far).unwrap());
         }
         String::from_utf8(read).unwrap()
+    }
+
+    pub(crate) async fn skip(&mut self, bytes: usize) {
+        let skipped = tokio::io::copy(
+            &mut (&mut self.0).take(bytes as u64),
+            &mut tokio::io::sink(),
+        )
+        .await;
+        assert_eq!(skipped.unwrap(), bytes as u64);
     }
 
     /// What comes until the other end closes.

@@ -22,7 +22,6 @@ const INVALID_VALUE: i32 = 1;
 const INVALID_DEVICE: i32 = 101;
 const INVALID_CONTEXT: i32 = 201;
 const NOT_READY: i32 = 600;
-const UNKNOWN: i32 = 999;
 const DEVICES: i32 = 2;
 /// A device's primary context is this plus its number. Its default stream has the same handle.
 const PRIMARY: usize = 0x100;
@@ -54,7 +53,8 @@ struct State {
     events: BTreeMap<usize, usize>,
     pinned: BTreeMap<usize, usize>,
     handles: usize,
-    failing: String,
+    /// The call that fails, and its code.
+    failing: (String, i32),
     log: String,
 }
 
@@ -64,7 +64,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     events: BTreeMap::new(),
     pinned: BTreeMap::new(),
     handles: 0x1000,
-    failing: String::new(),
+    failing: (String::new(), 0),
     log: String::new(),
 });
 
@@ -182,8 +182,8 @@ macro_rules! driver {
         pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
             let mut guard = state();
             guard.log += &format!("{} {}\n", pthread_self(), stringify!($name));
-            if guard.failing == stringify!($name) {
-                return UNKNOWN;
+            if guard.failing.0 == stringify!($name) {
+                return guard.failing.1;
             }
             let mut body = |$state: &mut State| -> Result<(), i32> {
                 $body;
@@ -263,7 +263,16 @@ pub extern "C" fn fake_run(stream: usize) {
 /// Makes the call with this name fail from now on, and no other.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fake_fail(name: *const c_char) {
-    state().failing = unsafe { CStr::from_ptr(name) }.to_string_lossy().into();
+    state().failing = (
+        unsafe { CStr::from_ptr(name) }.to_string_lossy().into(),
+        999,
+    );
+}
+
+/// Makes that call fail with this code in place of `CUDA_ERROR_UNKNOWN`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fake_fail_with(code: i32) {
+    state().failing.1 = code;
 }
 
 #[unsafe(no_mangle)]

@@ -8,9 +8,10 @@ use spanloom::collect::Collector;
 use tokio::net::TcpListener;
 
 use crate::options::Options;
-use crate::serve::{self, Signals};
+use crate::serve::{self, Port, Signals};
 
-const HAND_ON_TIMEOUT: Duration = Duration::from_secs(10);
+/// After the drain, to finish the files and count what is left.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Collect {
@@ -39,19 +40,18 @@ impl Collect {
             (self.grpc.is_none() && self.http.is_none())
                 .then_some((Ipv4Addr::LOCALHOST, port).into())
         };
-        let listen = |address: Option<SocketAddr>, flag| {
-            address
-                .map(|address| serve::listen(address, flag))
-                .transpose()
+        let signals = Signals::watch()?;
+        let grpc = Port::bind_if(self.grpc.or(usual(4317)), "--grpc")?;
+        let http = Port::bind_if(self.http.or(usual(4318)), "--http")?;
+        let admin = Port::bind_if(self.admin, "--admin")?;
+        let Some(host) = runtime.block_on(serve::start(self.options.builder(), &signals))? else {
+            return Ok(());
         };
+        let collector = Collector::new(&host)?;
         let (grpc, http) = (
-            listen(self.grpc.or(usual(4317)), "--grpc")?,
-            listen(self.http.or(usual(4318)), "--http")?,
+            grpc.map(Port::open).transpose()?,
+            http.map(Port::open).transpose()?,
         );
-        let admin = listen(self.admin, "--admin")?;
-        let host = self.options.builder().build()?;
-        let (collector, signals) = (Collector::new(&host)?, Signals::watch()?);
-        serve::reload_on_hangup(&host)?;
         serve::admin(&host, admin)?;
 
         let receive = async |listener: Option<TcpListener>, protocol| {
@@ -67,8 +67,11 @@ impl Collect {
         let both =
             async { tokio::try_join!(receive(grpc, "gRPC"), receive(http, "HTTP")).map(drop) };
         let result = runtime.block_on(signals.clone().unless_hurried(both));
-        collector.finish(HAND_ON_TIMEOUT);
-        serve::finish(&host);
-        result
+        let drained = runtime.block_on(signals.unless_hurried(async {
+            collector.drain().await;
+            Ok(())
+        }));
+        serve::finish(&host, CLOSE_TIMEOUT);
+        result.and(drained)
     }
 }

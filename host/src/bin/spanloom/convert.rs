@@ -32,10 +32,11 @@ pub(crate) struct Convert {
 impl Convert {
     pub(crate) fn run(self) -> Result<()> {
         let files = expand(&self.files)?;
-        for (_, target) in &self.options.output {
+        let builder = self.options.builder();
+        for target in spanloom::workbench::output_targets(&builder)? {
             let same = |file: &PathBuf| {
                 file.canonicalize()
-                    .is_ok_and(|file| Path::new(target).canonicalize().is_ok_and(|t| t == file))
+                    .is_ok_and(|file| Path::new(&target).canonicalize().is_ok_and(|t| t == file))
             };
             ensure!(
                 !files.iter().any(same),
@@ -45,7 +46,7 @@ impl Convert {
         let clock_zero = self
             .boot_time
             .or_else(|| files.iter().rev().find_map(|file| clock_zero(file)));
-        let host = self.options.builder().build()?;
+        let host = builder.build()?;
         let mut converter = Converter::new(&host);
         clock_zero
             .into_iter()
@@ -86,7 +87,7 @@ impl Convert {
             anyhow::Ok(())
         };
         let traces = read_all().and_then(|()| Ok(converter.finish()?));
-        let complete = serve::finish(&host);
+        let complete = serve::finish(&host, serve::FLUSH_TIMEOUT);
         let traces = traces?;
         ensure!(
             faults == 0,
@@ -95,7 +96,7 @@ impl Convert {
         );
         ensure!(
             complete,
-            "not all of the {traces} traces reached their outputs"
+            "not all of the {traces} traces reached their outputs whole; the warnings say what is missing"
         );
         log::info!(
             "converted {traces} {}",

@@ -42,6 +42,7 @@ impl Log {
         let filter = match std::env::var("SPANLOOM_LOG") {
             Ok(level) if level.parse::<log::LevelFilter>().is_ok() => format!("spanloom={level}"),
             Ok(filter) if !filter.is_empty() => filter,
+            _ if matches!(self, Self::Direct) => "spanloom=info,spanloom::small_plugin=warn".into(),
             _ => "spanloom=info".into(),
         };
         env_logger::Builder::new()
@@ -49,6 +50,17 @@ impl Log {
             .format_target(false)
             .target(Target::Pipe(Box::new(self.clone())))
             .init();
+        if let Self::Queued { .. } = self {
+            // The usual hook writes to stderr on the thread that panics, which may be a request's,
+            // and a panic's message may quote a prompt.
+            std::panic::set_hook(Box::new(|panic| {
+                let place = panic
+                    .location()
+                    .map(ToString::to_string)
+                    .unwrap_or_default();
+                log::error!("a bug made Spanloom panic at {place}; please report it");
+            }));
+        }
     }
 }
 

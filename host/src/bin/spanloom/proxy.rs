@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::Result;
 
 use crate::options::Options;
-use crate::serve::{self, Signals};
+use crate::serve::{self, Port, Signals};
 
 #[derive(clap::Args)]
 pub(crate) struct Proxy {
@@ -30,16 +30,14 @@ impl Proxy {
         serve::raise_descriptor_limit();
         let runtime = tokio::runtime::Runtime::new()?;
         let _entered = runtime.enter();
-        // The port comes first: if another copy has it, this one must not move its files aside.
-        let listener = serve::listen(self.listen, "--listen")?;
-        let admin = self
-            .admin
-            .map(|address| serve::listen(address, "--admin"))
-            .transpose()?;
-        let host = self.options.builder().build()?;
-        let proxy = spanloom::proxy::Proxy::new(&host, &self.upstream)?;
         let signals = Signals::watch()?;
-        serve::reload_on_hangup(&host)?;
+        let port = Port::bind(self.listen, "--listen")?;
+        let admin = Port::bind_if(self.admin, "--admin")?;
+        let Some(host) = runtime.block_on(serve::start(self.options.builder(), &signals))? else {
+            return Ok(());
+        };
+        let proxy = spanloom::proxy::Proxy::new(&host, &self.upstream)?;
+        let listener = port.open()?;
         serve::admin(&host, admin)?;
         log::info!(
             "listening on http://{} and forwarding to {}",
@@ -50,7 +48,7 @@ impl Proxy {
         let serving = async { Ok(proxy.serve(listener, signals.clone().stop()).await?) };
         let result = runtime.block_on(signals.clone().unless_hurried(serving));
         // While the runtime lives, so that requests still open are partial and not cancelled.
-        serve::finish(&host);
+        serve::finish(&host, serve::FLUSH_TIMEOUT);
         result
     }
 }

@@ -4,12 +4,14 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use spanloom::Host;
+use spanloom::{Builder, Host};
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+#[cfg(unix)]
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{oneshot, watch};
 
 /// With the proxy's drain, this fits in the 30 seconds that Kubernetes allows.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKLOG: u32 = 4096;
 
 /// `HOST:PORT`, or a port alone for loopback.
@@ -22,19 +24,65 @@ pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
     }
 }
 
-pub(crate) fn listen(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
-        socket.set_reuseaddr(cfg!(unix))?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
+/// A port that is ours to take, and refuses connections until it is opened. A client or a load
+/// balancer must not get through to a process that cannot serve it yet.
+pub(crate) struct Port {
+    socket: TcpSocket,
+    address: SocketAddr,
+    flag: &'static str,
+}
+
+impl Port {
+    /// It fails if another process listens there. That must show before any file is moved aside.
+    pub(crate) fn bind(address: SocketAddr, flag: &'static str) -> Result<Self> {
+        let bind = || {
+            let socket = match address {
+                SocketAddr::V4(_) => TcpSocket::new_v4(),
+                SocketAddr::V6(_) => TcpSocket::new_v6(),
+            }?;
+            socket.set_reuseaddr(cfg!(unix))?;
+            socket.bind(address).map(|()| socket)
+        };
+        let socket = bind().map_err(|error| cannot_listen(address, flag, &error))?;
+        Ok(Self {
+            socket,
+            address,
+            flag,
+        })
+    }
+
+    pub(crate) fn bind_if(address: Option<SocketAddr>, flag: &'static str) -> Result<Option<Self>> {
+        address.map(|address| Self::bind(address, flag)).transpose()
+    }
+
+    pub(crate) fn open(self) -> Result<TcpListener> {
+        (self.socket.listen(BACKLOG))
+            .map_err(|error| cannot_listen(self.address, self.flag, &error))
+    }
+}
+
+fn cannot_listen(address: SocketAddr, flag: &str, error: &std::io::Error) -> anyhow::Error {
+    anyhow!("cannot listen on {address}: {error}; choose another with {flag}")
+}
+
+/// Starts the host, and from then on reloads its plugins on each SIGHUP, also for one that came
+/// while they compiled. There is none if the process is told to stop before that.
+pub(crate) async fn start(builder: Builder, signals: &Signals) -> Result<Option<Host>> {
+    #[cfg(unix)]
+    let hangups = signal(SignalKind::hangup()).context("cannot watch for signals")?;
+    // The runtime would wait for a blocking task at the exit, and compiling cannot be cancelled.
+    let (done, built) = oneshot::channel();
+    std::thread::Builder::new().spawn(move || drop(done.send(builder.build())))?;
+    let host = tokio::select! {
+        built = built => built.context("starting met a bug")??,
+        () = signals.clone().nth(1) => {
+            log::info!("stopping before the port has opened");
+            return Ok(None);
+        }
     };
-    bind()
-        .map_err(|error| anyhow!("cannot listen on {address}: {error}; choose another with {flag}"))
+    #[cfg(unix)]
+    tokio::spawn(reload_on(hangups, host.clone()));
+    Ok(Some(host))
 }
 
 /// How many times the process has been asked to stop.
@@ -46,7 +94,6 @@ impl Signals {
         let (count, signals) = watch::channel(0);
         #[cfg(unix)]
         let streams = {
-            use tokio::signal::unix::{SignalKind, signal};
             // A file that meets `ulimit -f` would end the process. With a handler, the write fails.
             drop(signal(SignalKind::from_raw(
                 rustix::process::Signal::XFSZ.as_raw(),
@@ -91,17 +138,21 @@ impl Signals {
 }
 
 /// Flushes the outputs, tells of anything lost, and says whether nothing was.
-pub(crate) fn finish(host: &Host) -> bool {
-    let mut losses = Vec::from_iter(
-        host.shutdown(FLUSH_TIMEOUT)
-            .err()
-            .map(|error| error.to_string()),
-    );
+pub(crate) fn finish(host: &Host, timeout: Duration) -> bool {
+    let mut losses = Vec::from_iter(host.shutdown(timeout).err().map(|error| error.to_string()));
     let stats = host.stats();
     for (reason, count) in stats.dropped {
         losses.push(format!(
             "{count} traces were dropped before the outputs ({reason})"
         ));
+    }
+    for plugin in stats.plugins {
+        let (name, missed) = (plugin.name, plugin.failures + plugin.skipped);
+        if missed > 0 {
+            losses.push(format!(
+                "plugin {name} failed on or skipped {missed} traces"
+            ));
+        }
     }
     for output in stats.outputs {
         for (reason, count) in output.dropped {
@@ -115,33 +166,25 @@ pub(crate) fn finish(host: &Host) -> bool {
     losses.is_empty()
 }
 
-/// Reloads the plugins on each SIGHUP, for as long as the runtime lives.
-pub(crate) fn reload_on_hangup(host: &Host) -> Result<()> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        let (mut hangups, host) = (
-            signal(SignalKind::hangup()).context("cannot watch for signals")?,
-            host.clone(),
-        );
-        tokio::spawn(async move {
-            while hangups.recv().await.is_some() {
-                let host = host.clone();
-                let reload = move || match host.reload_plugins() {
-                    Ok(()) => log::info!("the plugins are reloaded"),
-                    Err(error) => log::error!("the old plugins go on running: {error}"),
-                };
-                drop(tokio::task::spawn_blocking(reload).await);
-            }
-        });
+#[cfg(unix)]
+async fn reload_on(mut hangups: Signal, host: Host) {
+    while hangups.recv().await.is_some() {
+        let (host, (done, reloaded)) = (host.clone(), oneshot::channel());
+        let reload = move || drop(done.send(host.reload_plugins()));
+        // As at the start, the exit must not wait for this.
+        drop(std::thread::Builder::new().spawn(reload));
+        match reloaded.await {
+            Ok(Ok(())) => log::info!("the plugins are reloaded"),
+            Ok(Err(error)) => log::error!("the old plugins go on running: {error}"),
+            Err(_) => log::error!("the old plugins go on running: the reload did not finish"),
+        }
     }
-    Ok(())
 }
 
 /// Serves the admin routes for as long as the runtime lives, if they were asked for.
-pub(crate) fn admin(host: &Host, listener: Option<TcpListener>) -> Result<()> {
-    if let Some(listener) = listener {
-        let admin = spanloom::admin::Admin::new(host)?;
+pub(crate) fn admin(host: &Host, port: Option<Port>) -> Result<()> {
+    if let Some(port) = port {
+        let (admin, listener) = (spanloom::admin::Admin::new(host)?, port.open()?);
         log::info!("the admin routes are on http://{}", listener.local_addr()?);
         tokio::spawn(admin.serve(listener, std::future::pending()));
     }

@@ -1,75 +1,98 @@
-//! An embedder's own `SpanExporter` as an output.
+//! An embedder's own `SpanExporter` as an output. It gets one export at a time.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use opentelemetry_sdk::error::OTelSdkError;
 use opentelemetry_sdk::trace::SpanExporter;
+use tokio::runtime::Runtime;
 
-use super::{Courier, Custom, Item, Verdict, in_requests, same};
+use super::dispatcher::Exporter;
+use super::request::Piece;
+use super::verdict::Verdict;
+use super::{Attempt, Custom, Transport};
 use crate::config;
-use crate::model::Origin;
-use crate::otlp::{Converter, MAX_SPAN_WEIGHT};
+use crate::model::{Resource, Trace};
+use crate::otlp::{Converter, MAX_SPAN_WEIGHT, resource_to_sdk};
 use crate::output::parcel::{Form, Parcel};
-use crate::output::{Lane, Outcome, Sink};
+use crate::support::thread;
 
 struct Embedded<E> {
     exporter: E,
-    courier: Courier,
+    runtime: Runtime,
     /// An exporter has one resource at a time.
-    origin: Option<(Arc<Origin>, Converter)>,
+    resource: Option<Resource>,
 }
 
 pub(crate) fn custom(exporter: impl SpanExporter + 'static) -> Custom {
     Custom(Box::new(|settings: &config::Output| {
-        Ok(Box::new(Embedded {
+        let transport = Embedded {
             exporter,
-            courier: Courier::new("its exporter".into(), settings.timeout.0)?,
-            origin: None,
-        }))
+            runtime: thread::runtime("export").map_err(|error| error.to_string())?,
+            resource: None,
+        };
+        Ok(Exporter::sink(transport, "its exporter".into(), settings))
     }))
 }
 
-impl<E: SpanExporter> Sink for Embedded<E> {
+impl<E: SpanExporter + 'static> Transport for Embedded<E> {
+    /// A trace, and the index of one of its spans.
+    type Spans = (Arc<Trace>, usize);
+
+    const MIXES_RESOURCES: bool = false;
+
     fn form(&self) -> Form {
         Form::WithoutTensorData
     }
 
-    fn deliver(&mut self, batch: &[Parcel], lane: &Lane) -> Vec<Outcome> {
-        let traces: Vec<_> = batch.iter().filter_map(Parcel::trace).collect();
-        let items = traces.iter().enumerate().flat_map(|(index, trace)| {
-            trace.spans.iter().map(move |span| Item {
-                trace: index,
-                origin: &span.origin,
-                weight: span.exported_weight().min(MAX_SPAN_WEIGHT),
-                contents: span,
-            })
+    fn pieces(&self, parcel: &Parcel) -> Vec<Piece<Self::Spans>> {
+        let Some(trace) = parcel.trace() else {
+            return Vec::new();
+        };
+        let spans = trace.spans.iter().enumerate();
+        let pieces = spans.map(|(index, span)| Piece {
+            origin: span.origin.clone(),
+            count: 1,
+            bytes: span.exported_weight().min(MAX_SPAN_WEIGHT),
+            spans: (trace.clone(), index),
         });
-        in_requests(batch.len(), items, |items| {
-            let origin = items[0].origin;
-            self.origin.take_if(|(current, _)| !same(current, origin));
-            let (_, converter) = self.origin.get_or_insert_with(|| {
-                let (converter, resource) = Converter::new(origin);
-                self.exporter.set_resource(&resource);
-                (origin.clone(), converter)
-            });
-            self.courier.send(items.len() as u64, lane, async || {
-                let spans =
-                    (items.iter()).map(|item| converter.convert(traces[item.trace], item.contents));
-                // Its errors do not say whether another try could help, so retrying is left to it.
-                let result = self.exporter.export(spans.collect()).await;
-                result.map_or_else(|error| Verdict::Never(cause(error)), |()| Verdict::Accepted)
-            })
-        })
+        pieces.collect()
     }
 
-    fn close(self: Box<Self>, lane: &Lane) {
-        let (entered, left) = (self.courier.runtime.enter(), lane.time_left());
-        if let Err(error) = (self.exporter).shutdown_with_timeout(left.unwrap_or_default()) {
-            let cause = cause(error);
-            lane.warn(format_args!("its exporter did not shut down: {cause}"));
+    fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt) {
+        let (mut converters, mut batch) = (HashMap::new(), Vec::new());
+        for (trace, index) in spans {
+            let span = &trace.spans[*index];
+            let resource = &*span.origin.resource;
+            if batch.is_empty() && self.resource.as_ref() != Some(resource) {
+                self.exporter.set_resource(&resource_to_sdk(resource));
+                self.resource = Some(resource.clone());
+            }
+            let converter = converters.entry(Arc::as_ptr(&span.origin));
+            let converter = converter.or_insert_with(|| Converter::new(&span.origin));
+            batch.push(converter.convert(trace, span));
         }
+        // The exporter may need a runtime, or may block, as opentelemetry-otlp's does by default.
+        // The runtime's own `block_on` would allow only the first.
+        let _entered = self.runtime.enter();
+        let export = tokio::time::timeout(attempt.timeout, self.exporter.export(batch));
+        attempt
+            .reply
+            .send(match futures_executor::block_on(export) {
+                Ok(Ok(())) => Verdict::accepted(0, ""),
+                // Its errors do not say whether another try could help, so retrying is left to it.
+                Ok(Err(error)) => Verdict::Refused(cause(error)),
+                Err(_) => Verdict::timed_out(attempt.timeout),
+            });
+    }
+
+    fn close(self, time_left: Duration) -> Result<(), String> {
+        let entered = self.runtime.enter();
+        let result = self.exporter.shutdown_with_timeout(time_left);
         drop(entered);
-        self.courier.stop();
+        self.runtime.shutdown_background();
+        result.map_err(cause)
     }
 }
 

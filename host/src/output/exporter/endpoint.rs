@@ -1,7 +1,7 @@
 //! An OTLP output's URL, headers and certificates.
 
 use http::Uri;
-use http::header::{HeaderMap, HeaderName, HeaderValue, USER_AGENT};
+use http::header::{HeaderMap, HeaderValue, USER_AGENT};
 
 use crate::config::{self, env};
 use crate::support::{text, tls, url};
@@ -50,13 +50,12 @@ pub(super) fn headers(settings: &config::Output) -> Result<HeaderMap, String> {
     if let Some(variable) = &settings.headers_env {
         let text = env::var(variable)
             .ok_or_else(|| format!("its headers are in {variable}, which is not set; set it"))?;
-        (env::pairs(&text).and_then(|pairs| add(&mut headers, pairs)))
-            .map_err(|problem| format!("{variable}: {problem}"))?;
+        headers.extend(env::headers(&text).map_err(|problem| format!("{variable}: {problem}"))?);
     }
     if let Some(path) = &settings.headers_file {
         let text = text::read_file(path).map_err(|error| error.to_string());
-        (text.and_then(|text| add(&mut headers, lines(&text)?)))
-            .map_err(|problem| format!("{}: {problem}", path.display()))?;
+        let read = text.and_then(|text| env::header_map(lines(&text)?));
+        headers.extend(read.map_err(|problem| format!("{}: {problem}", path.display()))?);
     }
     Ok(headers)
 }
@@ -72,20 +71,6 @@ fn lines(text: &str) -> Result<Vec<(String, String)>, String> {
             )),
         })
         .collect()
-}
-
-fn add(headers: &mut HeaderMap, pairs: Vec<(String, String)>) -> Result<(), String> {
-    for ((name, value), number) in pairs.into_iter().zip(1..) {
-        let (Ok(name), Ok(mut value)) = (HeaderName::try_from(name), HeaderValue::try_from(value))
-        else {
-            return Err(format!(
-                "header {number} has a character that HTTP does not allow; remove it"
-            ));
-        };
-        value.set_sensitive(true);
-        headers.insert(name, value);
-    }
-    Ok(())
 }
 
 #[cfg(test)]

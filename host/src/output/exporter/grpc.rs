@@ -3,28 +3,29 @@
 use std::error::Error;
 use std::time::Duration;
 
+use bytes::BufMut;
 use http::uri::PathAndQuery;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use prost::Message;
 use tonic::client::Grpc;
-use tonic::codec::CompressionEncoding;
+use tonic::codec::{BufferSettings, Codec, CompressionEncoding, EncodeBuf, Encoder};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
-use tonic_prost::ProstCodec;
+use tonic_prost::ProstDecoder;
 
-use super::courier::refusal;
-use super::{Courier, Otlp, Sink, Transport, Verdict, endpoint};
+use super::dispatcher::Exporter;
+use super::otlp::{self, Otlp};
+use super::verdict::{Failure, Verdict, cause};
+use super::{Sink, endpoint};
 use crate::config;
-use crate::otlp::{Encoding, GRPC_PATH, Request, RpcStatus, Run};
+use crate::otlp::{Encoding, GRPC_PATH, RpcStatus};
 use crate::support::{text, tls, url};
 
-/// The codes that OTLP says to retry. `ResourceExhausted` is taken for a busy receiver, with or
-/// without a `RetryInfo`, unless its words are [`TOO_LARGE`].
-const RETRYABLE: [Code; 7] = [
+/// The codes that OTLP says to retry.
+const RETRYABLE: [Code; 6] = [
     Code::Cancelled,
     Code::DeadlineExceeded,
-    Code::ResourceExhausted,
     Code::Aborted,
     Code::OutOfRange,
     Code::Unavailable,
@@ -37,11 +38,12 @@ const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "too la
 struct Client {
     endpoint: Endpoint,
     connector: tls::Connector,
-    /// A try that times out takes it along, since its connection may have gone silent for good.
-    channel: Option<Channel>,
     gzip: bool,
     metadata: MetadataMap,
 }
+
+/// For a request that is encoded already.
+struct Preencoded;
 
 /// `google.rpc.RetryInfo`.
 #[derive(Message)]
@@ -63,72 +65,96 @@ pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>
     let target = url::parse(&settings.target)?;
     let connector = endpoint::connector(settings, &target, &["h2"])?;
     let metadata = MetadataMap::from_headers(endpoint::headers(settings)?);
-    let courier = Courier::new(url::shown(&target), settings.timeout.0)?;
-    let transport = Client {
+    let destination = url::shown(&target);
+    let client = Client {
         endpoint: target.into(),
         connector,
-        channel: None,
         gzip: settings.gzip,
         metadata,
     };
-    Ok(Box::new(Otlp {
-        transport,
-        encoding: Encoding::Protobuf,
-        courier,
-    }))
+    let transport = Otlp::new(client, Encoding::Protobuf)?;
+    Ok(Exporter::sink(transport, destination, settings))
 }
 
-impl Transport for Client {
-    type Request = Request;
+impl otlp::Client for Client {
+    type Connection = Channel;
 
-    fn prepare(&self, runs: &[&Run]) -> Request {
-        Request::new(runs)
+    fn connect(&self) -> Channel {
+        (self.endpoint).connect_with_connector_lazy(self.connector.clone())
     }
 
-    async fn send(&mut self, request: &Request) -> Verdict {
-        let connect = || (self.endpoint).connect_with_connector_lazy(self.connector.clone());
-        let channel = self.channel.take().unwrap_or_else(connect);
-        let verdict = self.call(Grpc::new(channel.clone()), request).await;
-        self.channel = Some(channel);
-        verdict
-    }
-}
-
-impl Client {
-    async fn call(&self, mut grpc: Grpc<Channel>, request: &Request) -> Verdict {
+    fn export(
+        &self,
+        channel: Channel,
+        request: Vec<u8>,
+    ) -> impl Future<Output = Verdict> + 'static {
+        let mut grpc = Grpc::new(channel);
         if self.gzip {
             let gzip = CompressionEncoding::Gzip;
             grpc = grpc.send_compressed(gzip).accept_compressed(gzip);
         }
-        if let Err(error) = grpc.ready().await {
-            return Verdict::Later(text::causes(&error), None);
-        }
-        let mut request = tonic::Request::new(request.clone());
+        let mut request = tonic::Request::new(request);
         *request.metadata_mut() = self.metadata.clone();
-        let codec = ProstCodec::<_, ExportTraceServiceResponse>::default();
-        let method = PathAndQuery::from_static(GRPC_PATH);
-        match grpc.unary(request, method, codec).await {
-            Ok(answer) => answer.into_inner().into(),
-            Err(status) => judge(&status),
+        async move {
+            if let Err(error) = grpc.ready().await {
+                return Verdict::Failed(Failure::Unavailable(None), text::causes(&error));
+            }
+            let method = PathAndQuery::from_static(GRPC_PATH);
+            match grpc.unary(request, method, Preencoded).await {
+                Ok(response) => response.into_inner().into(),
+                Err(status) => judge(&status),
+            }
         }
+    }
+}
+
+impl Codec for Preencoded {
+    type Encode = Vec<u8>;
+    type Decode = ExportTraceServiceResponse;
+    type Encoder = Self;
+    type Decoder = ProstDecoder<ExportTraceServiceResponse>;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(BufferSettings::default())
+    }
+}
+
+impl Encoder for Preencoded {
+    type Item = Vec<u8>;
+    type Error = Status;
+
+    fn encode(&mut self, request: Vec<u8>, out: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        out.put_slice(&request);
+        Ok(())
     }
 }
 
 fn judge(status: &Status) -> Verdict {
     // A status has a source if it is not the receiver's, but the connection's.
     if let Some(error) = status.source() {
-        return Verdict::Later(text::causes(error), None);
+        let mut chain = std::iter::successors(Some(error), |&error| error.source());
+        let failure = match chain.any(|error| error.is::<tonic::ConnectError>()) {
+            true => Failure::Unavailable(None),
+            false => Failure::Ambiguous,
+        };
+        return Verdict::Failed(failure, text::causes(error));
     }
-    let cause = refusal(format!("gRPC status {:?}", status.code()), status.message());
-    let says = |words: &&str| status.message().contains(words);
-    if matches!(status.code(), Code::ResourceExhausted | Code::OutOfRange)
-        && TOO_LARGE.iter().any(says)
-    {
-        return Verdict::too_large(&cause);
-    }
-    match RETRYABLE.contains(&status.code()) {
-        true => Verdict::Later(cause, asked_pause(status)),
-        false => Verdict::Never(cause),
+    let cause = cause(format!("gRPC status {:?}", status.code()), status.message());
+    let is_too_large = TOO_LARGE
+        .iter()
+        .any(|words| status.message().contains(words));
+    match (status.code(), asked_pause(status)) {
+        (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => Verdict::TooLarge(cause),
+        // OTLP would drop this at once, and receivers that are only short of memory send it too.
+        (Code::ResourceExhausted, None) => Verdict::Failed(Failure::Ambiguous, cause),
+        (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
+            Verdict::Failed(Failure::Unavailable(pause), cause)
+        }
+        _ => Verdict::Refused(cause),
     }
 }
 
@@ -157,7 +183,7 @@ mod tests {
         };
         let status =
             Status::with_details(Code::Unavailable, "busy", details.encode_to_vec().into());
-        let Verdict::Later(cause, pause) = judge(&status) else {
+        let Verdict::Failed(Failure::Unavailable(pause), cause) = judge(&status) else {
             panic!("it is not tried again");
         };
         assert_eq!(

@@ -56,6 +56,14 @@ struct Message<'a> {
     unread: Option<Unread>,
 }
 
+/// What a request's body calls its model and itself.
+#[derive(Clone, Default)]
+pub(super) struct Names {
+    model: String,
+    version: Option<i64>,
+    id: String,
+}
+
 struct Tensor<'a> {
     name: String,
     dtype: DataType,
@@ -133,6 +141,18 @@ impl Payload {
         }
     }
 
+    /// Reads a request.
+    pub(super) fn names(&self) -> (Names, Option<Unread>) {
+        self.read(TensorRole::QueueInput, None, |message| {
+            let names = Names {
+                model: message.model,
+                version: message.version,
+                id: message.id,
+            };
+            (names, message.unread)
+        })
+    }
+
     pub(super) fn model(&self) -> String {
         self.read(TensorRole::QueueInput, None, |message| message.model)
     }
@@ -159,11 +179,12 @@ impl Message<'_> {
     }
 }
 
-/// Records one call under its front end's span.
+/// Records one call under its front end's span. `inputs` is the request, for its tensors.
 pub(super) fn record(
     span: &SpanHandle,
     call: &Call,
-    request: &Payload,
+    asked: &Names,
+    inputs: Option<&Payload>,
     answer: Option<&Payload>,
     times: &Times,
 ) -> Reading {
@@ -213,18 +234,16 @@ pub(super) fn record(
             });
         });
     }
-    request.read(TensorRole::QueueInput, span.tensor_limit(), |message| {
-        let (name, version) = match call {
-            Call::Http { model, version } => (model, *version),
-            Call::Grpc => (&message.model, message.version),
-        };
-        model
-            .inference(name)
-            .version(version)
-            .request_id(&message.id);
-        message.add_tensors(&model, TensorRole::QueueInput, start);
-        reading.request_unread = message.unread;
-    });
+    let (name, version) = match call {
+        Call::Http { model, version } => (model, *version),
+        Call::Grpc => (&asked.model, asked.version),
+    };
+    model.inference(name).version(version).request_id(&asked.id);
+    if let Some(inputs) = inputs.filter(|_| span.records_tensors()) {
+        inputs.read(TensorRole::QueueInput, span.tensor_limit(), |message| {
+            message.add_tensors(&model, TensorRole::QueueInput, start);
+        });
+    }
     end.into_iter()
         .for_each(|end| model.add_event_at(activity::REQUEST_END, end, []));
     reading.inner = Some(model.handle());

@@ -7,6 +7,7 @@ use http::{HeaderMap, request, response};
 use super::grpc::{self, PREFIX_BYTES};
 use super::{Message, Payload, protobuf};
 use crate::inference::{self as activity, TensorRole};
+use crate::record::Direction;
 use crate::support::text;
 use crate::wire::inflate::Encoding;
 use crate::wire::secrets::Secrets;
@@ -129,9 +130,9 @@ impl Streamed {
         self.facts
             .iter()
             .for_each(|(key, value)| front_end.set_fact(key, value));
-        unread
-            .into_iter()
-            .for_each(|why| front_end.set_attribute("spanloom.request_body", why));
+        if let Some(why) = unread {
+            front_end.mark_unread(Direction::Request, why);
+        }
         front_end.add_event_at(activity::GRPC_WAITREAD_START, began, []);
         front_end.add_event_at(activity::GRPC_WAITREAD_END, received, []);
         let model = front_end.child("model").at(received).start();

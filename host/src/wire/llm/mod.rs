@@ -68,27 +68,31 @@ impl Api {
     }
 }
 
-pub(super) fn record(
+/// Returns how many choices it asks for.
+pub(super) fn record_request(
     span: &SpanHandle,
     api: Api,
     request: &Capture,
+) -> Result<Option<u64>, Unread> {
+    let (_, _, name, operation) = APIS[api as usize];
+    let setters = span.llm_request(operation);
+    span.set_fact("llm.api", name);
+    let body = request.body()?;
+    let text = json::text_of(&body);
+    let body = Object::parse(&text).ok_or(MALFORMED)?;
+    request::record(setters, api, &body, span.records_content());
+    Ok(body.get("n").count())
+}
+
+pub(super) fn record_response(
+    span: &SpanHandle,
+    api: Api,
+    choices: Option<u64>,
     answer: Option<(StatusCode, &ServerTiming, Body)>,
     started: Timestamp,
     limits: &Limits,
 ) -> Reading {
-    let (_, _, name, operation) = APIS[api as usize];
-    let setters = span.llm_request(operation);
-    span.set_fact("llm.api", name);
-    let asked = request.body().and_then(|body| {
-        let text = json::text_of(&body);
-        let body = Object::parse(&text).ok_or(MALFORMED)?;
-        request::record(setters, api, &body, span.records_content());
-        Ok(body.get("n").count())
-    });
-    let mut reading = Reading {
-        request_unread: asked.err(),
-        ..Reading::default()
-    };
+    let mut reading = Reading::default();
     let Some((status, timing, body)) = answer else {
         return reading;
     };
@@ -104,7 +108,7 @@ pub(super) fn record(
     };
     match answer {
         Ok((mut answer, unread)) => {
-            let finished = answer.is_finished(asked.ok().flatten().unwrap_or(1));
+            let finished = answer.is_finished(choices.unwrap_or(1));
             // The end of a stream may be in the part that was not read.
             reading.finished =
                 (answer.streamed && (finished || unread.is_none())).then_some(finished);

@@ -88,7 +88,7 @@ impl Demo {
             .try_for_each(|file| converter.read(file))
             .and_then(|()| converter.finish());
         // Outputs that lost anything say so here.
-        if serve::finish(&host) {
+        if serve::finish(&host, serve::FLUSH_TIMEOUT) {
             converted?;
         }
         say(CLOSING);

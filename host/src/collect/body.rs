@@ -1,0 +1,125 @@
+//! A request's body: read within a budget that all requests share, and then unpacked.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, StatusCode};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+
+use super::reply::{Protocol, Refusal};
+use crate::support::budget::{Budget, Lease};
+use crate::wire;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// The window that RFC 9659 allows a zstd body. The decoder allocates it.
+const ZSTD_WINDOW_LOG: u32 = 23;
+
+pub(super) struct Body {
+    bytes: Vec<u8>,
+    lease: Lease,
+    max_bytes: usize,
+}
+
+impl Body {
+    pub(super) async fn read(
+        incoming: Incoming,
+        budget: &Arc<Budget>,
+        max_bytes: usize,
+    ) -> Result<Self, Refusal> {
+        let body = Self {
+            bytes: Vec::new(),
+            lease: budget.lease(),
+            max_bytes,
+        };
+        let read = tokio::time::timeout(READ_TIMEOUT, body.fill(incoming)).await;
+        read.unwrap_or_else(|_| Err(incomplete()))
+    }
+
+    /// A body that finds no room is still read to its end. Closing the connection under a sender
+    /// that is writing would keep the answer from it.
+    async fn fill(mut self, mut incoming: Incoming) -> Result<Self, Refusal> {
+        let announced = incoming.size_hint().exact().map(|length| length as usize);
+        if announced.is_some_and(|length| length > self.max_bytes) {
+            return Err(self.too_large());
+        }
+        let (mut length, mut fits) = (0, true);
+        while let Some(frame) = incoming.frame().await {
+            let frame = frame.map_err(|_| incomplete())?;
+            let data = frame.into_data().unwrap_or_default();
+            length += data.len();
+            if length > self.max_bytes {
+                return Err(self.too_large());
+            }
+            let capacity = announced.unwrap_or(self.max_bytes);
+            fits = fits && self.lease.reserve(&mut self.bytes, data.len(), capacity);
+            if fits {
+                self.bytes.extend_from_slice(&data);
+            } else {
+                self.bytes = Vec::new();
+                self.lease.shrink_to(0);
+            }
+        }
+        fits.then_some(self).ok_or_else(Refusal::full)
+    }
+
+    /// The request itself, without gRPC's framing and decompressed.
+    pub(super) fn unpack(
+        &self,
+        protocol: Protocol,
+        headers: &HeaderMap,
+    ) -> Result<Cow<'_, [u8]>, Refusal> {
+        let (bytes, encoding) = match (protocol, &*self.bytes) {
+            (Protocol::Grpc, &[compressed, a, b, c, d, ref rest @ ..])
+                if rest.len() == u32::from_be_bytes([a, b, c, d]) as usize =>
+            {
+                (
+                    rest,
+                    headers.get("grpc-encoding").filter(|_| compressed != 0),
+                )
+            }
+            (Protocol::Grpc, _) => return Err(Refusal::malformed("it is not one gRPC message")),
+            (_, bytes) => (bytes, headers.get(CONTENT_ENCODING)),
+        };
+        let unpacked = match encoding {
+            Some(name) if name.as_bytes().eq_ignore_ascii_case(b"zstd") => {
+                unzstd(bytes, self.max_bytes).map(Cow::Owned)
+            }
+            _ => wire::decompress(encoding, bytes, self.max_bytes),
+        };
+        unpacked.map_err(|why| match why {
+            wire::TOO_LARGE => self.too_large(),
+            wire::MALFORMED => Refusal::malformed("it cannot be decompressed"),
+            _ => Refusal::new(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                "the encoding must be gzip, zstd, deflate or none",
+            ),
+        })
+    }
+
+    fn too_large(&self) -> Refusal {
+        Refusal::too_large("collect.max_request_size", self.max_bytes)
+    }
+}
+
+fn incomplete() -> Refusal {
+    Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive whole")
+}
+
+fn unzstd(packed: &[u8], max_bytes: usize) -> Result<Vec<u8>, &'static str> {
+    let mut bytes = Vec::new();
+    let read = zstd::Decoder::with_buffer(packed).and_then(|mut decoder| {
+        // A frame of one segment has a window as large as its content.
+        decoder.window_log_max((max_bytes.max(1).ilog2() + 1).clamp(ZSTD_WINDOW_LOG, 30))?;
+        decoder.take(max_bytes as u64 + 1).read_to_end(&mut bytes)
+    });
+    match read {
+        Ok(length) if length > max_bytes => Err(wire::TOO_LARGE),
+        Ok(_) => Ok(bytes),
+        Err(_) => Err(wire::MALFORMED),
+    }
+}

@@ -1,0 +1,136 @@
+//! `KeyValue` and `AnyValue`, from protobuf to the model.
+
+use std::borrow::Cow;
+
+use opentelemetry_proto::tonic::common::v1::AnyValue;
+use prost::Message;
+
+use super::any_value::to_model;
+use super::protobuf_fields::{Field, fields, malformed};
+use super::received::{Received, Result};
+use crate::model::{Entry, Value};
+
+const STRING: u32 = 1;
+const BOOL: u32 = 2;
+const INT: u32 = 3;
+const DOUBLE: u32 = 4;
+const ARRAY: u32 = 5;
+const MAP: u32 = 6;
+const BYTES: u32 = 7;
+
+/// An element of an array, with its allocation and its share of the spare room.
+const ELEMENT_BYTES: usize = 64;
+/// A map or a mixed array is held as JSON, and passes through a tree on its way in and out. These
+/// are the costs of that for each value in it, and for each of its bytes.
+const NESTED_VALUE_BYTES: usize = 2048;
+const NESTED_BYTES_PER_BYTE: usize = 8;
+const MAX_DEPTH: usize = 32;
+
+pub(super) fn key_value<'a>(
+    message: &'a [u8],
+    into: &mut Received,
+) -> Result<(Cow<'a, str>, Value)> {
+    let (key, any_value) = pair(message)?;
+    into.charge(2 * size_of::<Entry>() + key.len())?;
+    Ok((key, value(any_value, into)?))
+}
+
+fn pair(message: &[u8]) -> Result<(Cow<'_, str>, &[u8])> {
+    let (mut key, mut any_value) = (Cow::default(), &[][..]);
+    for field in fields(message) {
+        match field? {
+            (1, found) => key = found.text()?,
+            (2, found) => any_value = found.bytes()?,
+            _ => {}
+        }
+    }
+    Ok((key, any_value))
+}
+
+/// The case of an `AnyValue`. Of several, the last counts.
+fn case(any_value: &[u8]) -> Result<Option<(u32, Field<'_>)>> {
+    fields(any_value).try_fold(None, |last, field| {
+        field.map(|field| if field.0 <= BYTES { Some(field) } else { last })
+    })
+}
+
+/// The elements of an `ArrayValue` or a `KeyValueList`.
+fn elements(list: &[u8]) -> impl Iterator<Item = Result<&[u8]>> {
+    let is_element = |field: &Result<(u32, Field<'_>)>| !matches!(field, Ok((2.., _)));
+    fields(list)
+        .filter(is_element)
+        .map(|field| field?.1.bytes())
+}
+
+fn value(any_value: &[u8], into: &mut Received) -> Result<Value> {
+    into.charge(any_value.len())?;
+    let plain = match case(any_value)? {
+        Some((STRING, field)) => Some(Value::Text(field.text()?.into_owned())),
+        Some((BOOL, field)) => Some(Value::Bool(field.varint()? != 0)),
+        Some((INT, field)) => Some(Value::Int(field.varint()? as i64)),
+        Some((DOUBLE, field)) => Some(Value::Double(f64::from_bits(field.fixed64()?))),
+        Some((BYTES, field)) => Some(Value::Bytes(field.bytes()?.into())),
+        Some((ARRAY, field)) => plain_array(field.bytes()?, into)?,
+        _ => None,
+    };
+    plain.map_or_else(|| nested(any_value, into), Ok)
+}
+
+/// An array whose elements are all texts, all booleans, all integers or all doubles.
+fn plain_array(array: &[u8], into: &mut Received) -> Result<Option<Value>> {
+    let mut list = None;
+    for element in elements(array) {
+        let Some((number, field)) = case(element?)? else {
+            return Ok(None);
+        };
+        into.charge(ELEMENT_BYTES)?;
+        let list = list.get_or_insert(match number {
+            BOOL => Value::Bools(Vec::new()),
+            INT => Value::Ints(Vec::new()),
+            DOUBLE => Value::Doubles(Vec::new()),
+            _ => Value::Texts(Vec::new()),
+        });
+        match (list, number) {
+            (Value::Texts(items), STRING) => items.push(field.text()?.into_owned()),
+            (Value::Bools(items), BOOL) => items.push(field.varint()? != 0),
+            (Value::Ints(items), INT) => items.push(field.varint()? as i64),
+            (Value::Doubles(items), DOUBLE) => items.push(f64::from_bits(field.fixed64()?)),
+            _ => return Ok(None),
+        }
+    }
+    Ok(list.or(Some(Value::Texts(Vec::new()))))
+}
+
+fn nested(any_value: &[u8], into: &mut Received) -> Result<Value> {
+    into.charge(any_value.len().saturating_mul(NESTED_BYTES_PER_BYTE))?;
+    charge_nested(any_value, 1, into)?;
+    let decoded = AnyValue::decode(any_value).map_err(|error| error.to_string())?;
+    Ok(to_model(decoded))
+}
+
+/// It follows every case and not only the last, since the decoder builds them all.
+fn charge_nested(any_value: &[u8], depth: usize, into: &mut Received) -> Result<()> {
+    if depth > MAX_DEPTH {
+        return Err(malformed(
+            "a value is over the recursion limit of 32 levels",
+        ));
+    }
+    for field in fields(any_value) {
+        let (number @ (ARRAY | MAP), list) = field? else {
+            continue;
+        };
+        for element in elements(list.bytes()?) {
+            into.charge(NESTED_VALUE_BYTES)?;
+            if number == ARRAY {
+                charge_nested(element?, depth + 1, into)?;
+                continue;
+            }
+            for field in fields(element?) {
+                if let (2, inner) = field? {
+                    charge_nested(inner.bytes()?, depth + 1, into)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,301 @@
+//! When a failed export is tried again, and when it is given up.
+//!
+//! An outage must lose nothing, and one request that the receiver will never take must not stay for
+//! ever. Nothing in a failure tells the two apart, so other requests do: a failure is a *strike*
+//! only if the receiver has taken a later request. A request with strikes is halved until the
+//! trace at fault is alone, and that trace is at last dropped.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::verdict::Failure;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(60);
+/// While someone waits for a flush, a failed export is tried again this soon.
+const HURRIED_PAUSE: Duration = Duration::from_millis(100);
+
+/// The strikes that drop a trace, and the least time that they must span. A receiver that says it
+/// is busy is believed for far longer.
+const AMBIGUOUS_STRIKES: u32 = 8;
+const OTHER_STRIKES: u32 = 64;
+const MIN_STRIKE_TIME: Duration = Duration::from_secs(10);
+
+/// A pause that doubles with each failure.
+#[derive(Default)]
+struct Backoff {
+    failures: u32,
+    /// When the last failure came, and the pause after it.
+    last: Option<(Instant, Duration)>,
+}
+
+/// How one request has fared.
+pub(super) struct History {
+    id: u64,
+    backoff: Backoff,
+    /// These two include the failures of the request that this is a part of.
+    first_failure: Option<Instant>,
+    failures: u32,
+    strikes: u32,
+    first_strike: Option<Instant>,
+}
+
+/// How the receiver has been doing.
+#[derive(Default)]
+pub(super) struct Health {
+    backoff: Backoff,
+    asked_until: Option<Instant>,
+    /// The last try that has ended, and the last of any other request than that one's.
+    last: [Option<Ended>; 2],
+    /// When a request that had failed last passed unchanged, which shows that failures do pass.
+    last_recovery: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct Ended {
+    request: u64,
+    began: Instant,
+    passed: bool,
+}
+
+/// What was known when a try began.
+#[derive(Clone, Copy)]
+pub(super) struct Try {
+    began: Instant,
+    /// The last that was heard of any other request is that a later one passed.
+    others_pass: bool,
+    /// And that was after this request's own last failure.
+    passed_since: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Next {
+    Retry,
+    Split,
+    Drop,
+}
+
+impl Backoff {
+    fn fail(&mut self, now: Instant) {
+        let pause = (FIRST_PAUSE * (1 << self.failures.min(16))).min(LONGEST_PAUSE);
+        self.failures = self.failures.saturating_add(1);
+        // Jitter keeps replicas from coming back at the same moment.
+        self.last = Some((now, pause.mul_f64(0.5 + fastrand::f64() / 2.0)));
+    }
+
+    fn until(&self, hurried: bool) -> Option<Instant> {
+        let (since, pause) = self.last?;
+        Some(
+            since
+                + if hurried {
+                    pause.min(HURRIED_PAUSE)
+                } else {
+                    pause
+                },
+        )
+    }
+}
+
+impl History {
+    pub(super) fn new() -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: IDS.fetch_add(1, Relaxed),
+            backoff: Backoff::default(),
+            first_failure: None,
+            failures: 0,
+            strikes: 0,
+            first_strike: None,
+        }
+    }
+
+    pub(super) fn of_half(&self) -> Self {
+        Self {
+            first_failure: self.first_failure,
+            failures: self.failures,
+            ..Self::new()
+        }
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(super) fn is_suspect(&self) -> bool {
+        self.failures >= 2
+    }
+
+    pub(super) fn paused_until(&self, hurried: bool) -> Option<Instant> {
+        self.backoff.until(hurried)
+    }
+}
+
+impl Health {
+    pub(super) fn is_failing(&self) -> bool {
+        self.backoff.failures > 0
+    }
+
+    /// A pause that the receiver asked for is not shortened for a flush.
+    pub(super) fn paused_until(&self, hurried: bool) -> Option<Instant> {
+        self.backoff.until(hurried).max(self.asked_until)
+    }
+
+    pub(super) fn begin(&self, request: &History, now: Instant) -> Try {
+        let other = self
+            .last
+            .iter()
+            .flatten()
+            .position(|last| last.request != request.id);
+        let is_good = |other: Ended| {
+            other.passed
+                && request
+                    .first_failure
+                    .is_some_and(|first| other.began >= first)
+        };
+        let others_pass = other.and_then(|at| self.last[at]).is_some_and(is_good);
+        Try {
+            began: now,
+            others_pass,
+            passed_since: others_pass && other == Some(0),
+        }
+    }
+
+    fn note(&mut self, request: &History, attempt: Try, passed: bool) {
+        if self.last[0].is_some_and(|last| last.request != request.id) {
+            self.last[1] = self.last[0];
+        }
+        self.last[0] = Some(Ended {
+            request: request.id,
+            began: attempt.began,
+            passed,
+        });
+    }
+
+    /// Says whether this ends an outage.
+    pub(super) fn pass(&mut self, request: &History, attempt: Try, now: Instant) -> bool {
+        self.note(request, attempt, true);
+        if request.backoff.failures > 0 {
+            self.last_recovery = Some(now);
+        }
+        let is_news = (self.backoff.last).is_some_and(|(failed, _)| attempt.began >= failed);
+        if is_news {
+            self.backoff = Backoff::default();
+        }
+        is_news
+    }
+
+    pub(super) fn fail(
+        &mut self,
+        request: &mut History,
+        attempt: Try,
+        failure: Failure,
+        can_split: bool,
+        now: Instant,
+    ) -> Next {
+        self.note(request, attempt, false);
+        if let Failure::Unavailable(Some(pause)) = failure {
+            self.asked_until = self
+                .asked_until
+                .max(Some(now + pause.min(LONGEST_ASKED_PAUSE)));
+        }
+        // Tries that were in flight together are one failure of the receiver's.
+        let is_news = (self.backoff.last).is_none_or(|(failed, _)| attempt.began >= failed);
+        if is_news && !attempt.passed_since {
+            self.backoff.fail(now);
+        }
+
+        request.backoff.fail(now);
+        request.failures = request.failures.saturating_add(1);
+        request.first_failure.get_or_insert(now);
+        if self.last_recovery > request.first_strike {
+            (request.strikes, request.first_strike) = (0, None);
+        }
+        let is_ambiguous = failure == Failure::Ambiguous;
+        if attempt.passed_since || (attempt.others_pass && is_ambiguous) {
+            request.strikes += 1;
+            request.first_strike.get_or_insert(now);
+        }
+
+        let limit = if is_ambiguous {
+            AMBIGUOUS_STRIKES
+        } else {
+            OTHER_STRIKES
+        };
+        let is_old = (request.first_strike).is_some_and(|first| now - first >= MIN_STRIKE_TIME);
+        match can_split {
+            // If every batch is too large for the receiver, only a half can show that it is up.
+            true if request.strikes >= 2 || (is_ambiguous && request.is_suspect()) => Next::Split,
+            false if request.strikes >= limit && is_old => Next::Drop,
+            _ => Next::Retry,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A receiver, and a clock that each try moves on by two seconds.
+    struct Scene(Health, Instant);
+
+    impl Scene {
+        fn new() -> Self {
+            Self(Health::default(), Instant::now())
+        }
+
+        fn attempt(&mut self, request: &mut History, failure: Option<Failure>) -> Option<Next> {
+            let attempt = self.0.begin(request, self.1);
+            self.1 += Duration::from_secs(2);
+            if failure.is_none() {
+                self.0.pass(request, attempt, self.1);
+            }
+            failure.map(|failure| self.0.fail(request, attempt, failure, false, self.1))
+        }
+    }
+
+    #[test]
+    fn an_outage_drops_nothing_however_long_it_is() {
+        for failure in [
+            Failure::Ambiguous,
+            Failure::TimedOut,
+            Failure::Unavailable(None),
+        ] {
+            let (mut scene, mut first, late) = (Scene::new(), History::new(), History::new());
+            // One that was in flight when the outage began passes after all.
+            let in_flight = scene.0.begin(&late, scene.1);
+            scene.attempt(&mut first, Some(failure));
+            scene.0.pass(&late, in_flight, scene.1);
+            for _ in 0..1000 {
+                assert_eq!(scene.attempt(&mut first, Some(failure)), Some(Next::Retry));
+            }
+        }
+    }
+
+    #[test]
+    fn a_trace_that_fails_while_others_pass_is_dropped_and_pauses_nobody() {
+        for (failure, expected) in [(Failure::Ambiguous, 9), (Failure::Unavailable(None), 65)] {
+            let (mut scene, mut bad, mut tries) = (Scene::new(), History::new(), 1);
+            while scene.attempt(&mut bad, Some(failure)) == Some(Next::Retry) {
+                assert_eq!(scene.0.is_failing(), tries == 1);
+                scene.attempt(&mut History::new(), None);
+                tries += 1;
+            }
+            assert_eq!(tries, expected);
+        }
+    }
+
+    #[test]
+    fn an_overloaded_receiver_that_takes_a_request_now_and_then_drops_nothing() {
+        let (mut scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(1));
+        let mut waiting: Vec<_> = (0..2000).map(|_| History::new()).collect();
+        while !waiting.is_empty() {
+            let at = random.usize(waiting.len().saturating_sub(8)..waiting.len());
+            let failure = (random.f64() < 0.7).then_some(Failure::Ambiguous);
+            match scene.attempt(&mut waiting[at], failure) {
+                None => drop(waiting.remove(at)),
+                Some(next) => assert_eq!(next, Next::Retry),
+            }
+        }
+    }
+}

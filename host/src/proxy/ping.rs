@@ -1,0 +1,79 @@
+//! Finds out with PING frames whether the other end of an HTTP/2 connection is still there.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use h2::{Ping, PingPong};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::BoxError;
+use crate::support::keep_alive::KeepAlive;
+
+/// A gRPC server ends a connection, streams and all, whose pings come under five minutes apart
+/// while it has sent nothing. The first after it has sent something is always allowed.
+const GRPC_INTERVAL: Duration = Duration::from_secs(310);
+
+pub(super) struct Liveness {
+    /// When the upstream last sent headers or data.
+    heard: Mutex<Instant>,
+    carries_grpc: AtomicBool,
+    is_dead: AtomicBool,
+}
+
+impl Liveness {
+    pub(super) fn new() -> Self {
+        Self {
+            heard: Mutex::new(Instant::now()),
+            carries_grpc: AtomicBool::new(false),
+            is_dead: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn heard(&self) {
+        *self.heard.lock() = Instant::now();
+    }
+
+    pub(super) fn ping_sparingly(&self) {
+        self.carries_grpc.store(true, Relaxed);
+    }
+
+    /// Returns when a ping has gone unanswered. Without keep-alive that is never.
+    pub(super) async fn until_dead(&self, pings: Option<(PingPong, KeepAlive)>) {
+        if let Some((mut pings, keep_alive)) = pings {
+            let mut pinged = None;
+            loop {
+                let (due, now) = (self.next_ping(pinged, keep_alive.interval), Instant::now());
+                if due > now {
+                    // Hearing from a gRPC server can bring the next ping forward.
+                    sleep_until(due.min(now + keep_alive.interval)).await;
+                    continue;
+                }
+                match timeout(keep_alive.timeout, pings.ping(Ping::opaque())).await {
+                    Ok(Ok(_)) => pinged = Some(Instant::now()),
+                    // The connection is ending by itself.
+                    Ok(Err(_)) => break,
+                    Err(_) => return self.is_dead.store(true, Relaxed),
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn next_ping(&self, pinged: Option<Instant>, interval: Duration) -> Instant {
+        let heard = *self.heard.lock();
+        match pinged.filter(|&pinged| pinged > heard) {
+            Some(pinged) if self.carries_grpc.load(Relaxed) => pinged + interval.max(GRPC_INTERVAL),
+            Some(pinged) => pinged + interval,
+            None => heard + interval,
+        }
+    }
+
+    /// The streams of a connection that we have dropped know only of a broken pipe.
+    pub(super) fn explain(&self, error: h2::Error) -> BoxError {
+        match self.is_dead.load(Relaxed) {
+            true => "it did not answer a keep-alive ping".into(),
+            false => error.into(),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! A request's body that can be sent again, until the upstream has shown that it took the request.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+
+use super::BoxError;
+use crate::http::TracedBody;
+use crate::support::budget::Lease;
+
+/// Until this much is kept, the next frame needs none of the budget. It is more than HTTP/2's first
+/// window, which is all that nginx lets a stream send before it has accepted it.
+const FREE_BYTES: usize = 96 << 10;
+/// A frame pins a buffer that may be larger than itself.
+const MIN_FRAME_BYTES: usize = 256;
+
+pub(super) struct Replay(Arc<Mutex<State>>);
+
+/// The body of one try. It fails once a later try has begun.
+pub(super) struct Attempt {
+    state: Arc<Mutex<State>>,
+    number: u32,
+}
+
+struct State {
+    source: TracedBody<Incoming>,
+    ended: bool,
+    failed: bool,
+    attempt: u32,
+    /// What the current try has had, unless another has become impossible.
+    sent: Option<Vec<Kept>>,
+    /// What an earlier try had, and the current one not yet.
+    unsent: VecDeque<Kept>,
+    bytes: usize,
+    lease: Lease,
+}
+
+#[derive(Clone)]
+enum Kept {
+    Data(Bytes),
+    Trailers(HeaderMap),
+}
+
+impl Replay {
+    pub(super) fn new(source: TracedBody<Incoming>, lease: Lease) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            source,
+            ended: false,
+            failed: false,
+            attempt: 0,
+            sent: Some(Vec::new()),
+            unsent: VecDeque::new(),
+            bytes: 0,
+            lease,
+        })))
+    }
+
+    /// The whole body, unless some of it has been sent and not kept.
+    pub(super) fn attempt(&self) -> Option<Attempt> {
+        let state = &mut *self.0.lock();
+        for kept in state.sent.as_mut()?.drain(..).rev() {
+            state.unsent.push_front(kept);
+        }
+        Some(self.next_attempt(state))
+    }
+
+    /// What the client has not sent yet.
+    pub(super) fn rest(&self) -> Attempt {
+        let state = &mut *self.0.lock();
+        state.unsent.clear();
+        state.forget();
+        self.next_attempt(state)
+    }
+
+    fn next_attempt(&self, state: &mut State) -> Attempt {
+        state.attempt += 1;
+        Attempt {
+            state: self.0.clone(),
+            number: state.attempt,
+        }
+    }
+
+    /// Whether the client broke off.
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.lock().failed
+    }
+}
+
+/// The current try goes on, and keeps nothing more.
+impl Drop for Replay {
+    fn drop(&mut self) {
+        self.0.lock().forget();
+    }
+}
+
+impl State {
+    fn forget(&mut self) {
+        self.sent = None;
+        self.lease.shrink_to(0);
+    }
+
+    fn keep(&mut self, frame: &Frame<Bytes>) {
+        let Some(sent) = &mut self.sent else { return };
+        let bytes = frame.data_ref().map_or(0, Bytes::len).max(MIN_FRAME_BYTES);
+        if self.bytes >= FREE_BYTES && !self.lease.grow(bytes) {
+            return self.forget();
+        }
+        self.bytes += bytes;
+        sent.extend(frame.data_ref().cloned().map(Kept::Data));
+        sent.extend(frame.trailers_ref().cloned().map(Kept::Trailers));
+    }
+}
+
+impl Body for Attempt {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let state = &mut *self.state.lock();
+        if state.attempt != self.number || state.failed {
+            return Poll::Ready(Some(
+                Err("the request's body is no longer available".into()),
+            ));
+        }
+        if let Some(kept) = state.unsent.pop_front() {
+            if let Some(sent) = &mut state.sent {
+                sent.push(kept.clone());
+            }
+            return Poll::Ready(Some(Ok(match kept {
+                Kept::Data(data) => Frame::data(data),
+                Kept::Trailers(trailers) => Frame::trailers(trailers),
+            })));
+        }
+        if state.ended {
+            return Poll::Ready(None);
+        }
+        let frame = ready!(Pin::new(&mut state.source).poll_frame(cx));
+        match &frame {
+            Some(Ok(frame)) => state.keep(frame),
+            Some(Err(_)) => state.failed = true,
+            None => state.ended = true,
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let state = self.state.lock();
+        let is_sound = state.attempt == self.number && !state.failed;
+        is_sound && state.unsent.is_empty() && (state.ended || state.source.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let state = self.state.lock();
+        let unsent = state.unsent.iter().map(|kept| match kept {
+            Kept::Data(data) => data.len() as u64,
+            Kept::Trailers(_) => 0,
+        });
+        match state.source.size_hint().exact() {
+            Some(rest) => SizeHint::with_exact(rest + unsent.sum::<u64>()),
+            None => SizeHint::default(),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A request's body, from its copy to its facts.
+//!
+//! A response may stream for minutes, and copies that waited for it would use up their budget. So
+//! a worker reads a large one as soon as it is complete, and frees it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::kserve::Payload;
+use super::{Route, Unread, image, llm};
+use crate::SpanHandle;
+
+/// A smaller copy costs less to hold than the worker's extra turn does.
+const MIN_EARLY_BYTES: usize = 16 << 10;
+
+pub(super) enum RequestBody {
+    Copied(Payload),
+    /// A worker may have got to it. Nothing on the request's thread takes this lock.
+    Handed(Arc<Mutex<Early>>),
+}
+
+pub(super) enum Early {
+    Waiting(Payload),
+    Read(Summary),
+}
+
+/// What is needed of a request once its facts are recorded.
+#[derive(Clone, Default)]
+pub(super) struct Summary {
+    pub(super) unread: Option<Unread>,
+    /// How many choices an LLM was asked for.
+    pub(super) choices: Option<u64>,
+    /// A KServe request's facts go on a span that begins later.
+    pub(super) inference: super::kserve::Names,
+}
+
+impl RequestBody {
+    pub(super) fn push(&mut self, chunk: &[u8]) {
+        if let Self::Copied(payload) = self {
+            payload.capture.push(chunk);
+        }
+    }
+
+    /// Takes the end of the body.
+    pub(super) fn complete(self, route: &Route, span: &SpanHandle) -> Self {
+        let Self::Copied(mut payload) = self else {
+            return self;
+        };
+        payload.capture.complete();
+        let has_tensors = matches!(route, Route::Kserve(_)) && span.records_tensors();
+        if has_tensors || payload.capture.size() < MIN_EARLY_BYTES {
+            return Self::Copied(payload);
+        }
+        let early = Arc::new(Mutex::new(Early::Waiting(payload)));
+        let (shared, route) = (Arc::downgrade(&early), route.clone());
+        span.run_early(move |span| {
+            let Some(early) = shared.upgrade() else {
+                return;
+            };
+            let early = &mut *early.lock();
+            if let Early::Waiting(payload) = early {
+                let summary = read(&route, payload, span);
+                // If the trace has ended meanwhile, some of those facts did not reach it.
+                if span.is_open() {
+                    *early = Early::Read(summary);
+                }
+            }
+        });
+        Self::Handed(early)
+    }
+
+    /// Records its facts, unless that has been done.
+    pub(super) fn record(&self, route: &Route, span: &SpanHandle) -> Summary {
+        match self {
+            Self::Copied(payload) => read(route, payload, span),
+            Self::Handed(early) => match &*early.lock() {
+                Early::Waiting(payload) => read(route, payload, span),
+                Early::Read(summary) => summary.clone(),
+            },
+        }
+    }
+
+    /// The copy, which is always kept if it has tensors that are wanted.
+    pub(super) fn payload(&self) -> Option<&Payload> {
+        match self {
+            Self::Copied(payload) => Some(payload),
+            Self::Handed(_) => None,
+        }
+    }
+}
+
+fn read(route: &Route, payload: &Payload, span: &SpanHandle) -> Summary {
+    let mut summary = Summary::default();
+    match route {
+        Route::Llm(api) => match llm::record_request(span, *api, &payload.capture) {
+            Ok(choices) => summary.choices = choices,
+            Err(why) => summary.unread = Some(why),
+        },
+        Route::Image => summary.unread = image::record_request(span, &payload.capture),
+        Route::Kserve(_) => (summary.inference, summary.unread) = payload.names(),
+        Route::KserveStream | Route::Other => {}
+    }
+    summary
+}
