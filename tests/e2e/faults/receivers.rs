@@ -60,19 +60,22 @@ async fn the_spans_of_forty_pods_go_in_one_request() {
 #[tokio::test(flavor = "multi_thread")]
 async fn several_requests_are_in_flight_and_no_more_than_is_set() {
     for kind in KINDS {
-        let collector = Collector::start(&[Fault::Stall; 9]).await;
+        let collector = Collector::start(&[]).await;
         let settings = [
             ("max_batch_spans", "1"),
             ("max_in_flight", "5"),
             ("timeout", "1h"),
         ];
         let host = exporting(kind, &collector.url(), &settings);
+        (0..10).for_each(|_| chat(&host, "m"));
+        host.flush(PATIENCE).unwrap();
+        collector.received.lock().standing = Some(Fault::Stall);
         (0..20).for_each(|_| chat(&host, "m"));
         eventually("five are sent", || {
-            collector.received.lock().requests.len() >= 5
+            collector.received.lock().requests.len() >= 15
         });
         host.shutdown(Duration::from_millis(300)).unwrap_err();
-        assert_eq!(collector.received.lock().requests.len(), 5);
+        assert_eq!(collector.received.lock().requests.len(), 15);
     }
 }
 
@@ -90,16 +93,20 @@ async fn a_trace_that_is_always_refused_holds_up_no_other_and_is_dropped_alone()
         let test = move || {
             (0..100).for_each(|number| chat(&host, if number == 37 { "poison" } else { "m" }));
             eventually("its neighbours arrive", || ledger(&host).delivered == 99);
-            chat(&host, "later");
-            host.flush(PATIENCE).unwrap();
-            ledger(&host)
+            let mut healthy = 99;
+            eventually("it is dropped", || {
+                chat(&host, "later");
+                healthy += 1;
+                host.flush(Duration::from_millis(300)).is_ok()
+            });
+            (ledger(&host), healthy)
         };
-        let ledger = tokio::task::spawn_blocking(test).await.unwrap();
+        let (ledger, healthy) = tokio::task::spawn_blocking(test).await.unwrap();
         assert_eq!(
             (ledger.delivered, ledger.dropped),
-            (100, [("rejected", 1)].into())
+            (healthy, [("rejected", 1)].into())
         );
-        assert_eq!(collector.spans().len(), 100);
+        assert_eq!(collector.spans().len() as u64, healthy);
     };
     join_all(cases.map(run)).await;
 }
@@ -160,6 +167,22 @@ async fn a_web_page_is_no_delivery_and_a_warning_is_shown() {
             "{log}"
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_trace_does_not_wait_for_the_outputs_to_be_idle() {
+    let next = Collector::start(&[Fault::Stall]).await;
+    let host = exporting(KINDS[1], &next.url(), &[("timeout", "1h")]);
+    chat(&host, "m");
+    eventually("one is pending", || ledger(&host).pending == 1);
+    let (address, _collector, _serving) = start(&host).await;
+    let text = json!({"text": "x".repeat(2 << 20)});
+    for id in (1..=5).rev() {
+        let part = span(id, id - 1, "span", text.clone());
+        assert_eq!(send(address, &body("engine", &[part])).await, 200);
+    }
+    eventually("it is queued as well", || ledger(&host).pending == 2);
+    host.shutdown(Duration::ZERO).unwrap_err();
 }
 
 fn collect(next: &Collector, flags: &[&str]) -> (Process, std::net::SocketAddr) {

@@ -10,6 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use super::request::{self, Request};
 use super::retry::{Health, Next, Try};
 use super::verdict::{Failure, Verdict};
+use super::window::Window;
 use super::{Attempt, Transport};
 use crate::config;
 use crate::output::lane::Urgency;
@@ -24,11 +25,14 @@ pub(super) struct Exporter<T> {
     max_in_flight: usize,
 }
 
+/// A request's id, and the verdict on its try.
+type Answer = (u64, Verdict);
+
 /// The way back for the verdict on one try. Dropping it without one means that the try panicked.
 pub(super) struct Reply {
     request: u64,
     verdict: Option<Verdict>,
-    verdicts: Sender<(u64, Verdict)>,
+    verdicts: Sender<Answer>,
     lane: Arc<Lane>,
 }
 
@@ -36,13 +40,14 @@ struct Dispatcher<'a, T: Transport> {
     exporter: Exporter<T>,
     lane: &'a Arc<Lane>,
     health: Health,
+    window: Window,
     waiting: VecDeque<Request<T::Spans>>,
     in_flight: HashMap<u64, (Request<T::Spans>, Try)>,
     /// While the receiver fails, new batches and waiting requests take turns, so that the next
     /// try is not always of the request that it will never take.
     new_batches_turn: bool,
     /// It holds at most one for each try in flight.
-    verdicts: (Sender<(u64, Verdict)>, Receiver<(u64, Verdict)>),
+    verdicts: (Sender<Answer>, Receiver<Answer>),
 }
 
 impl<T: Transport> Exporter<T> {
@@ -67,6 +72,7 @@ impl<T: Transport> Sink for Exporter<T> {
 
     fn run(self: Box<Self>, lane: &Arc<Lane>) {
         let mut dispatcher = Dispatcher {
+            window: Window::new(self.max_in_flight, self.timeout),
             exporter: *self,
             lane,
             health: Health::default(),
@@ -115,7 +121,7 @@ impl<T: Transport> Dispatcher<'_, T> {
 
             let max_in_flight = match self.health.is_failing() {
                 true => 1,
-                false => self.exporter.max_in_flight,
+                false => self.window.size(),
             };
             let or_close = |time: Option<Instant>| time.into_iter().chain(urgency.close_by).min();
             if pause.is_some() || self.in_flight.len() >= max_in_flight {
@@ -123,7 +129,7 @@ impl<T: Transport> Dispatcher<'_, T> {
             } else if let Some(request) = self.next(&urgency, now) {
                 self.send(request, &urgency, now);
             } else {
-                let due = |request: &Request<_>| request.history.paused_until(urgency.hurried);
+                let due = |request: &Request<_>| self.health.due(&request.history, urgency.hurried);
                 let first_due = self.waiting.iter().filter_map(due).min();
                 self.lane.wait(true, or_close(first_due));
             }
@@ -132,7 +138,7 @@ impl<T: Transport> Dispatcher<'_, T> {
 
     fn next(&mut self, urgency: &Urgency, now: Instant) -> Option<Request<T::Spans>> {
         let is_due =
-            |request: &Request<_>| request.history.paused_until(urgency.hurried) <= Some(now);
+            |request: &Request<_>| self.health.due(&request.history, urgency.hurried) <= Some(now);
         let due = self.waiting.iter().position(is_due);
         let new_batches_turn = self.health.is_failing() && self.new_batches_turn;
         self.new_batches_turn = true;
@@ -172,6 +178,11 @@ impl<T: Transport> Dispatcher<'_, T> {
     fn conclude(&mut self, mut request: Request<T::Spans>, attempt: Try, verdict: Verdict) {
         let (lane, now, count) = (self.lane, Instant::now(), request.span_count());
         let (destination, can_split) = (&self.exporter.destination, request.can_split());
+        match verdict {
+            Verdict::Failed(Failure::TimedOut, _) => self.window.timed_out(),
+            Verdict::Accepted { .. } => self.window.answered(now - attempt.began),
+            _ => {}
+        }
         // Any answer but a failure shows that the receiver is there.
         if !matches!(verdict, Verdict::Failed(..))
             && self.health.pass(&request.history, attempt, now)

@@ -25,6 +25,7 @@ use crate::otlp::{Encoding, RpcStatus};
 use crate::support::{text, tls, url};
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
+const NOT_OTLP: &str = "(its answer is not OTLP)";
 
 struct Client {
     connector: tls::Connector,
@@ -131,11 +132,14 @@ fn judge(head: &response::Parts, body: &[u8], sent: Encoding) -> Verdict {
                 .map(Into::into),
             None => None,
         };
+        // Home-made receivers answer with a word such as `OK`.
         return verdict.unwrap_or_else(|| {
-            let kind = text::printable(content_type.as_deref().unwrap_or("of no stated type"));
-            Verdict::Refused(format!(
-                "{status} with a body that is no OTLP response ({kind}); check the URL"
-            ))
+            match encoding.is_none() || body.trim_ascii_start().starts_with(b"<") {
+                true => Verdict::Refused(format!("{status} with a web page; check the URL")),
+                false => {
+                    Verdict::accepted(0, &cause(NOT_OTLP.into(), &String::from_utf8_lossy(body)))
+                }
+            }
         });
     }
 
@@ -213,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn a_success_needs_an_otlp_response_or_none() {
+    fn a_success_with_a_web_page_is_no_delivery() {
         for (content_type, body, accepted) in [
             ("text/html", "", true),
             ("application/json; charset=utf-8", "{}", true),
@@ -222,10 +226,12 @@ mod tests {
             ("text/html", "\n\0", false),
             ("text/plain", "<html>Sign in</html>", false),
             ("application/json", "<html>", false),
-            ("application/json", "[]", false),
+            ("application/json", "[]", true),
+            ("text/plain", "OK", true),
         ] {
             let verdict = judged(200, &[("content-type", content_type)], body);
-            assert_eq!(verdict == Verdict::accepted(0, ""), accepted, "{verdict:?}");
+            let took_all = matches!(verdict, Verdict::Accepted { rejected: 0, .. });
+            assert_eq!(took_all, accepted, "{verdict:?}");
         }
     }
 }

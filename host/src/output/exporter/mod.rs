@@ -10,6 +10,7 @@ mod otlp;
 mod request;
 mod retry;
 mod verdict;
+mod window;
 
 use std::time::Duration;
 

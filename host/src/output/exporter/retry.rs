@@ -2,8 +2,8 @@
 //!
 //! An outage must lose nothing, and one request that the receiver will never take must not stay for
 //! ever. Nothing in a failure tells the two apart, so other requests do: a failure is a *strike*
-//! only if the receiver has taken a later request. A request with strikes is halved until the
-//! trace at fault is alone, and that trace is at last dropped.
+//! only if the receiver has taken another request since this one's last failure. A request with
+//! strikes is halved until the trace at fault is alone, and that trace is at last dropped.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -34,8 +34,9 @@ struct Backoff {
 pub(super) struct History {
     id: u64,
     backoff: Backoff,
-    /// These two include the failures of the request that this is a part of.
+    /// These three include the failures of the request that this is a part of.
     first_failure: Option<Instant>,
+    last_failure: Option<Instant>,
     failures: u32,
     strikes: u32,
     first_strike: Option<Instant>,
@@ -45,27 +46,21 @@ pub(super) struct History {
 #[derive(Default)]
 pub(super) struct Health {
     backoff: Backoff,
+    /// For the requests that have failed while the receiver took others. Their failures say
+    /// nothing of the receiver, so they pause each other and nobody else.
+    overtaken_backoff: Backoff,
     asked_until: Option<Instant>,
-    /// The last try that has ended, and the last of any other request than that one's.
-    last: [Option<Ended>; 2],
+    /// The latest start of a try that has passed.
+    last_pass: Option<Instant>,
     /// When a request that had failed last passed unchanged, which shows that failures do pass.
     last_recovery: Option<Instant>,
-}
-
-#[derive(Clone, Copy)]
-struct Ended {
-    request: u64,
-    began: Instant,
-    passed: bool,
 }
 
 /// What was known when a try began.
 #[derive(Clone, Copy)]
 pub(super) struct Try {
-    began: Instant,
-    /// The last that was heard of any other request is that a later one passed.
-    others_pass: bool,
-    /// And that was after this request's own last failure.
+    pub(super) began: Instant,
+    /// Another request has been sent and has passed since this one's last failure.
     passed_since: bool,
 }
 
@@ -77,6 +72,13 @@ pub(super) enum Next {
 }
 
 impl Backoff {
+    /// Tries that were in flight together count as one.
+    fn fail_once(&mut self, attempt: Try, now: Instant) {
+        if self.last.is_none_or(|(failed, _)| attempt.began >= failed) {
+            self.fail(now);
+        }
+    }
+
     fn fail(&mut self, now: Instant) {
         let pause = (FIRST_PAUSE * (1 << self.failures.min(16))).min(LONGEST_PAUSE);
         self.failures = self.failures.saturating_add(1);
@@ -104,6 +106,7 @@ impl History {
             id: IDS.fetch_add(1, Relaxed),
             backoff: Backoff::default(),
             first_failure: None,
+            last_failure: None,
             failures: 0,
             strikes: 0,
             first_strike: None,
@@ -113,6 +116,7 @@ impl History {
     pub(super) fn of_half(&self) -> Self {
         Self {
             first_failure: self.first_failure,
+            last_failure: self.last_failure,
             failures: self.failures,
             ..Self::new()
         }
@@ -124,10 +128,6 @@ impl History {
 
     pub(super) fn is_suspect(&self) -> bool {
         self.failures >= 2
-    }
-
-    pub(super) fn paused_until(&self, hurried: bool) -> Option<Instant> {
-        self.backoff.until(hurried)
     }
 }
 
@@ -141,40 +141,32 @@ impl Health {
         self.backoff.until(hurried).max(self.asked_until)
     }
 
-    pub(super) fn begin(&self, request: &History, now: Instant) -> Try {
-        let other = self
-            .last
-            .iter()
-            .flatten()
-            .position(|last| last.request != request.id);
-        let is_good = |other: Ended| {
-            other.passed
-                && request
-                    .first_failure
-                    .is_some_and(|first| other.began >= first)
-        };
-        let others_pass = other.and_then(|at| self.last[at]).is_some_and(is_good);
-        Try {
-            began: now,
-            others_pass,
-            passed_since: others_pass && other == Some(0),
-        }
+    /// When a request that waits may be tried.
+    pub(super) fn due(&self, request: &History, hurried: bool) -> Option<Instant> {
+        let own = request.backoff.until(hurried)?;
+        let shared = (self.overtaken_backoff.until(hurried)).filter(|_| self.is_overtaken(request));
+        shared.max(Some(own))
     }
 
-    fn note(&mut self, request: &History, attempt: Try, passed: bool) {
-        if self.last[0].is_some_and(|last| last.request != request.id) {
-            self.last[1] = self.last[0];
+    fn is_overtaken(&self, request: &History) -> bool {
+        self.has_passed_since(request.first_failure)
+    }
+
+    fn has_passed_since(&self, time: Option<Instant>) -> bool {
+        time.is_some() && self.last_pass >= time
+    }
+
+    pub(super) fn begin(&self, request: &History, now: Instant) -> Try {
+        Try {
+            began: now,
+            passed_since: self.has_passed_since(request.last_failure),
         }
-        self.last[0] = Some(Ended {
-            request: request.id,
-            began: attempt.began,
-            passed,
-        });
     }
 
     /// Says whether this ends an outage.
     pub(super) fn pass(&mut self, request: &History, attempt: Try, now: Instant) -> bool {
-        self.note(request, attempt, true);
+        self.last_pass = self.last_pass.max(Some(attempt.began));
+        self.overtaken_backoff = Backoff::default();
         if request.backoff.failures > 0 {
             self.last_recovery = Some(now);
         }
@@ -193,26 +185,25 @@ impl Health {
         can_split: bool,
         now: Instant,
     ) -> Next {
-        self.note(request, attempt, false);
         if let Failure::Unavailable(Some(pause)) = failure {
             self.asked_until = self
                 .asked_until
                 .max(Some(now + pause.min(LONGEST_ASKED_PAUSE)));
         }
-        // Tries that were in flight together are one failure of the receiver's.
-        let is_news = (self.backoff.last).is_none_or(|(failed, _)| attempt.began >= failed);
-        if is_news && !attempt.passed_since {
-            self.backoff.fail(now);
+        match self.is_overtaken(request) {
+            true => self.overtaken_backoff.fail_once(attempt, now),
+            false => self.backoff.fail_once(attempt, now),
         }
 
         request.backoff.fail(now);
         request.failures = request.failures.saturating_add(1);
         request.first_failure.get_or_insert(now);
+        request.last_failure = Some(now);
         if self.last_recovery > request.first_strike {
             (request.strikes, request.first_strike) = (0, None);
         }
         let is_ambiguous = failure == Failure::Ambiguous;
-        if attempt.passed_since || (attempt.others_pass && is_ambiguous) {
+        if attempt.passed_since {
             request.strikes += 1;
             request.first_strike.get_or_insert(now);
         }
@@ -269,6 +260,34 @@ mod tests {
             for _ in 0..1000 {
                 assert_eq!(scene.attempt(&mut first, Some(failure)), Some(Next::Retry));
             }
+        }
+    }
+
+    #[test]
+    fn an_outage_with_one_pass_in_it_drops_nothing_and_is_tried_sparingly() {
+        let (mut scene, mut requests) = (Scene::new(), [History::new(), History::new()]);
+        for request in &mut requests {
+            scene.attempt(request, Some(Failure::Ambiguous));
+        }
+        scene.attempt(&mut History::new(), None);
+        let [tried, other] = &mut requests;
+        for _ in 0..1000 {
+            let next = scene.attempt(tried, Some(Failure::Ambiguous));
+            assert_eq!(next, Some(Next::Retry));
+        }
+        assert!(scene.0.due(other, false) >= Some(scene.1 + LONGEST_PAUSE / 2));
+    }
+
+    #[test]
+    fn many_traces_that_fail_in_a_row_while_others_pass_pause_no_new_batch() {
+        let mut scene = Scene::new();
+        let mut bad: Vec<_> = (0..50).map(|_| History::new()).collect();
+        for round in 0..3 {
+            for request in &mut bad {
+                scene.attempt(request, Some(Failure::Ambiguous));
+            }
+            assert_eq!(scene.0.paused_until(false).is_some(), round == 0);
+            scene.attempt(&mut History::new(), None);
         }
     }
 
