@@ -495,3 +495,34 @@ async fn a_request_that_is_too_large_gets_resource_exhausted() {
         [("too_large", 3), ("unsupported", 1)].into()
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sender_that_writes_before_it_reads_is_told_that_its_request_is_too_large() {
+    let rig = Rig::new(&QUICK);
+    let (address, _collector, _serving) = start(&rig.host).await;
+    let mut sender = net::Wire::connect(address).await;
+    let header = "content-type: application/json\r\n";
+    sender
+        .post("/v1/traces", header, &" ".repeat(40 << 20))
+        .await;
+    let answer = sender.read_to("collect.max_request_size").await;
+    assert!(answer.starts_with("HTTP/1.1 413"), "{answer}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn genai_without_content_takes_error_text_from_collected_spans() {
+    let rig = Rig::new(&[("plugins.genai.config.content", "false")]);
+    let attributes = json!({"gen_ai.operation.name": "chat", "error.type": "ValueError"});
+    let (mut bare, mut told) = (
+        span(1, 0, "chat", attributes),
+        span(2, 1, "call", json!({})),
+    );
+    let message = json!({"key": "exception.message", "value": {"stringValue": "my prompt"}});
+    told["events"] = json!([{"name": "exception", "attributes": [message]}]);
+    for span in [&mut bare, &mut told] {
+        span["status"] = json!({"code": 2, "message": "ValueError: my prompt"});
+    }
+    let spans = collected(&rig, &[body("engine", &[bare, told])]).await;
+    let all = format!("{spans:?}");
+    assert!(spans.len() == 2 && !all.contains("my prompt"), "{all}");
+}

@@ -49,6 +49,43 @@ async fn an_invalid_value_gets_a_warning_and_counts_as_unset() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_credentials_for_an_invalid_endpoint_go_to_no_other() {
+    let collector = Collector::start(&[]).await;
+    let env = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url()),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=general"),
+        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "not a url"),
+        ("OTEL_EXPORTER_OTLP_TRACES_HEADERS", "x-key=traces"),
+    ];
+    let log = one_request(&[], &env).await;
+    assert!(log.contains("TRACES_HEADERS is ignored"), "{log}");
+    assert_eq!(collector.received.lock().requests[0].1["x-key"], "general");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_of_another_certificate_is_ignored() {
+    let (folder, collector) = (tempfile::tempdir().unwrap(), Collector::start(&[]).await);
+    let new = || rcgen::generate_simple_self_signed(["gateway".into()]).unwrap();
+    let (certificate, key) = (folder.path().join("a.pem"), folder.path().join("b.key"));
+    std::fs::write(&certificate, new().cert.pem()).unwrap();
+    std::fs::write(&key, new().signing_key.serialize_pem()).unwrap();
+    let env = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector.url()),
+        (
+            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE",
+            certificate.to_str().unwrap(),
+        ),
+        ("OTEL_EXPORTER_OTLP_CLIENT_KEY", key.to_str().unwrap()),
+    ];
+    let log = one_request(&[], &env).await;
+    assert!(
+        log.contains("CLIENT_KEY is ignored: it is not the key of"),
+        "{log}"
+    );
+    assert_eq!(collector.spans().len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn variables_that_an_sdk_would_take_do_not_stop_the_export() {
     let collector = Collector::start(&[]).await;
     let env = [

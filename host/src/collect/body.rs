@@ -45,6 +45,7 @@ impl Body {
     async fn fill(mut self, mut incoming: Incoming) -> Result<Self, Refusal> {
         let announced = incoming.size_hint().exact().map(|length| length as usize);
         if announced.is_some_and(|length| length > self.max_bytes) {
+            discard(incoming);
             return Err(self.too_large());
         }
         let (mut length, mut fits) = (0, true);
@@ -53,6 +54,7 @@ impl Body {
             let data = frame.into_data().unwrap_or_default();
             length += data.len();
             if length > self.max_bytes {
+                discard(incoming);
                 return Err(self.too_large());
             }
             let capacity = announced.unwrap_or(self.max_bytes);
@@ -104,6 +106,12 @@ impl Body {
     fn too_large(&self) -> Refusal {
         Refusal::too_large("collect.max_request_size", self.max_bytes)
     }
+}
+
+/// Lets a sender finish writing, so that it gets to read the answer that is already on its way.
+fn discard(mut rest: Incoming) {
+    let read = async move { while let Some(Ok(_)) = rest.frame().await {} };
+    tokio::spawn(tokio::time::timeout(READ_TIMEOUT, read));
 }
 
 fn incomplete() -> Refusal {

@@ -15,6 +15,8 @@ use crate::{Error, Host};
 const TICK: Duration = Duration::from_millis(50);
 /// How soon to look for room again, while traces must go on and cannot.
 const HURRIED_TICK: Duration = Duration::from_millis(5);
+/// The weight after which a round takes no more traces.
+const ROUND_WEIGHT: usize = 8 << 20;
 const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Gatherer {
@@ -131,9 +133,12 @@ impl Gatherer {
         // The origins of the spans, and the requests that are being decoded, take room as well.
         let share = weight as f64 / counters.budget.used().max(1) as f64;
         let max_weight = (counters.budget.max() as f64 * share) as usize;
+        let mut taken = 0;
         let due = state.gathering.take_due(max_weight, cut, |weight| {
-            let fits = std::mem::take(&mut takes_any) || (traces > 0 && weight <= bytes);
+            let has_room = traces > 0 && weight <= bytes && (taken < ROUND_WEIGHT || !paced);
+            let fits = std::mem::take(&mut takes_any) || has_room;
             if fits {
+                taken += weight;
                 (traces, bytes) = (traces.saturating_sub(1), bytes.saturating_sub(weight));
             }
             fits

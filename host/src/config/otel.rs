@@ -72,6 +72,9 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
     let protocol = otlp("PROTOCOL", choice(&["grpc", "http/protobuf", "http/json"]));
     let protocol = protocol.map(|(_, protocol)| protocol);
     let endpoint = endpoint(protocol);
+    // What is meant for an endpoint that could not be read must not go to the general one.
+    let is_general = endpoint.as_ref().is_some_and(|endpoint| !endpoint.exact);
+    let withheld = is_general && env::var("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").is_some();
 
     if !has_exporter && outputs.values().all(|output| output.target.is_empty()) {
         match (
@@ -89,7 +92,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
                 };
                 let name = layers.output(kind, &endpoint.url);
                 layers.insert(&["outputs", &name, "exact_url"], endpoint.exact);
-                exporter(&mut layers, &name, outputs.get(&name), protocol);
+                exporter(&mut layers, &name, outputs.get(&name), protocol, withheld);
             }
         }
         return named.over(layers).config();
@@ -107,7 +110,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
         None => exporters.len() == 1 && first_set("ENDPOINT").is_none(),
     });
     match (described, first_set("HEADERS")) {
-        (Some((name, output)), _) => exporter(&mut layers, name, Some(output), protocol),
+        (Some((name, output)), _) => exporter(&mut layers, name, Some(output), protocol, withheld),
         (None, Some(variable)) if !exporters.is_empty() => log::warn!(
             "{variable} is sent to no output, since it is not clear which one it is for; \
              name it in `outputs.NAME.headers_env`"
@@ -192,10 +195,17 @@ fn endpoint(protocol: Option<&str>) -> Option<Endpoint> {
     Some(Endpoint { url, exact })
 }
 
-/// `named` is what the other settings say of this output.
-fn exporter(layers: &mut Layers, name: &str, named: Option<&Output>, protocol: Option<&str>) {
+/// `named` is what the other settings say of this output. `withheld` keeps from it the credentials
+/// that are set for traces alone.
+fn exporter(
+    layers: &mut Layers,
+    name: &str,
+    named: Option<&Output>,
+    protocol: Option<&str>,
+    withheld: bool,
+) {
     let mut set = |key: &str, value: toml::Value| layers.insert(&["outputs", name, key], value);
-    if let Some((variable, _)) = otlp("HEADERS", env::headers) {
+    if let Some((variable, _)) = credential("HEADERS", withheld, env::headers) {
         set("headers_env", variable.into());
     }
     if protocol == Some("http/json") {
@@ -211,9 +221,14 @@ fn exporter(layers: &mut Layers, name: &str, named: Option<&Output>, protocol: O
         set("ca_file", path.into());
     }
     match (
-        otlp("CLIENT_CERTIFICATE", certificates),
-        otlp("CLIENT_KEY", key),
+        credential("CLIENT_CERTIFICATE", withheld, certificates),
+        credential("CLIENT_KEY", withheld, key),
     ) {
+        (Some((_, certificate)), Some((variable, key)))
+            if !tls::are_a_pair(Path::new(&certificate), Path::new(&key)) =>
+        {
+            log::warn!("{variable} is ignored: it is not the key of {certificate}");
+        }
         (Some((_, certificate)), Some((_, key))) => {
             set("client_cert_file", certificate.into());
             set("client_key_file", key.into());
@@ -271,6 +286,22 @@ fn otlp_names(suffix: &str) -> impl Iterator<Item = String> {
 /// The name and value of the first of them that is valid.
 fn otlp<T>(suffix: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<(String, T)> {
     otlp_names(suffix).find_map(|name| read(&name, &parse).map(|value| (name, value)))
+}
+
+fn credential<T>(
+    suffix: &str,
+    withheld: bool,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Option<(String, T)> {
+    otlp_names(suffix).find_map(|name| {
+        let parse = |value: &str| match parse(value)? {
+            _ if withheld && name.contains("TRACES") => {
+                Err("so is the endpoint that it is for".into())
+            }
+            value => Ok(value),
+        };
+        read(&name, parse).map(|value| (name, value))
+    })
 }
 
 fn first_set(suffix: &str) -> Option<String> {

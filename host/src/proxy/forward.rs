@@ -128,7 +128,7 @@ impl Upstream {
                 None => self.protocol,
             },
             sharing: match (head.extensions.remove(), body.size_hint().upper()) {
-                (_, Some(..=MAX_SHARED_BODY)) => Sharing::Anyone,
+                (_, Some(bytes @ ..=MAX_SHARED_BODY)) => Sharing::Anyone(bytes),
                 (client, _) => Sharing::Client(client.unwrap_or_default()),
             },
             is_grpc,

@@ -131,6 +131,7 @@ impl Connection {
         match response.await {
             Ok(response) => {
                 self.liveness.heard();
+                seat.answered();
                 Ok(response.map(|stream| ResponseBody {
                     stream,
                     liveness: self.liveness.clone(),

@@ -2,7 +2,7 @@
 //! it gets a new one.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,6 +15,9 @@ use crate::support::text;
 
 /// How many streams a connection is expected to take, until the upstream has said.
 const USUAL_MAX_STREAMS: usize = 100;
+/// The window that every HTTP/2 connection begins with. Bodies that the upstream leaves unread use
+/// it up for all streams, so those of different clients must fit in it together.
+const INITIAL_WINDOW: u64 = 65_535;
 
 pub(super) struct Pool {
     connector: Connector,
@@ -28,11 +31,11 @@ pub(super) struct Pool {
 }
 
 /// Whose requests may be on the same HTTP/2 connection as this one.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) enum Sharing {
-    Anyone,
-    /// A body that the upstream leaves unread uses up the window of its whole connection, so one
-    /// that may be large shares it only with the requests that came on the same connection.
+    /// With the size of its body.
+    Anyone(u64),
+    /// One whose body may be large shares only with the requests that came on the same connection.
     Client(ConnectionId),
 }
 
@@ -51,17 +54,40 @@ struct Multiplexed {
 
 struct Usage {
     streams: usize,
-    /// Who has it while it has streams.
-    sharing: Sharing,
+    /// The one client that has it while it has streams.
+    owner: Option<ConnectionId>,
+    /// The bytes in the bodies of shared requests that have no response yet.
+    unanswered: u64,
     idle_since: Instant,
     retired: bool,
 }
 
 /// The right to one stream on a connection.
-pub(super) struct Seat(Option<Arc<Multiplexed>>);
+pub(super) struct Seat {
+    multiplexed: Arc<Multiplexed>,
+    unanswered: AtomicU64,
+    /// It is no longer counted among the connection's streams.
+    given_up: bool,
+}
 
 /// Gives an HTTP/1.1 connection back when its response is dropped.
 pub(super) struct Checkin(Arc<Pool>, Option<http1::Connection>);
+
+impl Sharing {
+    fn owner(self) -> Option<ConnectionId> {
+        match self {
+            Self::Anyone(_) => None,
+            Self::Client(id) => Some(id),
+        }
+    }
+
+    fn bytes(self) -> u64 {
+        match self {
+            Self::Anyone(bytes) => bytes,
+            Self::Client(_) => 0,
+        }
+    }
+}
 
 impl Pool {
     pub(super) fn new(connector: Connector, idle_timeout: Duration) -> Arc<Self> {
@@ -148,7 +174,8 @@ impl Pool {
                 connection: OnceCell::new(),
                 usage: Mutex::new(Usage {
                     streams: 1,
-                    sharing,
+                    owner: sharing.owner(),
+                    unanswered: sharing.bytes(),
                     idle_since: Instant::now(),
                     retired: false,
                 }),
@@ -156,12 +183,17 @@ impl Pool {
             all.push(new.clone());
             new
         });
-        (multiplexed.clone(), Seat(Some(multiplexed)))
+        let seat = Seat {
+            multiplexed: multiplexed.clone(),
+            unanswered: sharing.bytes().into(),
+            given_up: false,
+        };
+        (multiplexed, seat)
     }
 
     fn take_seat(&self, multiplexed: &Multiplexed, protocol: Protocol, sharing: Sharing) -> bool {
         let mut usage = multiplexed.usage.lock();
-        if !self.is_wanted(&usage) || (usage.streams > 0 && usage.sharing != sharing) {
+        if !self.is_wanted(&usage) || (usage.streams > 0 && usage.owner != sharing.owner()) {
             return false;
         }
         let max_streams = match multiplexed.connection.get() {
@@ -173,10 +205,12 @@ impl Pool {
                 0
             }
         };
-        let has_room = usage.streams < max_streams;
+        let has_room =
+            usage.streams < max_streams && usage.unanswered + sharing.bytes() <= INITIAL_WINDOW;
         if has_room {
             usage.streams += 1;
-            usage.sharing = sharing;
+            usage.owner = sharing.owner();
+            usage.unanswered += sharing.bytes();
         }
         has_room
     }
@@ -203,30 +237,29 @@ impl Pool {
 impl Seat {
     /// No more requests go to its connection.
     pub(super) fn retire(&self) {
-        if let Some(multiplexed) = &self.0 {
-            multiplexed.usage.lock().retired = true;
-        }
+        self.multiplexed.usage.lock().retired = true;
+    }
+
+    /// The response has begun, so the upstream has read as much of the body as it wants.
+    pub(super) fn answered(&self) {
+        self.multiplexed.usage.lock().unanswered -= self.unanswered.swap(0, Relaxed);
     }
 
     /// Gives it up if more were handed out than the upstream turns out to allow.
     fn keep_within(&mut self, max_streams: usize) -> bool {
-        let given_up = self.0.take_if(|multiplexed| {
-            let mut usage = multiplexed.usage.lock();
-            let is_excess = usage.streams > max_streams;
-            usage.streams -= usize::from(is_excess);
-            is_excess
-        });
-        given_up.is_none()
+        let mut usage = self.multiplexed.usage.lock();
+        self.given_up = usage.streams > max_streams;
+        usage.streams -= usize::from(self.given_up);
+        !self.given_up
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        if let Some(multiplexed) = &self.0 {
-            let mut usage = multiplexed.usage.lock();
-            usage.streams -= 1;
-            usage.idle_since = Instant::now();
-        }
+        let mut usage = self.multiplexed.usage.lock();
+        usage.streams -= usize::from(!self.given_up);
+        usage.unanswered -= *self.unanswered.get_mut();
+        usage.idle_since = Instant::now();
     }
 }
 

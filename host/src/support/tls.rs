@@ -7,8 +7,10 @@ use std::time::Duration;
 use http::Uri;
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore};
 
 use super::url;
@@ -63,10 +65,7 @@ pub(crate) fn config(
         );
     }
 
-    // Naming the provider leaves the process's default one to the embedder.
-    #[allow(deprecated, reason = "the other provider needs a far heavier C build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
+    let builder = ClientConfig::builder_with_provider(Arc::new(provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots);
@@ -78,6 +77,17 @@ pub(crate) fn config(
     };
     config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().into()).collect();
     Ok(config)
+}
+
+/// Naming it leaves the process's default provider to the embedder.
+#[allow(deprecated, reason = "the other provider needs a far heavier C build")]
+fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub(crate) fn are_a_pair(certificate: &Path, key: &Path) -> bool {
+    let read = certificates(certificate).ok().zip(private_key(key).ok());
+    read.is_some_and(|(chain, key)| CertifiedKey::from_der(chain, key, &provider()).is_ok())
 }
 
 pub(crate) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {

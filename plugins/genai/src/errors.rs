@@ -4,6 +4,14 @@ use spanloom_plugin::{SpanMut, StatusCode};
 
 const MESSAGE: &str = "exception.message";
 
+/// For another tracer's span, whose status may have the text though no event does.
+pub(crate) fn remove_status_text(span: SpanMut<'_>) {
+    if span.status() == StatusCode::Error {
+        let kind = span.attributes().text("error.type").unwrap_or_default();
+        span.set_status(StatusCode::Error, &kind);
+    }
+}
+
 /// Leaves the error's type in place of each such text.
 pub(crate) fn remove_content(span: SpanMut<'_>) {
     for event in span

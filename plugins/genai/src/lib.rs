@@ -66,8 +66,13 @@ impl Enrich for Genai {
             self.describe(span, facts, usage);
         }
         let mut outer = engines::Outer::new();
-        collected.for_each(|span| engines::update(span, self, &mut outer));
-        if !self.content && !self.names.is_empty() {
+        for span in collected {
+            engines::update(span, self, &mut outer);
+            if !self.content {
+                errors::remove_status_text(span);
+            }
+        }
+        if !self.content {
             trace.spans().for_each(errors::remove_content);
         }
         Ok(())

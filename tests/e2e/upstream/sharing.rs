@@ -69,6 +69,35 @@ async fn clients_that_stop_reading_or_are_not_read_delay_no_other() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn small_bodies_that_are_not_read_never_use_up_a_connections_window() {
+    let (_rig, proxy, listener) = proxied(&[HTTP2]).await;
+    let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        loop {
+            let mut connection = accept_http2(&listener, &h2::server::Builder::new()).await;
+            let arrived = arrived.clone();
+            tokio::spawn(async move {
+                while let Some(Ok((request, respond))) = connection.accept().await {
+                    drop(arrived.send((request.into_body(), respond)));
+                }
+            });
+        }
+    });
+    let mut unread = Vec::new();
+    for _ in 0..5 {
+        tokio::spawn(net::send(proxy, post("/", vec![0; 30_000])));
+        let (mut body, respond) = soon(arrivals.recv()).await.unwrap();
+        // The window is not given back.
+        let mut length = 0;
+        while let Some(data) = soon(body.data()).await {
+            length += data.unwrap().len();
+        }
+        assert_eq!(length, 30_000);
+        unread.push((body, respond));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_upload_that_the_upstream_does_not_read_delays_no_other_on_the_clients_connection() {
     let (_rig, proxy, listener) = proxied(&[]).await;
     tokio::spawn(net::serve(listener, None, |request| {
