@@ -157,7 +157,7 @@ impl Gatherer {
                 Some(trace) => recorder.import(trace),
                 None => {
                     recorder.intake.counters.sampled.bump();
-                    recorder.intake.counters.panicked.bump();
+                    recorder.intake.counters.lost_to_panic.bump();
                 }
             }
         }

@@ -157,7 +157,7 @@ impl Joiner {
             match intake.contain(|| due.into_trace(id).map(marked)) {
                 Some(Some(trace)) => intake.submit_whole(trace),
                 Some(None) => intake.counters.unfinished.bump(),
-                None => intake.counters.panicked.bump(),
+                None => intake.counters.lost_to_panic.bump(),
             }
         }
         all

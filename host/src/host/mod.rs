@@ -166,10 +166,8 @@ impl Host {
 
     /// How many imported traces, and how much of their weight, every queue can take now.
     pub(crate) fn room(&self) -> (usize, usize) {
-        let (pipeline, mut room) = (
-            &self.0.pipeline,
-            (self.0.config.queue.max_traces, usize::MAX),
-        );
+        let pipeline = &self.0.pipeline;
+        let mut room = (self.0.config.queue.max_traces, usize::MAX);
         for (traces, weight) in pipeline.lanes.iter().map(|lane| lane.room()) {
             // Plugins add to a trace's weight.
             room = (room.0.min(traces), room.1.min(weight / 4));

@@ -204,10 +204,10 @@ impl Stats {
         let (done, queued) = (pipeline.done(), intake.queued.get());
         let (queue_full, too_many_open) = (intake.queue_full.get(), intake.too_many_open.get());
         let unfinished = intake.unfinished.get();
-        let panicked = intake.panicked.get();
+        let panicked = intake.lost_to_panic.get();
         let lost_while_open = panicked + queue_full + too_many_open + unfinished;
         let counts = [
-            panicked + later.panicked.get(),
+            panicked + later.lost_to_panic.get(),
             queue_full,
             too_many_open,
             unfinished,

@@ -43,7 +43,7 @@ pub(super) struct Counters {
     /// Tentative traces that no keep rule kept.
     pub(super) not_kept: Counter,
     pub(super) withheld: Counter,
-    pub(super) panicked: Counter,
+    pub(super) lost_to_panic: Counter,
     pub(super) partial: Counter,
     pub(super) without_usage: Counter,
     /// The last `request.number`.
@@ -109,7 +109,7 @@ impl Pipeline {
             };
             let process = |trace| intake.contain(|| self.process(trace, &mut chain));
             if trace.and_then(process).is_none() {
-                self.counters.panicked.bump();
+                self.counters.lost_to_panic.bump();
             }
             progress.done.bump();
         }

@@ -88,7 +88,7 @@ pub(crate) struct Counters {
     /// Spans for which the joiner had no room.
     pub(crate) dropped_spans: Counter,
     /// Traces that a panic cost while they were put together.
-    pub(crate) panicked: Counter,
+    pub(crate) lost_to_panic: Counter,
     pub(crate) panics: Counter,
     /// By [`Direction`].
     pub(crate) unread: [ByReason; 2],
