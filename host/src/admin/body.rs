@@ -1,4 +1,4 @@
-//! The answers' body type, which keeps tonic out of the public API.
+//! The responses' body type, which keeps tonic out of the public API.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -8,7 +8,7 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::BoxError;
 
-/// The body of an answer from [`Admin`](super::Admin).
+/// The body of a response from [`Admin`](super::Admin).
 #[derive(Debug)]
 pub struct AdminBody(pub(super) tonic::body::Body);
 

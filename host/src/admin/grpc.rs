@@ -38,7 +38,7 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
         .is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 
-pub(super) async fn answer<B: Body<Error: Into<BoxError> + Send> + Send + 'static>(
+pub(super) async fn respond<B: Body<Error: Into<BoxError> + Send> + Send + 'static>(
     admin: Admin,
     request: Request<B>,
 ) -> Response<AdminBody> {
@@ -51,11 +51,11 @@ pub(super) async fn answer<B: Body<Error: Into<BoxError> + Send> + Send + 'stati
     let mut grpc = Grpc::new(tonic_prost::ProstCodec::default())
         .accept_compressed(CompressionEncoding::Gzip)
         .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let answer = match admitted {
+    let response = match admitted {
         Ok(()) => grpc.unary(TraceSetting(admin), request).await,
         Err(status) => status.into_http(),
     };
-    answer.map(AdminBody)
+    response.map(AdminBody)
 }
 
 impl UnaryService<Settings> for TraceSetting {
@@ -72,20 +72,20 @@ impl UnaryService<Settings> for TraceSetting {
             .into_iter()
             .filter_map(|key| Some((key, settings.remove(key)?.value)));
         let model = Some(&*model_name).filter(|name| !name.is_empty());
-        let answer = settings::exchange(&self.0.host, model, (!reads).then(|| changes.collect()))
+        let response = settings::exchange(&self.0.host, model, (!reads).then(|| changes.collect()))
             .map(|in_force| {
-                let mut answer = Settings::default();
+                let mut response = Settings::default();
                 for (key, values) in in_force {
-                    answer
+                    response
                         .settings
                         .entry(key.into())
                         .or_default()
                         .value
                         .extend(values);
                 }
-                tonic::Response::new(answer)
+                tonic::Response::new(response)
             });
-        ready(answer.map_err(Status::from))
+        ready(response.map_err(Status::from))
     }
 }
 

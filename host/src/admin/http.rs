@@ -12,25 +12,25 @@ use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES, metrics};
 
 const JSON: &str = "application/json";
 
-pub(super) async fn answer<B: Body<Data = Bytes, Error: Into<BoxError>>>(
+pub(super) async fn respond<B: Body<Data = Bytes, Error: Into<BoxError>>>(
     admin: &Admin,
     request: Request<B>,
 ) -> Response<AdminBody> {
     let (status, (content_type, text)) = match route(admin, request).await {
-        Ok(answer) => (StatusCode::OK, answer),
+        Ok(response) => (StatusCode::OK, response),
         Err(Refusal(status, message)) => (status, (JSON, json!({ "error": message }).to_string())),
     };
-    let mut answer = Response::new(AdminBody(tonic::body::Body::new(Full::<Bytes>::from(text))));
-    *answer.status_mut() = status;
-    answer
+    let mut response = Response::new(AdminBody(tonic::body::Body::new(Full::<Bytes>::from(text))));
+    *response.status_mut() = status;
+    response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     if status == StatusCode::UNAUTHORIZED {
-        answer
+        response
             .headers_mut()
             .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
-    answer
+    response
 }
 
 async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
@@ -125,12 +125,12 @@ fn detail(admin: &Admin, head: &http::request::Parts) -> Result<(&'static str, S
 }
 
 fn changes(body: &[u8]) -> Result<Vec<Setting>, String> {
-    let body: Value = serde_json::from_slice(
-        body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body),
-    )
-    .map_err(|error| {
-        format!("the body is not JSON: {error}; send an object such as {{\"trace_rate\":\"100\"}}")
-    })?;
+    let body: Value =
+        serde_json::from_str(&encoding_rs::UTF_8.decode(body).0).map_err(|error| {
+            format!(
+                "the body is not JSON: {error}; send an object such as {{\"trace_rate\":\"100\"}}"
+            )
+        })?;
     let mut changes = Vec::new();
     for key in KEYS {
         let values = match (key, body.get(key)) {

@@ -177,8 +177,8 @@ where
         let admin = self.clone();
         Box::pin(async move {
             Ok(match grpc::is_grpc(request.headers()) {
-                true => grpc::answer(admin, request).await,
-                false => http::answer(&admin, request).await,
+                true => grpc::respond(admin, request).await,
+                false => http::respond(&admin, request).await,
             })
         })
     }

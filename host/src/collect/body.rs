@@ -41,7 +41,7 @@ impl Body {
     }
 
     /// A body that finds no room is still read to its end. Closing the connection under a sender
-    /// that is writing would keep the answer from it.
+    /// that is writing would keep the response from it.
     async fn fill(mut self, mut incoming: Incoming) -> Result<Self, Refusal> {
         let announced = incoming.size_hint().exact().map(|length| length as usize);
         if announced.is_some_and(|length| length > self.max_bytes) {
@@ -75,17 +75,15 @@ impl Body {
         protocol: Protocol,
         headers: &HeaderMap,
     ) -> Result<Cow<'_, [u8]>, Refusal> {
-        let (bytes, encoding) = match (protocol, &*self.bytes) {
-            (Protocol::Grpc, &[compressed, a, b, c, d, ref rest @ ..])
-                if rest.len() == u32::from_be_bytes([a, b, c, d]) as usize =>
-            {
-                (
-                    rest,
-                    headers.get("grpc-encoding").filter(|_| compressed != 0),
-                )
+        let (bytes, encoding) = match protocol {
+            Protocol::Grpc => {
+                let frame = wire::grpc::unframe(&self.bytes)
+                    .filter(|frame| frame.missing == 0 && frame.rest.is_empty())
+                    .ok_or_else(|| Refusal::malformed("it is not one gRPC message"))?;
+                let encoding = headers.get("grpc-encoding");
+                (frame.message, encoding.filter(|_| frame.is_compressed))
             }
-            (Protocol::Grpc, _) => return Err(Refusal::malformed("it is not one gRPC message")),
-            (_, bytes) => (bytes, headers.get(CONTENT_ENCODING)),
+            Protocol::Protobuf | Protocol::Json => (&*self.bytes, headers.get(CONTENT_ENCODING)),
         };
         let unpacked = match encoding {
             Some(name) if name.as_bytes().eq_ignore_ascii_case(b"zstd") => {
@@ -108,7 +106,7 @@ impl Body {
     }
 }
 
-/// Lets a sender finish writing, so that it gets to read the answer that is already on its way.
+/// Lets a sender finish writing, so that it gets to read the response that is already on its way.
 fn discard(mut rest: Incoming) {
     let read = async move { while let Some(Ok(_)) = rest.frame().await {} };
     tokio::spawn(tokio::time::timeout(READ_TIMEOUT, read));

@@ -149,15 +149,15 @@ impl Gatherer {
 
         let (recorder, any) = (self.host.tracer().0, !due.is_empty());
         for (id, due) in due {
-            counters.released_traces.bump();
+            counters.released_traces.increment();
             counters.released_spans.add(due.span_count() as u64);
             // Only plugins are told of a partial trace. An attribute would change spans that none
             // of them knows.
             match recorder.intake.contain(|| due.into_trace(id)).flatten() {
                 Some(trace) => recorder.import(trace),
                 None => {
-                    recorder.intake.counters.sampled.bump();
-                    recorder.intake.counters.lost_to_panic.bump();
+                    recorder.intake.counters.sampled.increment();
+                    recorder.intake.counters.lost_to_panic.increment();
                 }
             }
         }

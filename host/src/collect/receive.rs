@@ -71,7 +71,7 @@ impl Service<Request<Incoming>> for Receiver {
                     .host
                     .collect_counters()
                     .refused
-                    .bump(refusal.reason());
+                    .increment(refusal.reason());
                 shared.warnings.warn(format_args!(
                     "an export was refused ({}): {}",
                     refusal.status,

@@ -12,7 +12,7 @@ use serde_json::json;
 use tonic::Code;
 use tonic::body::Body;
 
-use crate::otlp::RpcStatus;
+use crate::wire::grpc;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Protocol {
@@ -74,17 +74,23 @@ impl Protocol {
         if self == Self::Protobuf {
             return whole(message);
         }
-        let framed = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+        let framed = grpc::frame(&message);
         let trailers = HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
         Body::new(whole(framed).with_trailers(async { Some(Ok(trailers)) }))
     }
 
     fn failure(self, refusal: Refusal) -> Response<Body> {
-        let (code, Refusal { status, message }) = (refusal.grpc_code(), refusal);
-        let details = Vec::new();
+        let code = refusal.grpc_code();
+        let Refusal { status, message } = refusal;
         let mut response = Response::new(match self {
             Self::Grpc => return tonic::Status::new(code, message).into_http(),
-            Self::Protobuf => whole(RpcStatus { message, details }.encode_to_vec()),
+            Self::Protobuf => {
+                let status = tonic_types::Status {
+                    message,
+                    ..Default::default()
+                };
+                whole(status.encode_to_vec())
+            }
             Self::Json => whole(json!({ "message": message }).to_string()),
         });
         *response.status_mut() = status;

@@ -5,6 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Bytes: a number, or text such as `"16MiB"`.
+///
+/// Neither `bytesize` nor `parse-size` reads every form that released settings may have: the first
+/// refuses an exponent, and the second a leading `.` or `+`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub(crate) struct Size(pub(crate) usize);
 
@@ -73,6 +76,18 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_size_may_have_any_form_of_a_float() {
+        for (text, bytes) in [
+            (".5KiB", 512),
+            ("+2kB", 2000),
+            ("1e3", 1000),
+            ("1e3 KiB", 1_024_000),
+        ] {
+            assert_eq!(Size::deserialize(toml::Value::from(text)), Ok(Size(bytes)));
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

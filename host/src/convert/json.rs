@@ -3,6 +3,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ const MAX_VALUE_BYTES: u64 = 256 << 20;
 const ENDS_EARLY: &str = "the input ends in the middle of a record; if it is still being written, convert it again later";
 
 pub(super) struct Reader<R> {
-    input: BufReader<R>,
+    input: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
     place: Place,
 }
 
@@ -70,8 +71,12 @@ impl Place {
 
 impl<R: Read> Reader<R> {
     pub(super) fn new(input: R) -> Self {
+        let text = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(input);
         Self {
-            input: BufReader::with_capacity(64 << 10, input),
+            input: BufReader::with_capacity(64 << 10, text),
             place: Place { line: 1, column: 1 },
         }
     }
@@ -82,22 +87,6 @@ impl<R: Read> Reader<R> {
 
     pub(super) fn fault(&self, problem: &str) -> ConvertError {
         self.place.fault(problem)
-    }
-
-    /// Passes a byte-order mark, and refuses the kinds of file that people may have instead.
-    pub(super) fn begin(&mut self) -> Result {
-        for expected in "\u{feff}".bytes() {
-            if self.next_byte()? == Some(expected) {
-                self.input.consume(1);
-            }
-        }
-        match self.next_byte()? {
-            Some(0xff | 0xfe) => Err(self.fault("the file is UTF-16; save it as UTF-8")),
-            Some(0x1f) => {
-                Err(self.fault("the file is compressed; pipe it through `zcat` and convert `-`"))
-            }
-            _ => Ok(()),
-        }
     }
 
     fn next_byte(&mut self) -> Result<Option<u8>> {

@@ -75,7 +75,8 @@ impl Converter {
     }
 
     /// Reads one input: a Triton trace file, or OTLP/JSON requests one after another or in an
-    /// array. It may be indented, begin with a byte-order mark, and lack its closing bracket.
+    /// array. It may be indented, be UTF-16 or begin with a byte-order mark, and lack its closing
+    /// bracket.
     pub fn read(&mut self, input: impl Read) -> Result<(), ConvertError> {
         self.reader.read(input, &mut |trace| self.pacer.push(trace))
     }

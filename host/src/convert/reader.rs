@@ -8,6 +8,9 @@ use serde_json::Map;
 use super::{ConvertError, json, otlp, triton};
 use crate::model::{Origin, Trace};
 
+/// The first byte of a gzip file.
+const GZIP_MAGIC: u8 = 0x1f;
+
 /// Takes each trace as soon as it is known to be whole.
 pub(super) type Feed<'a> = dyn FnMut(Trace) -> Result<(), ConvertError> + 'a;
 
@@ -47,7 +50,6 @@ impl Reader {
         input: &mut json::Reader<impl Read>,
         feed: &mut Feed<'_>,
     ) -> Result<(), ConvertError> {
-        input.begin()?;
         // Triton leaves the bracket open until it exits, so brackets and commas are only skipped.
         while let Some(byte) = input.peek()? {
             match byte {
@@ -56,6 +58,10 @@ impl Reader {
                 b']' => {
                     input.skip();
                     self.triton.drain(feed)?;
+                }
+                GZIP_MAGIC => {
+                    return Err(input
+                        .fault("the file is compressed; pipe it through `zcat` and convert `-`"));
                 }
                 _ => {
                     return Err(input.fault(

@@ -58,9 +58,9 @@ impl Pool {
                 }))
             }
             Err(failure) => {
-                events
-                    .into_iter()
-                    .for_each(|event| _ = driver.destroy_event(event));
+                for event in events {
+                    _ = driver.destroy_event(event);
+                }
                 Err(failure)
             }
         }

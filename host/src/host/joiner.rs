@@ -135,7 +135,7 @@ impl Joiner {
         let held = self.gathering.holds(id);
         let result = change(&mut self.gathering);
         if !held && self.gathering.holds(id) {
-            self.recorder.intake.counters.sampled.bump();
+            self.recorder.intake.counters.sampled.increment();
         }
         result
     }
@@ -156,8 +156,8 @@ impl Joiner {
         for (id, due) in due {
             match intake.contain(|| due.into_trace(id).map(marked)) {
                 Some(Some(trace)) => intake.submit_whole(trace),
-                Some(None) => intake.counters.unfinished.bump(),
-                None => intake.counters.lost_to_panic.bump(),
+                Some(None) => intake.counters.unfinished.increment(),
+                None => intake.counters.lost_to_panic.increment(),
             }
         }
         all

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::worker::Pipeline;
 use crate::record::Direction;
 use crate::support::budget::Budget;
-use crate::support::tally::{ByReason, Counter};
+use crate::support::counter::{ByReason, Counter};
 
 /// What the host has done since it started.
 ///

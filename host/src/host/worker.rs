@@ -15,7 +15,7 @@ use crate::model::{Span, Trace};
 use crate::output::{self, Lane};
 use crate::plugin::{Chain, Current};
 use crate::record::{Job, Recorder};
-use crate::support::tally::Counter;
+use crate::support::counter::Counter;
 use crate::support::thread;
 
 /// How often a flush or a shutdown looks whether it is done.
@@ -98,34 +98,34 @@ impl Pipeline {
                     continue;
                 }
                 Job::Whole(trace, weight) => {
-                    progress.taken.bump();
+                    progress.taken.increment();
                     intake.queue_budget.give_back(weight);
                     Some(*trace)
                 }
                 Job::Recorded(slot, weight) => {
-                    progress.taken.bump();
+                    progress.taken.increment();
                     self.recorder.finish(slot, weight)
                 }
             };
             let process = |trace| intake.contain(|| self.process(trace, &mut chain));
             if trace.and_then(process).is_none() {
-                self.counters.lost_to_panic.bump();
+                self.counters.lost_to_panic.increment();
             }
-            progress.done.bump();
+            progress.done.increment();
         }
     }
 
     fn process(&self, mut trace: Trace, chain: &mut Chain) {
         trace.examine_tensors();
         if trace.ticket.tentative && !self.recorder.sampler.keep.keeps(&trace) {
-            return self.counters.not_kept.bump();
+            return self.counters.not_kept.increment();
         }
         self.counters.partial.add(trace.partial.is_some().into());
         self.counters.without_usage.add(lacks_usage(&trace).into());
         trace.number_requests(|| self.counters.requests.next());
         chain.follow(&self.plugins.load());
         let Some(mut trace) = chain.run(trace) else {
-            return self.counters.withheld.bump();
+            return self.counters.withheld.increment();
         };
         if let Some(limits) = &self.span_limits {
             (trace.spans.iter_mut()).for_each(|span| limits::apply(limits, span));

@@ -1,4 +1,4 @@
-//! A body that is watched as it passes.
+//! A body that is observed as it passes.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -9,9 +9,8 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::watch::{Tap, Watcher};
 use crate::support::budget::Lease;
-use crate::wire::{Capture, End};
+use crate::wire::{BodyTap, Capture, End, HttpTracer};
 
 /// Reading ahead stops at this many frames, since each may pin a buffer larger than itself.
 const MAX_FRAMES_AHEAD: usize = 4096;
@@ -28,7 +27,7 @@ pin_project! {
         ahead: VecDeque<Option<Result<Frame<Bytes>, B::Error>>>,
         // For those frames, until the last has been yielded.
         lease: Option<Lease>,
-        tap: Option<Tap>,
+        tap: Option<BodyTap>,
     }
 }
 
@@ -42,7 +41,7 @@ impl<B: Body<Data = Bytes>> TracedBody<B> {
         }
     }
 
-    pub(super) fn watched_by(mut self, tap: Option<Tap>) -> Self {
+    pub(super) fn with_tap(mut self, tap: Option<BodyTap>) -> Self {
         self.tap = tap;
         // Nobody polls a body that is known to be empty.
         let ended = self.is_end_stream();
@@ -57,26 +56,26 @@ impl<B: Body<Data = Bytes>> TracedBody<B> {
     pub(super) fn poll_ahead(
         &mut self,
         capture: &mut Capture,
-        watcher: &Watcher,
+        tracer: &HttpTracer,
         cx: &mut Context<'_>,
     ) -> Poll<()>
     where
         B: Unpin,
     {
-        let lease = self.lease.get_or_insert_with(|| watcher.lease());
-        let mut goes_on = true;
-        while goes_on && capture.wants_more() && self.ahead.len() < MAX_FRAMES_AHEAD {
+        let lease = self.lease.get_or_insert_with(|| tracer.lease());
+        let mut has_more = true;
+        while has_more && capture.wants_more() && self.ahead.len() < MAX_FRAMES_AHEAD {
             let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx));
             match frame
                 .as_ref()
                 .map(|frame| frame.as_ref().map(Frame::data_ref))
             {
                 Some(Ok(Some(data))) => {
-                    goes_on =
-                        watcher.contain(|| capture.push(data)).is_some() && lease.grow(data.len());
+                    has_more =
+                        tracer.contain(|| capture.push(data)).is_some() && lease.grow(data.len());
                 }
                 Some(Ok(None)) => {}
-                Some(Err(_)) => goes_on = false,
+                Some(Err(_)) => has_more = false,
                 None => capture.complete(),
             }
             self.ahead.push_back(frame);

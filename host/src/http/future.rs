@@ -14,8 +14,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::TracedBody;
-use super::watch::{AnswerWatch, Arrival, Watcher};
-use crate::wire::End;
+use crate::wire::{End, HttpTracer, PendingRequest, PendingResponse};
 use crate::{SpanHandle, otlp};
 
 pin_project! {
@@ -28,7 +27,7 @@ pin_project! {
         ahead: Option<Box<ReadAhead<S, B>>>,
         #[pin]
         inner: Option<S::Future>,
-        watch: Option<AnswerWatch>,
+        pending: Option<PendingResponse>,
         // What is current while the service runs.
         inside: Option<opentelemetry::Context>,
     }
@@ -37,10 +36,10 @@ pin_project! {
 /// A request whose sampling waits for the model's name in its body.
 struct ReadAhead<S, B: Body> {
     service: S,
-    watcher: Arc<Watcher>,
+    tracer: Arc<HttpTracer>,
     head: Parts,
     body: TracedBody<B>,
-    arrival: Arrival,
+    arrived: PendingRequest,
 }
 
 impl<S, B> ResponseFuture<S, B>
@@ -48,36 +47,36 @@ where
     S: Service<Request<TracedBody<B>>> + Clone,
     B: Body<Data = Bytes> + Unpin,
 {
-    pub(super) fn new(service: &mut S, watcher: &Arc<Watcher>, request: Request<B>) -> Self {
+    pub(super) fn new(service: &mut S, tracer: &Arc<HttpTracer>, request: Request<B>) -> Self {
         let (head, body) = request.into_parts();
-        let arrival = watcher.contain(|| watcher.arrive(&head));
-        let (arrival, body) = (
-            arrival.unwrap_or_else(Arrival::untraced),
+        let arrived = tracer.contain(|| tracer.arrive(&head));
+        let (arrived, body) = (
+            arrived.unwrap_or_else(PendingRequest::untraced),
             TracedBody::new(body),
         );
-        if arrival.ahead.is_none() {
-            let (inner, watch, inside) = call(service, watcher, head, body, arrival);
+        if arrived.ahead.is_none() {
+            let (inner, pending, inside) = call(service, tracer, head, body, arrived);
             return Self {
                 ahead: None,
                 inner: Some(inner),
-                watch,
+                pending,
                 inside,
             };
         }
         // The service that was polled for readiness is the one to call.
         let spare = service.clone();
-        let (service, watcher) = (std::mem::replace(service, spare), watcher.clone());
+        let (service, tracer) = (std::mem::replace(service, spare), tracer.clone());
         let ahead = Some(Box::new(ReadAhead {
             service,
-            watcher,
+            tracer,
             head,
             body,
-            arrival,
+            arrived,
         }));
         Self {
             ahead,
             inner: None,
-            watch: None,
+            pending: None,
             inside: None,
         }
     }
@@ -85,18 +84,18 @@ where
 
 fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
     service: &mut S,
-    watcher: &Watcher,
+    tracer: &HttpTracer,
     mut head: Parts,
     body: TracedBody<B>,
-    arrival: Arrival,
+    arrived: PendingRequest,
 ) -> (
     S::Future,
-    Option<AnswerWatch>,
+    Option<PendingResponse>,
     Option<opentelemetry::Context>,
 ) {
-    let outside = arrival.current.clone();
-    let watch = watcher
-        .contain(|| watcher.start(&mut head, arrival))
+    let outside = arrived.current.clone();
+    let pending = tracer
+        .contain(|| tracer.start(&mut head, arrived))
         .unwrap_or_else(|| {
             // Handlers count on finding one.
             head.extensions.insert(SpanHandle::default());
@@ -109,12 +108,16 @@ fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
         is_new.then(|| outside.with_remote_span_context(ours))
     });
     let _current = inside.clone().map(opentelemetry::Context::attach);
-    let body = body.watched_by(
-        watch
+    let body = body.with_tap(
+        pending
             .as_ref()
-            .and_then(|watch| watch.request(&head.headers)),
+            .and_then(|pending| pending.request(&head.headers)),
     );
-    (service.call(Request::from_parts(head, body)), watch, inside)
+    (
+        service.call(Request::from_parts(head, body)),
+        pending,
+        inside,
+    )
 }
 
 impl<S, In, Out> Future for ResponseFuture<S, In>
@@ -128,41 +131,42 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         if let Some(ahead) = this.ahead
-            && let Some(payload) = &mut ahead.arrival.ahead
+            && let Some(payload) = &mut ahead.arrived.ahead
         {
             ready!(
                 ahead
                     .body
-                    .poll_ahead(&mut payload.capture, &ahead.watcher, cx)
+                    .poll_ahead(&mut payload.capture, &ahead.tracer, cx)
             );
         }
         if let Some(ahead) = this.ahead.take() {
             let ReadAhead {
                 mut service,
-                watcher,
+                tracer,
                 head,
                 body,
-                arrival,
+                arrived,
             } = *ahead;
-            let (inner, watch, inside) = call(&mut service, &watcher, head, body, arrival);
+            let (inner, pending, inside) = call(&mut service, &tracer, head, body, arrived);
             this.inner.set(Some(inner));
-            (*this.watch, *this.inside) = (watch, inside);
+            (*this.pending, *this.inside) = (pending, inside);
         }
         let Some(inner) = this.inner.as_pin_mut() else {
             return Poll::Pending;
         };
         let _current = this.inside.clone().map(opentelemetry::Context::attach);
-        let (result, watch) = (ready!(inner.poll(cx)), this.watch.take());
+        let (result, pending) = (ready!(inner.poll(cx)), this.pending.take());
         Poll::Ready(match result {
             Ok(response) => {
                 let (head, body) = response.into_parts();
-                let body = TracedBody::new(body).watched_by(watch.map(|watch| watch.answer(&head)));
+                let body =
+                    TracedBody::new(body).with_tap(pending.map(|pending| pending.response(&head)));
                 Ok(Response::from_parts(head, body))
             }
             Err(error) => {
-                watch
-                    .into_iter()
-                    .for_each(|mut watch| watch.end(End::Broken, None));
+                if let Some(mut pending) = pending {
+                    pending.end(End::Broken, None);
+                }
                 Err(error)
             }
         })

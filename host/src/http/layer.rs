@@ -10,15 +10,15 @@ use http_body::Body;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::watch::Watcher;
 use super::{ResponseFuture, TracedBody};
 use crate::Host;
+use crate::wire::HttpTracer;
 
 /// Wraps a service in a [`Trace`]. Its settings are the host's, under `http`.
 ///
 /// It does not keep the host running: keep the [`Host`] for as long as you serve.
 #[derive(Clone)]
-pub struct TraceLayer(Arc<Watcher>);
+pub struct TraceLayer(Arc<HttpTracer>);
 
 /// A service whose requests are traced. See the [module](super).
 #[derive(Clone, Debug)]
@@ -30,14 +30,14 @@ pub struct Trace<S> {
 impl TraceLayer {
     /// A layer that records on `host`.
     pub fn new(host: &Host) -> Self {
-        Self(Arc::new(Watcher::new(host)))
+        Self(Arc::new(HttpTracer::new(host)))
     }
 
     /// Joins each request's span to the tree of OpenTelemetry's spans, such as those that
     /// `tracing-opentelemetry` makes.
     ///
     /// Its parent is the current span, and `traceparent` counts only if there is none. Until your
-    /// service has returned its answer's head it is the current span itself, so the spans that your
+    /// service has returned its response's head it is the current span itself, so the spans that your
     /// service starts hang under it.
     #[cfg(feature = "otel-0_33")]
     #[must_use]

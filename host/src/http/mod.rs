@@ -1,6 +1,6 @@
 //! A tower layer that traces inference traffic.
 //!
-//! Each request gets one span, which ends with the answer's last byte. The bodies of
+//! Each request gets one span, which ends with the response's last byte. The bodies of
 //! `/v1/chat/completions`, `/v1/completions`, `/v1/embeddings`, `/v1/responses` and `/v1/messages`
 //! and of KServe's v2 protocol over HTTP and gRPC are read for facts as they pass, and are never
 //! changed. One is held up only while some model has sampling settings of its own: a request that
@@ -28,11 +28,10 @@
 
 mod body;
 mod future;
-mod headers;
 mod layer;
-mod watch;
 
 pub use body::TracedBody;
 pub use future::ResponseFuture;
-pub use headers::{extract, inject};
 pub use layer::{Trace, TraceLayer};
+
+pub use crate::wire::headers::{extract, inject};

@@ -45,8 +45,7 @@ struct ScopeSpans<'a> {
 }
 
 pub(crate) fn read_json(request: &[u8], mut into: Received) -> Result<Received> {
-    let text = String::from_utf8_lossy(request);
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &*encoding_rs::UTF_8.decode(request).0;
     // Raw values are not held to the limit of depth.
     parse::<TreeSize>(text)?;
     each(parse::<Request<'_>>(text)?.resource_spans, |group| {

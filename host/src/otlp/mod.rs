@@ -33,24 +33,6 @@ pub(crate) const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.Trac
 const KNOWS_IF_REMOTE: u32 = 0x100;
 const REMOTE: u32 = 0x200;
 
-/// `google.rpc.Status`: the body of an error over HTTP, and the details of one over gRPC.
-#[derive(prost::Message)]
-pub(crate) struct RpcStatus {
-    #[prost(string, tag = "2")]
-    pub(crate) message: String,
-    #[prost(message, repeated, tag = "3")]
-    pub(crate) details: Vec<RpcDetail>,
-}
-
-/// `google.protobuf.Any`.
-#[derive(prost::Message)]
-pub(crate) struct RpcDetail {
-    #[prost(string, tag = "1")]
-    pub(crate) type_url: String,
-    #[prost(bytes, tag = "2")]
-    pub(crate) value: Vec<u8>,
-}
-
 fn flags(span: &Span) -> u32 {
     u32::from(span.flags) | KNOWS_IF_REMOTE | if span.remote_parent { REMOTE } else { 0 }
 }

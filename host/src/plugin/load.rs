@@ -296,7 +296,7 @@ impl Plugin {
 
     /// A fresh instance, ready for hooks.
     pub(super) fn start(&self) -> Result<Instance, Failure> {
-        self.profile.record.instances.bump();
+        self.profile.record.instances.increment();
         self.configured()
     }
 

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use crate::config;
 use crate::model::{Entry, HEADER_FACT};
+use crate::support::counter::Counter;
 use crate::support::credentials::is_credential;
-use crate::support::tally::Counter;
 use crate::support::text;
 use crate::support::throttle::Throttle;
 

@@ -82,7 +82,7 @@ impl Runner {
             .trace()
             .is_ok_and(|trace| !trace.ticket.offline);
         if may_pause && self.paused_until.is_some_and(|until| started < until) {
-            record.skipped.bump();
+            record.skipped.increment();
             return None;
         }
         let ticking = plugin.code.engine.ticking();
@@ -101,7 +101,7 @@ impl Runner {
             result
         });
         drop(ticking);
-        record.calls.bump();
+        record.calls.increment();
         record.nanos.add(started.elapsed().as_nanos() as u64);
 
         (self.traps_in_a_row, self.paused_until) = match result {
@@ -113,7 +113,7 @@ impl Runner {
         };
         result
             .inspect_err(|failure| {
-                record.failures.bump();
+                record.failures.increment();
 
                 let paused = pause(self.traps_in_a_row).map_or(String::new(), |pause| {
                     format!(", and it is paused for {pause:?}")

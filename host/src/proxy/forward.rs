@@ -1,4 +1,4 @@
-//! Sends a request to the upstream, and hands back its answer.
+//! Sends a request to the upstream, and hands back its response.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -35,7 +35,7 @@ const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// How long to go on reading a request that cannot be forwarded, so that its span has its facts.
 const READ_OUT_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Answer = Response<Either<Relayed, Full<Bytes>>>;
+type ProxyResponse = Response<Either<Relayed, Full<Bytes>>>;
 
 #[derive(Clone)]
 pub(super) struct Forward(Arc<Upstream>);
@@ -85,9 +85,9 @@ impl Forward {
 }
 
 impl Service<Request<TracedBody<Incoming>>> for Forward {
-    type Response = Answer;
+    type Response = ProxyResponse;
     type Error = Infallible;
-    type Future = Pin<Box<dyn Future<Output = Result<Answer, Infallible>> + Send>>;
+    type Future = Pin<Box<dyn Future<Output = Result<ProxyResponse, Infallible>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
@@ -100,8 +100,8 @@ impl Service<Request<TracedBody<Incoming>>> for Forward {
 }
 
 impl Upstream {
-    /// Dropping this future, or the answer's body, cancels the upstream's request.
-    async fn forward(&self, request: Request<TracedBody<Incoming>>) -> Answer {
+    /// Dropping this future, or the response's body, cancels the upstream's request.
+    async fn forward(&self, request: Request<TracedBody<Incoming>>) -> ProxyResponse {
         let (mut head, body) = request.into_parts();
         let span: SpanHandle = head.extensions.remove().unwrap_or_default();
         span.set_fact("upstream.address", url::host(&self.uri));
@@ -139,8 +139,8 @@ impl Upstream {
         head.uri = uri;
 
         let body = Replay::new(body, self.replay_budget.lease());
-        let mut answer = match self.client.send(&head, &body, needs).await {
-            Ok(answer) => answer,
+        let mut response = match self.client.send(&head, &body, needs).await {
+            Ok(response) => response,
             Err(_) if body.has_failed() => {
                 let message = "the client did not send all of its request";
                 span.record_error("cancelled", message);
@@ -154,14 +154,14 @@ impl Upstream {
                 return self.failed(failure, &span);
             }
         };
-        let upgrade = upgrade.filter(|_| answer.status() == StatusCode::SWITCHING_PROTOCOLS);
-        hop::strip(answer.headers_mut(), upgrade.is_some());
-        *answer.version_mut() = Version::HTTP_11;
+        let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        hop::strip(response.headers_mut(), upgrade.is_some());
+        *response.version_mut() = Version::HTTP_11;
         if let Some(client) = upgrade {
-            let upstream = hyper::upgrade::on(&mut answer);
+            let upstream = hyper::upgrade::on(&mut response);
             tokio::spawn(tunnel(client, upstream, self.tunnels.subscribe()));
         }
-        answer.map(Either::Left)
+        response.map(Either::Left)
     }
 
     fn target(&self, asked: &Uri) -> Option<Uri> {
@@ -181,7 +181,7 @@ impl Upstream {
         Uri::from_parts(parts).ok()
     }
 
-    fn failed(&self, failure: Failure, span: &SpanHandle) -> Answer {
+    fn failed(&self, failure: Failure, span: &SpanHandle) -> ProxyResponse {
         let (kind, what, cause) = match failure {
             Failure::Unreachable(cause) => (
                 "upstream_unreachable",
@@ -205,15 +205,15 @@ impl Upstream {
 }
 
 /// In the shape that OpenAI's and Anthropic's clients read.
-fn error(status: StatusCode, kind: &str, message: &str) -> Answer {
+fn error(status: StatusCode, kind: &str, message: &str) -> ProxyResponse {
     let error = serde_json::json!({ "message": message, "type": kind, "code": status.as_u16() });
     let body = serde_json::json!({ "error": error }).to_string();
-    let mut answer = Response::new(Either::Right(body.into()));
-    *answer.status_mut() = status;
-    answer
+    let mut response = Response::new(Either::Right(body.into()));
+    *response.status_mut() = status;
+    response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    answer
+    response
 }
 
 async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, _open: watch::Receiver<()>) {

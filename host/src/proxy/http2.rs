@@ -131,7 +131,7 @@ impl Connection {
         match response.await {
             Ok(response) => {
                 self.liveness.heard();
-                seat.answered();
+                seat.responded();
                 Ok(response.map(|stream| ResponseBody {
                     stream,
                     liveness: self.liveness.clone(),

@@ -57,7 +57,7 @@ struct Usage {
     /// The one client that has it while it has streams.
     owner: Option<ConnectionId>,
     /// The bytes in the bodies of shared requests that have no response yet.
-    unanswered: u64,
+    awaiting_response: u64,
     idle_since: Instant,
     retired: bool,
 }
@@ -65,7 +65,7 @@ struct Usage {
 /// The right to one stream on a connection.
 pub(super) struct Seat {
     multiplexed: Arc<Multiplexed>,
-    unanswered: AtomicU64,
+    awaiting_response: AtomicU64,
     /// It is no longer counted among the connection's streams.
     given_up: bool,
 }
@@ -175,7 +175,7 @@ impl Pool {
                 usage: Mutex::new(Usage {
                     streams: 1,
                     owner: sharing.owner(),
-                    unanswered: sharing.bytes(),
+                    awaiting_response: sharing.bytes(),
                     idle_since: Instant::now(),
                     retired: false,
                 }),
@@ -185,7 +185,7 @@ impl Pool {
         });
         let seat = Seat {
             multiplexed: multiplexed.clone(),
-            unanswered: sharing.bytes().into(),
+            awaiting_response: sharing.bytes().into(),
             given_up: false,
         };
         (multiplexed, seat)
@@ -205,12 +205,12 @@ impl Pool {
                 0
             }
         };
-        let has_room =
-            usage.streams < max_streams && usage.unanswered + sharing.bytes() <= INITIAL_WINDOW;
+        let has_room = usage.streams < max_streams
+            && usage.awaiting_response + sharing.bytes() <= INITIAL_WINDOW;
         if has_room {
             usage.streams += 1;
             usage.owner = sharing.owner();
-            usage.unanswered += sharing.bytes();
+            usage.awaiting_response += sharing.bytes();
         }
         has_room
     }
@@ -241,8 +241,8 @@ impl Seat {
     }
 
     /// The response has begun, so the upstream has read as much of the body as it wants.
-    pub(super) fn answered(&self) {
-        self.multiplexed.usage.lock().unanswered -= self.unanswered.swap(0, Relaxed);
+    pub(super) fn responded(&self) {
+        self.multiplexed.usage.lock().awaiting_response -= self.awaiting_response.swap(0, Relaxed);
     }
 
     /// Gives it up if more were handed out than the upstream turns out to allow.
@@ -258,7 +258,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut usage = self.multiplexed.usage.lock();
         usage.streams -= usize::from(!self.given_up);
-        usage.unanswered -= *self.unanswered.get_mut();
+        usage.awaiting_response -= *self.awaiting_response.get_mut();
         usage.idle_since = Instant::now();
     }
 }

@@ -10,7 +10,7 @@ use super::Recorder;
 use super::slot::{Sealed, Slot};
 use crate::model::{Span, Trace, TraceId};
 use crate::support::budget::Budget;
-use crate::support::tally::{ByReason, Counter};
+use crate::support::counter::{ByReason, Counter};
 
 /// What workers take from the queue. A number is the weight that it has taken of the budget.
 pub(crate) enum Job {
@@ -99,7 +99,9 @@ impl Intake {
     #[inline]
     pub(crate) fn contain<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let result = catch_unwind(AssertUnwindSafe(work));
-        result.inspect_err(|_| self.counters.panics.bump()).ok()
+        result
+            .inspect_err(|_| self.counters.panics.increment())
+            .ok()
     }
 
     /// It leaves half of the queue to the traces, which have no second chance.
@@ -115,7 +117,7 @@ impl Intake {
         let weight = sealed.weight;
         match sealed.joins.zip(self.joiner.get()) {
             None => match self.send(&self.queue, Job::Recorded(slot, weight), weight) {
-                Ok(()) => self.counters.queued.bump(),
+                Ok(()) => self.counters.queued.increment(),
                 Err(Job::Recorded(slot, _)) => self.refuse(slot, &self.counters.queue_full, 1),
                 Err(_) => {}
             },
@@ -137,8 +139,8 @@ impl Intake {
 
     pub(super) fn queue_whole(&self, trace: Trace, weight: usize) {
         match self.send(&self.queue, Job::Whole(trace.into(), weight), weight) {
-            Ok(()) => self.counters.queued.bump(),
-            Err(_) => self.counters.queue_full.bump(),
+            Ok(()) => self.counters.queued.increment(),
+            Err(_) => self.counters.queue_full.increment(),
         }
     }
 
@@ -153,7 +155,7 @@ impl Intake {
     pub(crate) fn submit_foreign(&self, foreign: Foreign, weight: usize) {
         let (id, part) = (foreign.trace_id, Part::Foreign(foreign, weight));
         if (self.joiner.get()).is_none_or(|joiner| self.send_end(joiner, part, weight).is_err()) {
-            self.counters.dropped_spans.bump();
+            self.counters.dropped_spans.increment();
             self.withdraw(id);
         }
     }

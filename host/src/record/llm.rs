@@ -271,7 +271,10 @@ impl SpanHandle {
         let mut each = limit;
         while !messages.is_empty() {
             let mut whole = true;
-            let parts: Vec<_> = messages.iter().map(|m| m.0.cut(each, &mut whole)).collect();
+            let parts: Vec<_> = messages
+                .iter()
+                .map(|m| m.0.truncate(each, &mut whole))
+                .collect();
             let json = serde_json::to_string(&parts).unwrap_or_default();
             if !whole || json.len() > limit {
                 self.mark_truncated();
@@ -288,22 +291,22 @@ impl SpanHandle {
 }
 
 impl Parts {
-    fn cut(&self, bytes: usize, whole: &mut bool) -> Self {
-        let mut cut = |text: &String| {
+    fn truncate(&self, bytes: usize, whole: &mut bool) -> Self {
+        let mut truncate = |text: &String| {
             *whole &= text.len() <= bytes;
             text::head(text, bytes).to_owned()
         };
         Self {
-            role: cut(&self.role),
-            text: cut(&self.text),
-            reasoning: cut(&self.reasoning),
+            role: truncate(&self.role),
+            text: truncate(&self.text),
+            reasoning: truncate(&self.reasoning),
             media: self.media.clone(),
-            tool_call_id: self.tool_call_id.as_ref().map(&mut cut),
+            tool_call_id: self.tool_call_id.as_ref().map(&mut truncate),
             tool_calls: (self.tool_calls.iter())
                 .map(|call| ToolCall {
-                    id: cut(&call.id),
-                    name: cut(&call.name),
-                    arguments: cut(&call.arguments),
+                    id: truncate(&call.id),
+                    name: truncate(&call.name),
+                    arguments: truncate(&call.arguments),
                 })
                 .collect(),
         }

@@ -82,8 +82,8 @@ impl Recorder {
         let mut all = self.all.lock();
         let open = all.len().saturating_sub(self.intake.queue.len());
         if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
-            self.intake.counters.sampled.bump();
-            self.intake.counters.too_many_open.bump();
+            self.intake.counters.sampled.increment();
+            self.intake.counters.too_many_open.increment();
             return None;
         }
         let log = Log::new(&self.limits, self.open_budget.lease());
@@ -113,7 +113,7 @@ impl Recorder {
     pub(crate) fn import(&self, mut trace: Trace) {
         trace.ticket.tentative = self.sampler.keep.is_set();
         trace.ticket.log_frequency = self.sampler.settings(None).log_frequency;
-        self.intake.counters.sampled.bump();
+        self.intake.counters.sampled.increment();
         self.intake.queue_whole(trace, 0);
     }
 

@@ -302,7 +302,7 @@ impl SpanHandle {
     /// Says on the span why a body gave fewer facts than it might have, and counts that.
     pub(crate) fn mark_unread(&self, body: Direction, reason: &'static str) {
         if let Some(live) = self.recording() {
-            live.slot.intake.counters.unread[body as usize].bump(reason);
+            live.slot.intake.counters.unread[body as usize].increment(reason);
             let key = match body {
                 Direction::Request => "spanloom.request_body",
                 Direction::Response => "spanloom.response_body",

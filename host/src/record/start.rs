@@ -115,11 +115,11 @@ impl<'a> RequestBuilder<'a> {
         let (ticket, detail) = match decision {
             Decision::Record { ticket, detail } => (ticket, detail),
             Decision::NotChosen => {
-                recorder.intake.counters.not_sampled.bump();
+                recorder.intake.counters.not_sampled.increment();
                 return unrecorded(parent);
             }
             Decision::Off => {
-                recorder.intake.counters.not_sampled.bump();
+                recorder.intake.counters.not_sampled.increment();
                 if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
                     recorder.ignored_context.store(true, Relaxed);
                 }
@@ -132,7 +132,7 @@ impl<'a> RequestBuilder<'a> {
 
         let joins = recorder.intake.announce(trace_id);
         if !joins {
-            recorder.intake.counters.sampled.bump();
+            recorder.intake.counters.sampled.increment();
         }
         let parent_id = parent.as_ref().map(|parent| parent.span_id);
         let remote_parent = parent.as_ref().is_some_and(|parent| parent.remote);
@@ -246,7 +246,7 @@ impl SpanBuilder<'_> {
     fn push(&self, parent: &Live) -> Option<Option<(u32, SpanId)>> {
         let mut state = parent.slot.state.lock();
         if state.generation != parent.generation {
-            parent.slot.intake.counters.late_spans.bump();
+            parent.slot.intake.counters.late_spans.increment();
             return None;
         }
         // A span that is left out still holds the trace open, for the sake of its children.

@@ -1,12 +1,12 @@
 //! Small parts that every stage of the pipeline uses.
 
 pub(crate) mod budget;
+pub(crate) mod counter;
 pub(crate) mod credentials;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod keep_alive;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod server;
-pub(crate) mod tally;
 #[cfg(test)]
 pub(crate) mod testing;
 pub(crate) mod text;

@@ -50,14 +50,10 @@ pub(crate) fn nearest<T: AsRef<str>>(typed: &str, known: impl IntoIterator<Item 
 /// with one.
 pub(crate) fn read_file(path: &std::path::Path) -> std::io::Result<String> {
     let bytes = std::fs::read(path)?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    text.ok_or_else(|| std::io::Error::other("it is not Unicode text; save it as UTF-8"))
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(std::io::Error::other(
+            "it is not Unicode text; save it as UTF-8",
+        )),
+    }
 }

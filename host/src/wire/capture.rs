@@ -30,7 +30,7 @@ pub(crate) struct Capture {
     length: usize,
     expected: usize,
     /// Why `bytes` is not all of the body.
-    cut: Option<Unread>,
+    incomplete: Option<Unread>,
     /// How much of its start is worth keeping even so.
     head: usize,
     max: usize,
@@ -51,7 +51,7 @@ impl Capture {
             strings: None,
             length: 0,
             expected: length.unwrap_or(usize::MAX),
-            cut: encoding.err().or(too_large.then_some(TOO_LARGE)),
+            incomplete: encoding.err().or(too_large.then_some(TOO_LARGE)),
             head: 0,
             max: limits.max_body,
             complete: false,
@@ -62,7 +62,7 @@ impl Capture {
     /// copied only if `rest` is wanted. A compressed body can only be read whole.
     pub(super) fn with_head(mut self, head: usize, rest: bool) -> Self {
         if matches!(
-            (self.encoding, self.cut),
+            (self.encoding, self.incomplete),
             (Encoding::Identity, None | Some(TOO_LARGE))
         ) {
             self.head = head.min(self.max);
@@ -81,10 +81,10 @@ impl Capture {
 
     pub(crate) fn push(&mut self, chunk: &[u8]) {
         self.length += chunk.len();
-        if self.cut.is_none() && self.length > self.max {
+        if self.incomplete.is_none() && self.length > self.max {
             self.give_up(TOO_LARGE);
         }
-        match self.strings.take().filter(|_| self.cut.is_none()) {
+        match self.strings.take().filter(|_| self.incomplete.is_none()) {
             Some(mut strings) => {
                 strings.push(chunk, |kept| self.keep(kept));
                 self.strings = Some(strings);
@@ -94,7 +94,7 @@ impl Capture {
     }
 
     fn keep(&mut self, bytes: &[u8]) {
-        if self.cut.is_none() {
+        if self.incomplete.is_none() {
             if self
                 .lease
                 .reserve(&mut self.bytes, bytes.len(), self.expected.min(self.max))
@@ -111,7 +111,7 @@ impl Capture {
     }
 
     fn give_up(&mut self, why: Unread) {
-        self.cut = Some(why);
+        self.incomplete = Some(why);
         self.bytes.truncate(self.head);
         self.bytes.shrink_to_fit();
         self.lease.shrink_to(self.bytes.len());
@@ -137,12 +137,12 @@ impl Capture {
 
     /// Whether more of the body would tell anything.
     pub(crate) fn wants_more(&self) -> bool {
-        !self.complete && (self.cut.is_none() || self.bytes.len() < self.head)
+        !self.complete && (self.incomplete.is_none() || self.bytes.len() < self.head)
     }
 
     /// The whole body, decompressed.
     pub(super) fn body(&self) -> Result<Cow<'_, [u8]>, Unread> {
-        match (self.cut, Inflater::new(self.encoding)) {
+        match (self.incomplete, Inflater::new(self.encoding)) {
             (Some(why), _) => Err(why),
             _ if !self.complete => Err(INCOMPLETE),
             (None, None) => Ok((&self.bytes).into()),

@@ -1,4 +1,4 @@
-//! One HTTP request and its answer: what is noted as they pass, and the span that it comes to.
+//! One HTTP request and its response: what is noted as they pass, and the span that it comes to.
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode, request, response};
@@ -24,7 +24,7 @@ const SERVER_FAULTS: [&str; 6] = [
 pub(crate) struct Exchange {
     route: Route,
     limits: Limits,
-    /// How many bytes of the answer's text to keep, if content is recorded.
+    /// How many bytes of the response's text to keep, if content is recorded.
     content: Option<usize>,
     tensors: bool,
     secrets: Secrets,
@@ -93,7 +93,7 @@ impl Exchange {
             times: Times {
                 started,
                 received,
-                answered: None,
+                responded: None,
                 ended: None,
             },
             span: (request.is_some() && !is_complete).then(|| span.clone()),
@@ -119,16 +119,18 @@ impl Exchange {
             Route::Llm(api) => {
                 for (key, time) in [
                     ("http.time.received", self.times.received),
-                    ("http.time.answered", self.times.answered),
+                    ("http.time.answered", self.times.responded),
                 ] {
-                    time.into_iter().for_each(|time| span.set_fact(key, time));
+                    if let Some(time) = time {
+                        span.set_fact(key, time);
+                    }
                 }
-                let answer = self.status.map(|status| (status, &self.timing, body));
+                let response = self.status.map(|status| (status, &self.timing, body));
                 llm::record_response(
                     span,
                     *api,
                     asked.choices,
-                    answer,
+                    response,
                     self.times.started,
                     &self.limits,
                 )
@@ -137,28 +139,28 @@ impl Exchange {
                 let is_error = self
                     .status
                     .is_some_and(|status| status.is_client_error() || status.is_server_error());
-                let answer = if let Body::Outline(outline) = &body {
+                let response = if let Body::Outline(outline) = &body {
                     Some((&**outline, is_error))
                 } else {
                     None
                 };
-                image::record_response(span, answer, &self.timing)
+                image::record_response(span, response, &self.timing)
             }
             Route::Kserve(call) => {
-                let answer = if let Body::Whole(answer) = &body {
-                    Some(answer)
+                let response = if let Body::Whole(response) = &body {
+                    Some(response)
                 } else {
                     None
                 };
                 let inputs = request.as_ref().and_then(RequestBody::payload);
-                kserve::record(span, call, &asked.inference, inputs, answer, &self.times)
+                kserve::record(span, call, &asked.inference, inputs, response, &self.times)
             }
             _ => Reading::default(),
         };
         if let Some(why) = asked.unread {
             span.mark_unread(Direction::Request, why);
         }
-        // An answer that was cut has an error that says so, and an error page is no surprise.
+        // A response that was cut has an error that says so, and an error page is no surprise.
         let is_error = self.status.is_some_and(|status| !status.is_success());
         if let Some(why) = reading
             .response_unread
@@ -240,7 +242,7 @@ impl Observer for Exchange {
         self.times.received = Some(Timestamp::now()).filter(|_| self.status.is_none());
     }
 
-    fn answer_head(&mut self, head: &response::Parts) {
+    fn response_head(&mut self, head: &response::Parts) {
         let content_type = head
             .headers
             .get(CONTENT_TYPE)
@@ -266,10 +268,10 @@ impl Observer for Exchange {
         self.status = Some(head.status);
         self.timing = ServerTiming::of(&head.headers);
         self.grpc_error = kserve::status_error(&head.headers);
-        self.times.answered = Some(Timestamp::now());
+        self.times.responded = Some(Timestamp::now());
     }
 
-    fn answer_data(&mut self, chunk: &[u8]) {
+    fn response_data(&mut self, chunk: &[u8]) {
         match &mut self.body {
             Body::Whole(payload) => payload.capture.push(chunk),
             Body::Stream(stream) => stream.push(chunk),
@@ -278,7 +280,7 @@ impl Observer for Exchange {
         }
     }
 
-    fn answer_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
         (self.end, self.times.ended) = (Some(end), Some(Timestamp::now()));
         self.grpc_error = self
             .grpc_error

@@ -1,4 +1,4 @@
-//! `/v1/images/generations`. An answer is mostly image data, which is never kept.
+//! `/v1/images/generations`. A response is mostly image data, which is never kept.
 
 use http::HeaderMap;
 
@@ -66,46 +66,41 @@ pub(super) fn record_request(span: &SpanHandle, request: &Capture) -> Option<Unr
             .steps(body.get("num_inference_steps").count())
             .guidance(body.get("guidance_scale").read::<f64>())
             .seed(body.get("seed").read::<i64>());
-        body.get("prompt")
-            .text()
-            .into_iter()
-            .for_each(|prompt| _ = facts.prompt(&prompt));
+        if let Some(prompt) = body.get("prompt").text() {
+            facts.prompt(&prompt);
+        }
     })
 }
 
-/// `answer` is the body's outline, and whether the status is an error.
+/// `response` is the body's outline, and whether the status is an error.
 pub(super) fn record_response(
     span: &SpanHandle,
-    answer: Option<(&Outline, bool)>,
+    response: Option<(&Outline, bool)>,
     timing: &ServerTiming,
 ) -> Reading {
     let mut reading = Reading::default();
     for name in TIMINGS {
-        timing
-            .get(name)
-            .into_iter()
-            .for_each(|time| span.set_fact(&format!("image.time.{name}"), time.as_secs_f64()));
+        if let Some(time) = timing.get(name) {
+            span.set_fact(&format!("image.time.{name}"), time.as_secs_f64());
+        }
     }
-    let Some((outline, is_error)) = answer else {
+    let Some((outline, is_error)) = response else {
         return reading;
     };
     let unread = read(&outline.capture, |body| {
         if is_error || body.get("error").exists() {
             return reading.error = Some(llm::error_in(body, span.records_content()));
         }
-        body.get("id")
-            .text()
-            .into_iter()
-            .for_each(|id| span.set_fact("image.response.id", &*id));
+        if let Some(id) = body.get("id").text() {
+            span.set_fact("image.response.id", &*id);
+        }
         for (name, key) in [
             ("inference_time_s", "image.time.inference"),
             ("peak_memory_mb", "image.response.peak_memory_mb"),
         ] {
-            body.get(name)
-                .read::<f64>()
-                .filter(|&number| number >= 0.0)
-                .into_iter()
-                .for_each(|number| span.set_fact(key, number));
+            if let Some(number) = body.get(name).read::<f64>().filter(|&number| number >= 0.0) {
+                span.set_fact(key, number);
+            }
         }
     });
     reading.response_unread = outline.inflater.as_ref().err().copied().or(unread);

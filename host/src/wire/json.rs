@@ -27,8 +27,7 @@ struct Elements<'a>(Vec<Json<'a>>);
 /// Text for [`Object::parse`]: without a byte-order mark, with what is not UTF-8 replaced, and with
 /// quotes around the bare `NaN` and `Infinity` that Python and Triton write.
 pub(super) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
+    let text = encoding_rs::UTF_8.decode_with_bom_removal(bytes).0;
     match text.contains("NaN") || text.contains("Infinity") {
         true => quote_non_finite(&text).into(),
         false => text,

@@ -6,6 +6,8 @@
 
 mod capture;
 mod exchange;
+pub(crate) mod grpc;
+pub(crate) mod headers;
 mod image;
 mod inflate;
 mod json;
@@ -17,33 +19,38 @@ mod secrets;
 mod server_timing;
 mod shorten;
 mod sse;
+mod tap;
+mod tracer;
 
-pub(crate) use capture::{Capture, Limits};
-pub(crate) use exchange::Exchange;
+pub(crate) use capture::Capture;
+use capture::Limits;
+use exchange::Exchange;
 use http::{HeaderMap, response};
-pub(crate) use kserve::{Payload, Streamed};
-pub(crate) use route::Route;
+pub(crate) use inflate::decompress;
+use kserve::{Payload, Streamed};
+use route::Route;
+pub(crate) use tap::{BodyTap, PendingResponse};
+pub(crate) use tracer::{HttpTracer, PendingRequest};
 
 use crate::SpanHandle;
-pub(crate) use inflate::decompress;
 
 /// Is told of everything that passes in one HTTP exchange.
 pub(crate) trait Observer: Send {
     fn request_data(&mut self, chunk: &[u8]);
     fn request_end(&mut self);
-    fn answer_head(&mut self, head: &response::Parts);
-    fn answer_data(&mut self, chunk: &[u8]);
-    fn answer_end(&mut self, end: End, trailers: Option<&HeaderMap>);
+    fn response_head(&mut self, head: &response::Parts);
+    fn response_data(&mut self, chunk: &[u8]);
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>);
 
     /// Called on a worker, if the exchange has a span, once its trace is complete.
     fn finish(self: Box<Self>, _span: &SpanHandle) {}
 }
 
-/// How an answer ended.
+/// How a response ended.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum End {
     Complete,
-    /// The service or the answer's body gave an error.
+    /// The service or the response's body gave an error.
     Broken,
     /// It was dropped before its end: the client left.
     Abandoned,

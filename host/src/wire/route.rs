@@ -41,13 +41,11 @@ impl Route {
         limits: &Limits,
         tensors: bool,
     ) -> Option<Payload> {
-        match self {
-            Self::Llm(_) | Self::Image => {
-                let capture = Capture::new(headers, limits).with_short_strings(limits.max_string);
-                Some(Payload::plain(capture))
-            }
-            _ => self.payload(headers, limits, tensors),
+        let mut payload = self.payload(headers, limits, tensors)?;
+        if matches!(self, Self::Llm(_) | Self::Image) {
+            payload.capture = payload.capture.with_short_strings(limits.max_string);
         }
+        Some(payload)
     }
 
     /// Somewhere to copy a body, if it is of interest. `tensors` says whether their data is.

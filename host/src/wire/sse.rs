@@ -83,10 +83,8 @@ impl Splitter {
     }
 
     fn end_line(&mut self) {
-        let line = self
-            .line
-            .strip_prefix("\u{feff}".as_bytes())
-            .unwrap_or(&self.line);
+        let bom_length = encoding_rs::Encoding::for_bom(&self.line).map_or(0, |bom| bom.1);
+        let line = &self.line[bom_length..];
         let colon = memchr::memchr(b':', line).unwrap_or(line.len());
         let value = line.get(colon + 1..).unwrap_or_default();
         let value = value.strip_prefix(b" ").unwrap_or(value);
@@ -131,9 +129,9 @@ mod tests {
         let mut note = |name: &[u8], data: &[u8]| {
             events.push(format!("{}|{}", name.escape_ascii(), data.escape_ascii()));
         };
-        chunks
-            .into_iter()
-            .for_each(|chunk| splitter.push(chunk, &mut note));
+        for chunk in chunks {
+            splitter.push(chunk, &mut note);
+        }
         splitter.finish(&mut note);
         events
     }

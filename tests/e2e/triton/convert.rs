@@ -282,6 +282,20 @@ fn a_rotated_set_is_read_in_order_and_its_faults_are_named() {
 }
 
 #[test]
+fn a_file_that_powershell_saved_as_utf_16_reads_like_a_clean_one() {
+    let rig = Rig::new(&[]);
+    let text = "\u{feff}[{\"id\":1,\"model_name\":\"modèle\"}]\r\n";
+    let little = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    let big = Vec::from_iter(text.encode_utf16().flat_map(u16::to_be_bytes));
+    for file in [little, big, text.into()] {
+        let mut converter = spanloom::convert::Converter::new(&rig.host);
+        converter.read(&*file).unwrap();
+        converter.finish().unwrap();
+        assert_eq!(rig.spans()[1].name, "modèle");
+    }
+}
+
+#[test]
 fn wrong_input_is_refused_with_its_place_and_a_fix() {
     let rig = Rig::new(&[]);
     let deep = format!(r#"{{"a":{}"#, "[".repeat(100_000));
@@ -289,10 +303,6 @@ fn wrong_input_is_refused_with_its_place_and_a_fix() {
         (
             &b"hello"[..],
             "line 1, column 1: expected a record of a Triton trace file",
-        ),
-        (
-            b"\xff\xfe[\0",
-            "line 1, column 1: the file is UTF-16; save it as UTF-8",
         ),
         (b"\x1f\x8b", "line 1, column 1: the file is compressed"),
         (

@@ -48,9 +48,9 @@ impl Convert {
             .or_else(|| files.iter().rev().find_map(|file| clock_zero(file)));
         let host = builder.build()?;
         let mut converter = Converter::new(&host);
-        clock_zero
-            .into_iter()
-            .for_each(|zero| converter.set_clock_zero(zero));
+        if let Some(zero) = clock_zero {
+            converter.set_clock_zero(zero);
+        }
 
         // On a terminal that also shows the traces, a progress line would be in their way.
         let shows_traces = self.options.output.iter().all(|(_, target)| target == "-")

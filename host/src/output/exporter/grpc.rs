@@ -1,25 +1,24 @@
 //! OTLP over gRPC.
 
 use std::error::Error;
-use std::time::Duration;
 
 use bytes::BufMut;
 use http::uri::PathAndQuery;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
-use prost::Message;
 use tonic::client::Grpc;
 use tonic::codec::{BufferSettings, Codec, CompressionEncoding, EncodeBuf, Encoder};
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 use tonic_prost::ProstDecoder;
+use tonic_types::StatusExt;
 
 use super::dispatcher::Exporter;
 use super::otlp::{self, Otlp};
 use super::verdict::{Failure, Verdict, cause};
 use super::{Sink, endpoint};
 use crate::config;
-use crate::otlp::{Encoding, GRPC_PATH, RpcStatus};
+use crate::otlp::{Encoding, GRPC_PATH};
 use crate::support::{text, tls, url};
 
 /// The codes that OTLP says to retry.
@@ -44,22 +43,6 @@ struct Client {
 
 /// For a request that is encoded already.
 struct Preencoded;
-
-/// `google.rpc.RetryInfo`.
-#[derive(Message)]
-struct RetryInfo {
-    #[prost(message, tag = "1")]
-    delay: Option<Delay>,
-}
-
-/// `google.protobuf.Duration`.
-#[derive(Message)]
-struct Delay {
-    #[prost(uint32, tag = "1")]
-    seconds: u32,
-    #[prost(uint32, tag = "2")]
-    nanos: u32,
-}
 
 pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
     let target = url::parse(&settings.target)?;
@@ -147,7 +130,8 @@ fn judge(status: &Status) -> Verdict {
     let is_too_large = TOO_LARGE
         .iter()
         .any(|words| status.message().contains(words));
-    match (status.code(), asked_pause(status)) {
+    let asked_pause = (status.get_details_retry_info()).and_then(|info| info.retry_delay);
+    match (status.code(), asked_pause) {
         (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => Verdict::TooLarge(cause),
         // OTLP would drop this at once, and receivers that are only short of memory send it too.
         (Code::ResourceExhausted, None) => Verdict::Failed(Failure::Ambiguous, cause),
@@ -158,31 +142,18 @@ fn judge(status: &Status) -> Verdict {
     }
 }
 
-fn asked_pause(status: &Status) -> Option<Duration> {
-    let details = RpcStatus::decode(status.details()).ok()?.details;
-    let info = (details.iter()).find(|any| any.type_url.ends_with("/google.rpc.RetryInfo"))?;
-    let delay = RetryInfo::decode(&*info.value).ok()?.delay?;
-    Some(Duration::new(delay.seconds.into(), delay.nanos))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use tonic_types::ErrorDetails;
+
     use super::*;
-    use crate::otlp::RpcDetail;
 
     #[test]
     fn a_receivers_delay_and_words_are_taken_up() {
-        let detail = RpcDetail {
-            type_url: "type.googleapis.com/google.rpc.RetryInfo".into(),
-            // 2 s and 500 ns.
-            value: b"\x0a\x05\x08\x02\x10\xf4\x03".into(),
-        };
-        let details = RpcStatus {
-            details: vec![detail],
-            ..RpcStatus::default()
-        };
-        let status =
-            Status::with_details(Code::Unavailable, "busy", details.encode_to_vec().into());
+        let details = ErrorDetails::with_retry_info(Some(Duration::new(2, 500)));
+        let status = Status::with_error_details(Code::Unavailable, "busy", details);
         let Verdict::Failed(Failure::Unavailable(pause), cause) = judge(&status) else {
             panic!("it is not tried again");
         };

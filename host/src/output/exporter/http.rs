@@ -14,23 +14,22 @@ use hyper_util::client::legacy;
 use hyper_util::rt::TokioExecutor;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use prost::Message;
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
 
 use super::dispatcher::Exporter;
 use super::otlp::{self, Otlp};
 use super::verdict::{Failure, Verdict, cause};
 use super::{Sink, endpoint};
 use crate::config;
-use crate::otlp::{Encoding, RpcStatus};
+use crate::otlp::Encoding;
 use crate::support::{text, tls, url};
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
-const NOT_OTLP: &str = "(its answer is not OTLP)";
+const NOT_OTLP: &str = "(its response is not OTLP)";
 
 struct Client {
     connector: tls::Connector,
     head: Request<()>,
-    encoding: Encoding,
     gzip: bool,
 }
 
@@ -52,7 +51,6 @@ pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>
     let client = Client {
         connector,
         head,
-        encoding,
         gzip: settings.gzip,
     };
     Ok(Exporter::sink(
@@ -79,7 +77,7 @@ impl otlp::Client for Client {
             // Reading from memory cannot fail.
             drop(GzEncoder::new(&*plain, Compression::fast()).read_to_end(&mut body));
         }
-        let (request, encoding) = (self.head.clone().map(|()| body.into()), self.encoding);
+        let request = self.head.clone().map(|()| body.into());
         async move {
             let (head, body) = match pool.request(request).await {
                 Ok(response) => response.into_parts(),
@@ -92,7 +90,7 @@ impl otlp::Client for Client {
                 Err(error) if head.status.is_success() => {
                     Verdict::Failed(Failure::Ambiguous, text::causes(&error))
                 }
-                body => judge(&head, &body.unwrap_or_default(), encoding),
+                body => judge(&head, &body.unwrap_or_default()),
             }
         }
     }
@@ -108,45 +106,37 @@ async fn start_of(mut body: Incoming) -> hyper::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `sent` is the encoding of the request, which OTLP asks the response to have too.
-fn judge(head: &response::Parts, body: &[u8], sent: Encoding) -> Verdict {
-    let content_type = header(&head.headers, CONTENT_TYPE).map(str::to_ascii_lowercase);
-    let encoding = match content_type.as_deref() {
-        Some(name) if name.contains("json") => Some(Encoding::Json),
-        Some(name) if name.contains("protobuf") => Some(Encoding::Protobuf),
-        Some(name) if name.contains("html") => None,
-        _ => Some(sent),
-    };
-    let json = || {
-        serde_json::from_slice::<Map<_, _>>(body)
-            .ok()
-            .map(Json::Object)
-    };
+/// The body is read as its `Content-Type` says, and an empty one needs none.
+fn judge(head: &response::Parts, body: &[u8]) -> Verdict {
+    let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
+    let content_type = content_type.to_ascii_lowercase();
+    let json = || serde_json::from_slice(body).ok().map(Json::Object);
     let status = format!("HTTP {}", head.status);
     if head.status.is_success() {
-        let verdict = match encoding {
+        let verdict = match content_type {
             _ if body.is_empty() => Some(Verdict::accepted(0, "")),
-            Some(Encoding::Json) => json().map(|json| partial_success(&json)),
-            Some(Encoding::Protobuf) => ExportTraceServiceResponse::decode(body)
+            name if name.contains("json") => json().map(|json| partial_success(&json)),
+            name if name.contains("protobuf") => ExportTraceServiceResponse::decode(body)
                 .ok()
                 .map(Into::into),
-            None => None,
+            name if name.contains("html") => Some(Verdict::Refused(format!(
+                "{status} with a web page; check the URL"
+            ))),
+            _ => None,
         };
-        // Home-made receivers answer with a word such as `OK`.
-        return verdict.unwrap_or_else(|| {
-            match encoding.is_none() || body.trim_ascii_start().starts_with(b"<") {
-                true => Verdict::Refused(format!("{status} with a web page; check the URL")),
-                false => {
-                    Verdict::accepted(0, &cause(NOT_OTLP.into(), &String::from_utf8_lossy(body)))
-                }
-            }
-        });
+        // Home-made receivers respond with a word such as `OK`.
+        let warning = || cause(NOT_OTLP.into(), &String::from_utf8_lossy(body));
+        return verdict.unwrap_or_else(|| Verdict::accepted(0, &warning()));
     }
 
-    let message = match encoding {
-        Some(Encoding::Json) => json().and_then(|json| Some(json["message"].as_str()?.into())),
-        Some(Encoding::Protobuf) => RpcStatus::decode(body).ok().map(|status| status.message),
-        None => None,
+    let message = match content_type {
+        name if name.contains("json") => {
+            json().and_then(|json| Some(json["message"].as_str()?.into()))
+        }
+        name if name.contains("protobuf") => tonic_types::Status::decode(body)
+            .ok()
+            .map(|status| status.message),
+        _ => None,
     };
     let message = message.filter(|message: &String| !message.is_empty());
     let cause = cause(
@@ -194,7 +184,7 @@ mod tests {
             builder.header(*name, *value)
         });
         let head = builder.body(()).unwrap().into_parts().0;
-        judge(&head, body.as_bytes(), Encoding::Protobuf)
+        judge(&head, body.as_bytes())
     }
 
     #[test]
@@ -217,6 +207,25 @@ mod tests {
     }
 
     #[test]
+    fn a_body_is_read_as_its_content_type_says_and_never_guessed() {
+        let json = r#"{"partialSuccess":{"rejectedSpans":"2"}}"#;
+        let protobuf = "\n\x02\x08\x02";
+        for (content_type, body, count, is_otlp) in [
+            ("Application/JSON", json, 2, true),
+            ("application/x-protobuf", protobuf, 2, true),
+            ("application/x-protobuf", json, 0, false),
+            ("", protobuf, 0, false),
+            ("", "", 0, true),
+        ] {
+            let verdict = judged(200, &[("content-type", content_type)], body);
+            let Verdict::Accepted { rejected, message } = verdict else {
+                panic!("{verdict:?}");
+            };
+            assert_eq!((rejected, message.is_empty()), (count, is_otlp), "{body}");
+        }
+    }
+
+    #[test]
     fn a_success_with_a_web_page_is_no_delivery() {
         for (content_type, body, accepted) in [
             ("text/html", "", true),
@@ -224,8 +233,6 @@ mod tests {
             ("application/x-protobuf", "\n\0", true),
             ("text/html", "<html>Sign in</html>", false),
             ("text/html", "\n\0", false),
-            ("text/plain", "<html>Sign in</html>", false),
-            ("application/json", "<html>", false),
             ("application/json", "[]", true),
             ("text/plain", "OK", true),
         ] {

@@ -1,5 +1,5 @@
-//! gRPC's framing, and `ModelInferRequest` and `ModelInferResponse`, whose fields differ only in
-//! the number of the raw contents.
+//! `ModelInferRequest` and `ModelInferResponse`, whose fields differ only in the number of the raw
+//! contents.
 
 use std::borrow::Cow;
 
@@ -10,10 +10,8 @@ use super::{Framing, MAX_TENSORS, Message, Payload, Tensor, parse_version};
 use crate::inference::{DataType, TensorRole};
 use crate::wire::exchange::ApiError;
 use crate::wire::inflate::{Encoding, Inflater};
-use crate::wire::{Capture, Limits, MALFORMED, TOO_LARGE, Unread};
+use crate::wire::{Capture, Limits, MALFORMED, TOO_LARGE, Unread, grpc};
 
-/// A flag for compression and a length come before each message.
-pub(super) const PREFIX_BYTES: usize = 5;
 /// Enough for a message's names and shapes, which encoders write before the data.
 const HEAD_BYTES: usize = 64 << 10;
 
@@ -37,7 +35,7 @@ const STATUS_NAMES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-/// The error in trailers, or in the headers of an answer that has nothing else.
+/// The error in trailers, or in the headers of a response that has nothing else.
 pub(in crate::wire) fn status_error(headers: &HeaderMap) -> Option<ApiError> {
     let code: usize = headers
         .get("grpc-status")?
@@ -77,36 +75,30 @@ pub(super) fn payload(
 }
 
 /// The message after the prefix, decompressed, and why it is not whole.
-pub(super) fn unframe(
+pub(super) fn message_of(
     bytes: &[u8],
-    cut: Option<Unread>,
+    incomplete: Option<Unread>,
     encoding: Result<Encoding, Unread>,
     max: usize,
 ) -> (Cow<'_, [u8]>, Option<Unread>) {
-    let Some(([compressed, length @ ..], rest)) = bytes.split_first_chunk::<PREFIX_BYTES>() else {
-        return (Cow::default(), cut);
+    let Some(frame) = grpc::unframe(bytes) else {
+        return (Cow::default(), incomplete);
     };
-    let whole = rest.get(..u32::from_be_bytes(*length) as usize);
     // A client may leave as soon as it has the message, and then the message is whole all the same.
-    let cut = if whole.is_some() {
-        None
-    } else {
-        cut.or(Some(MALFORMED))
-    };
-    let message = whole.unwrap_or(rest);
-    if *compressed == 0 {
-        return (message.into(), cut);
+    let incomplete = (frame.missing > 0).then(|| incomplete.unwrap_or(MALFORMED));
+    if !frame.is_compressed {
+        return (frame.message.into(), incomplete);
     }
     let inflater = encoding.and_then(|encoding| Inflater::new(encoding).ok_or(MALFORMED));
-    match inflater.and_then(|mut inflater| inflater.push(message, max)) {
-        Ok(inflated) => (inflated.into(), cut),
+    match inflater.and_then(|mut inflater| inflater.push(frame.message, max)) {
+        Ok(inflated) => (inflated.into(), incomplete),
         Err(why) => (Cow::default(), Some(why)),
     }
 }
 
 pub(super) fn read(
     message: &[u8],
-    cut: Option<Unread>,
+    incomplete: Option<Unread>,
     role: TensorRole,
     max_tensor: Option<usize>,
 ) -> Message<'_> {
@@ -133,10 +125,10 @@ pub(super) fn read(
             .flat_map(|field| field.1.varints());
         let shape: Vec<_> = shape.take(64).map(|size| size as i64).collect();
         let is_empty = shape.contains(&0);
-        let missing = Err(cut.unwrap_or(MALFORMED));
+        let missing = Err(incomplete.unwrap_or(MALFORMED));
         // An input in shared memory has no raw contents. An output has empty ones.
         let data = match (listed, protobuf::field(tensor, 5)) {
-            (Field::Cut(_), _) => missing,
+            (Field::Truncated(_), _) => missing,
             _ if role != TensorRole::BackendOutput
                 && protobuf::entry(tensor, 4, "shared_memory_region").is_some() =>
             {
@@ -167,7 +159,7 @@ pub(super) fn read(
         is_final: is_final
             .map(|value| matches!(protobuf::field(value, 1), Some(Field::Varint(1..)))),
         // Leaving out the data of tensors that nobody wants loses nothing.
-        unread: cut.filter(|_| model.is_empty() || max_tensor.is_some()),
+        unread: incomplete.filter(|_| model.is_empty() || max_tensor.is_some()),
         error: None,
         model,
         tensors,
@@ -219,8 +211,8 @@ mod tests {
         ) {
             let tensor = [b"\x12\x05INT64\x2a", &[bytes.len().min(100) as u8][..], &bytes].concat();
             let framed = [&[compressed, 0, 0, 0, 210, 0x2a, 120][..], &tensor].concat();
-            let (message, cut) = unframe(&framed, None, Ok(Encoding::Deflate), 1000);
-            for tensor in read(&message, cut, TensorRole::QueueInput, Some(256)).tensors {
+            let (message, incomplete) = message_of(&framed, None, Ok(Encoding::Deflate), 1000);
+            for tensor in read(&message, incomplete, TensorRole::QueueInput, Some(256)).tensors {
                 prop_assert!(tensor.data.map_or(0, |data| data.len()) <= 256);
             }
         }

@@ -28,13 +28,13 @@ pub(super) fn payload(headers: &HeaderMap, limits: &Limits, tensors: bool) -> Pa
 
 pub(super) fn read<'a>(
     bytes: &'a [u8],
-    cut: Option<Unread>,
+    incomplete: Option<Unread>,
     json_length: Option<usize>,
     role: TensorRole,
     max_tensor: Option<usize>,
 ) -> Message<'a> {
     let unread = |why| Message {
-        unread: Some(cut.unwrap_or(why)),
+        unread: Some(incomplete.unwrap_or(why)),
         ..Message::default()
     };
     let split = bytes.split_at_checked(json_length.unwrap_or(bytes.len()));
@@ -69,7 +69,7 @@ pub(super) fn read<'a>(
                 .map(Cow::Borrowed)
                 .ok_or_else(|| {
                     binary = &[];
-                    cut.unwrap_or(MALFORMED)
+                    incomplete.unwrap_or(MALFORMED)
                 }),
             // An output that went to shared memory has no data, and may not say why.
             None if !tensor.get("data").exists() => Err("shared_memory"),

@@ -31,7 +31,7 @@ pub(crate) enum Call {
     Grpc,
 }
 
-/// A request's or an answer's body, and what its headers say about reading it.
+/// A request's or a response's body, and what its headers say about reading it.
 pub(crate) struct Payload {
     pub(crate) capture: Capture,
     framing: Framing,
@@ -75,7 +75,7 @@ struct Tensor<'a> {
 pub(super) struct Times {
     pub(super) started: Timestamp,
     pub(super) received: Option<Timestamp>,
-    pub(super) answered: Option<Timestamp>,
+    pub(super) responded: Option<Timestamp>,
     pub(super) ended: Option<Timestamp>,
 }
 
@@ -129,14 +129,19 @@ impl Payload {
         max_tensor: Option<usize>,
         then: impl FnOnce(Message<'_>) -> T,
     ) -> T {
-        let (bytes, cut) = self.capture.body_or_head();
+        let (bytes, incomplete) = self.capture.body_or_head();
         match self.framing {
-            Framing::Http(json_length) => {
-                then(http::read(&bytes, cut, json_length, role, max_tensor))
-            }
+            Framing::Http(json_length) => then(http::read(
+                &bytes,
+                incomplete,
+                json_length,
+                role,
+                max_tensor,
+            )),
             Framing::Grpc(encoding) => {
-                let (bytes, cut) = grpc::unframe(&bytes, cut, encoding, self.capture.limit());
-                then(grpc::read(&bytes, cut, role, max_tensor))
+                let (bytes, incomplete) =
+                    grpc::message_of(&bytes, incomplete, encoding, self.capture.limit());
+                then(grpc::read(&bytes, incomplete, role, max_tensor))
             }
         }
     }
@@ -185,7 +190,7 @@ pub(super) fn record(
     call: &Call,
     asked: &Names,
     inputs: Option<&Payload>,
-    answer: Option<&Payload>,
+    response: Option<&Payload>,
     times: &Times,
 ) -> Reading {
     let names = match call {
@@ -202,30 +207,30 @@ pub(super) fn record(
             activity::GRPC_SEND_END,
         ],
     };
-    let sent = times.ended.filter(|_| times.answered.is_some());
+    let sent = times.ended.filter(|_| times.responded.is_some());
     for (name, time) in
         names
             .into_iter()
-            .zip([Some(times.started), times.received, times.answered, sent])
+            .zip([Some(times.started), times.received, times.responded, sent])
     {
-        time.into_iter()
-            .for_each(|time| span.add_event_at(name, time, []));
+        if let Some(time) = time {
+            span.add_event_at(name, time, []);
+        }
     }
 
     let (start, end) = (
         times.received.unwrap_or(times.started),
-        times.answered.or(times.ended),
+        times.responded.or(times.ended),
     );
     let model = span.child("model").at(start).start();
     model.add_event_at(activity::REQUEST_START, start, []);
     let mut reading = Reading::default();
-    // Deferred work does not replace a fact, so the answer, which knows the version, goes first.
-    if let Some((answer, time)) = answer.zip(times.answered) {
-        answer.read(TensorRole::BackendOutput, span.tensor_limit(), |message| {
-            message
-                .version
-                .into_iter()
-                .for_each(|version| model.set_fact("inference.version", version));
+    // Deferred work does not replace a fact, so the response, which knows the version, goes first.
+    if let Some((response, time)) = response.zip(times.responded) {
+        response.read(TensorRole::BackendOutput, span.tensor_limit(), |message| {
+            if let Some(version) = message.version {
+                model.set_fact("inference.version", version);
+            }
             message.add_tensors(&model, TensorRole::BackendOutput, time);
             reading.response_unread = message.unread;
             reading.error = message.error.map(|message| ApiError {
@@ -244,8 +249,9 @@ pub(super) fn record(
             message.add_tensors(&model, TensorRole::QueueInput, start);
         });
     }
-    end.into_iter()
-        .for_each(|end| model.add_event_at(activity::REQUEST_END, end, []));
+    if let Some(end) = end {
+        model.add_event_at(activity::REQUEST_END, end, []);
+    }
     reading.inner = Some(model.handle());
     model.end_at(end.unwrap_or(start));
     reading

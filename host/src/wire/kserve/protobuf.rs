@@ -9,7 +9,7 @@ pub(super) enum Field<'a> {
     /// A fixed-size or length-delimited value.
     Bytes(&'a [u8]),
     /// The start of a value that the message ends in.
-    Cut(&'a [u8]),
+    Truncated(&'a [u8]),
 }
 
 /// Each field with its number, up to the first that cannot be read.
@@ -28,7 +28,7 @@ pub(super) fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> 
         let value = rest.split_off(..length).map(Field::Bytes);
         Some((
             number,
-            value.unwrap_or_else(|| Field::Cut(std::mem::take(&mut rest))),
+            value.unwrap_or_else(|| Field::Truncated(std::mem::take(&mut rest))),
         ))
     })
     .fuse()
@@ -59,7 +59,7 @@ pub(super) fn text(message: &[u8], number: u32) -> String {
 impl<'a> Field<'a> {
     pub(super) fn bytes(self) -> &'a [u8] {
         match self {
-            Self::Bytes(bytes) | Self::Cut(bytes) => bytes,
+            Self::Bytes(bytes) | Self::Truncated(bytes) => bytes,
             Self::Varint(_) => &[],
         }
     }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use http::{HeaderMap, request, response};
 
-use super::grpc::{self, PREFIX_BYTES};
-use super::{Message, Payload, protobuf};
+use super::{Message, Payload, grpc, protobuf};
 use crate::inference::{self as activity, TensorRole};
 use crate::record::Direction;
 use crate::support::text;
+use crate::wire::grpc::{PREFIX_BYTES, unframe};
 use crate::wire::inflate::Encoding;
 use crate::wire::secrets::Secrets;
 use crate::wire::{End, Limits, Observer, Unread};
@@ -34,10 +34,10 @@ struct Open {
     id: String,
     front_end: Span,
     model: Span,
-    answered: Option<Timestamp>,
+    responded: Option<Timestamp>,
 }
 
-/// Cuts a body into its messages.
+/// Splits a body into its messages.
 struct Splitter {
     encoding: Result<Encoding, Unread>,
     limits: Limits,
@@ -77,10 +77,10 @@ impl Splitter {
             payload.capture.push(piece);
             if prefix.len() < PREFIX_BYTES {
                 prefix.extend_from_slice(piece);
-                let &[_, a, b, c, d] = &prefix[..] else {
+                let Some(frame) = unframe(prefix) else {
                     continue;
                 };
-                self.left = u32::from_be_bytes([a, b, c, d]) as usize;
+                self.left = frame.missing;
             } else {
                 self.left -= piece.len();
             }
@@ -149,7 +149,7 @@ impl Streamed {
         if self.open.len() == MAX_OPEN
             && let Some(oldest) = self.open.pop_front()
         {
-            if oldest.answered.is_none() {
+            if oldest.responded.is_none() {
                 oldest
                     .front_end
                     .set_attribute(crate::model::mark::UNFINISHED, true);
@@ -161,7 +161,7 @@ impl Streamed {
             id,
             front_end,
             model,
-            answered: None,
+            responded: None,
         });
     }
 
@@ -171,18 +171,18 @@ impl Streamed {
         let id = text::head(&id, MAX_ID_BYTES);
         let at = match self.open.iter().position(|open| open.id == id) {
             // An error may lack its request's id. Errors come in order.
-            None if id.is_empty() => self.open.iter().position(|open| open.answered.is_none()),
+            None if id.is_empty() => self.open.iter().position(|open| open.responded.is_none()),
             found => found,
         };
         let Some(at) = at else { return };
         let open = &mut self.open[at];
-        open.answered = Some(began);
+        open.responded = Some(began);
         open.front_end
             .add_event_at(activity::GRPC_SEND_START, began, []);
         open.front_end.add_event(activity::GRPC_SEND_END);
-        version
-            .into_iter()
-            .for_each(|version| open.model.set_fact("inference.version", version));
+        if let Some(version) = version {
+            open.model.set_fact("inference.version", version);
+        }
         if let Some(message) = &error {
             open.fail(
                 "_OTHER",
@@ -199,7 +199,9 @@ impl Streamed {
         }
         // A decoupled model says when it is not done. Anything else answers once.
         if is_final != Some(false) {
-            self.open.remove(at).into_iter().for_each(Open::close);
+            if let Some(open) = self.open.remove(at) {
+                open.close();
+            }
         }
     }
 }
@@ -210,16 +212,17 @@ fn read_response<T>(
     max_tensor: Option<usize>,
     then: impl FnOnce(Message<'_>) -> T,
 ) -> T {
-    let (bytes, cut) = payload.capture.body_or_head();
+    let (bytes, incomplete) = payload.capture.body_or_head();
     let super::Framing::Grpc(encoding) = payload.framing else {
         return then(Message::default());
     };
-    let (bytes, cut) = grpc::unframe(&bytes, cut, encoding, payload.capture.limit());
+    let (bytes, incomplete) =
+        grpc::message_of(&bytes, incomplete, encoding, payload.capture.limit());
     let inner = protobuf::field(&bytes, 2).map_or(&[][..], protobuf::Field::bytes);
     let error = Some(protobuf::text(&bytes, 1)).filter(|error| !error.is_empty());
     then(Message {
         error,
-        ..grpc::read(inner, cut, TensorRole::BackendOutput, max_tensor)
+        ..grpc::read(inner, incomplete, TensorRole::BackendOutput, max_tensor)
     })
 }
 
@@ -232,7 +235,7 @@ impl Open {
 
     /// A request ends with its last response, however much later that is known to be the last.
     fn close(self) {
-        let end = self.answered.unwrap_or_else(Timestamp::now);
+        let end = self.responded.unwrap_or_else(Timestamp::now);
         self.model.add_event_at(activity::REQUEST_END, end, []);
         self.model.end_at(end);
         self.front_end.end_at(end);
@@ -251,21 +254,21 @@ impl Observer for Streamed {
 
     fn request_end(&mut self) {}
 
-    fn answer_head(&mut self, head: &response::Parts) {
+    fn response_head(&mut self, head: &response::Parts) {
         self.responses.encoding = grpc::encoding(&head.headers);
         if !head.status.is_success() || head.headers.contains_key("grpc-status") {
-            self.answer_end(End::Broken, Some(&head.headers));
+            self.response_end(End::Broken, Some(&head.headers));
         }
     }
 
-    fn answer_data(&mut self, mut chunk: &[u8]) {
+    fn response_data(&mut self, mut chunk: &[u8]) {
         let tensors = self.open.iter().any(|open| open.model.records_tensors());
         while let Some((payload, began)) = self.responses.next(&mut chunk, tensors) {
             self.response(payload, began);
         }
     }
 
-    fn answer_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
         let status = trailers.and_then(grpc::status_error).unwrap_or_default();
         let message = status
             .message
@@ -278,7 +281,7 @@ impl Observer for Streamed {
         };
         for open in self.open.drain(..) {
             // A decoupled request that has had responses may well have had them all.
-            if let Some((kind, summary)) = failure.filter(|_| open.answered.is_none()) {
+            if let Some((kind, summary)) = failure.filter(|_| open.responded.is_none()) {
                 open.fail(kind, summary, message.as_deref());
             }
             open.close();

@@ -1,18 +1,18 @@
 //! The OpenAI and Anthropic APIs, as vLLM, SGLang, TensorRT-LLM and llama.cpp speak them.
 
-mod answer;
 mod anthropic;
 mod content;
 mod openai;
 mod request;
+mod response_state;
 mod responses;
 mod stream;
 
-pub(super) use answer::error_in;
 use http::{HeaderMap, StatusCode};
+pub(super) use response_state::error_in;
 pub(super) use stream::Stream;
 
-use self::answer::Answer;
+use self::response_state::ResponseState;
 use super::exchange::{Body, Reading};
 use super::json::{self, Object};
 use super::server_timing::ServerTiming;
@@ -88,33 +88,33 @@ pub(super) fn record_response(
     span: &SpanHandle,
     api: Api,
     choices: Option<u64>,
-    answer: Option<(StatusCode, &ServerTiming, Body)>,
+    response: Option<(StatusCode, &ServerTiming, Body)>,
     started: Timestamp,
     limits: &Limits,
 ) -> Reading {
     let mut reading = Reading::default();
-    let Some((status, timing, body)) = answer else {
+    let Some((status, timing, body)) = response else {
         return reading;
     };
 
-    let answer = match body {
+    let response = match body {
         Body::Ignored | Body::Outline(_) => return reading,
         Body::Stream(stream) => {
             span.llm_timing()
                 .first_chunk(stream.first_output.map(|time| time.since(started)));
-            Ok(stream.into_answer())
+            Ok(stream.into_state())
         }
         Body::Whole(body) => whole(api, status, &body.capture, span.content_limit(), limits),
     };
-    match answer {
-        Ok((mut answer, unread)) => {
-            let finished = answer.is_finished(choices.unwrap_or(1));
+    match response {
+        Ok((mut response, unread)) => {
+            let finished = response.is_finished(choices.unwrap_or(1));
             // The end of a stream may be in the part that was not read.
             reading.finished =
-                (answer.streamed && (finished || unread.is_none())).then_some(finished);
+                (response.streamed && (finished || unread.is_none())).then_some(finished);
             reading.response_unread = unread;
-            reading.error = answer.error.take().or_else(|| answer.failed_choice());
-            answer.record(span, finished, timing);
+            reading.error = response.error.take().or_else(|| response.failed_choice());
+            response.record(span, finished, timing);
         }
 
         Err(why) => reading.response_unread = Some(why),
@@ -128,13 +128,13 @@ fn whole(
     capture: &Capture,
     content: Option<usize>,
     limits: &Limits,
-) -> Result<(Answer, Option<Unread>), Unread> {
+) -> Result<(ResponseState, Option<Unread>), Unread> {
     let bytes = capture.body()?;
     let text = json::text_of(&bytes);
     if let Some(body) = Object::parse(&text) {
-        let mut answer = Answer::new(api, false, content);
-        answer.absorb(&body, status.is_client_error() || status.is_server_error());
-        return Ok((answer, None));
+        let mut response = ResponseState::new(api, false, content);
+        response.absorb(&body, status.is_client_error() || status.is_server_error());
+        return Ok((response, None));
     }
     if !["data:", "event:", ":"]
         .iter()
@@ -146,5 +146,5 @@ fn whole(
     let mut stream = Stream::new(api, &HeaderMap::new(), limits, content);
     stream.push(&bytes);
     stream.finish();
-    Ok(stream.into_answer())
+    Ok(stream.into_state())
 }

@@ -1,27 +1,27 @@
-//! The answers of `/v1/chat/completions`, `/v1/completions` and `/v1/embeddings`.
+//! The responses of `/v1/chat/completions`, `/v1/completions` and `/v1/embeddings`.
 
 use serde::de::IgnoredAny;
 
-use super::answer::{Answer, Part, Usage, name};
 use super::content;
+use super::response_state::{Part, ResponseState, Usage, name};
 use crate::wire::json::{Json, Object};
 
-pub(super) fn absorb(answer: &mut Answer, body: &Object<'_>) -> bool {
-    answer.identify(body);
-    answer.usage.update(usage(body.get("usage")));
+pub(super) fn absorb(response: &mut ResponseState, body: &Object<'_>) -> bool {
+    response.identify(body);
+    response.usage.update(usage(body.get("usage")));
     if let Some(first) = body.get("data").objects().next() {
-        answer.dimensions = dimensions(first.get("embedding"));
+        response.dimensions = dimensions(first.get("embedding"));
     }
 
     let mut has_output = false;
     for (choice, position) in body.get("choices").objects().zip(0..) {
         let index = choice.get("index").count().unwrap_or(position);
         // TensorRT-LLM has a reason for not having finished.
-        answer.choice(
+        response.choice(
             index,
             name(choice.get("finish_reason")).filter(|r| r != "not_finished"),
         );
-        let mut add = |part, piece: &str| has_output |= answer.append(index, part, piece);
+        let mut add = |part, piece: &str| has_output |= response.append(index, part, piece);
         let message = choice.any(&["delta", "message"]).object();
         add(Part::Text, &choice.get("text").string());
         add(

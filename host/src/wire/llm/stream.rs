@@ -1,9 +1,9 @@
-//! A streamed answer, read as it passes so that its events need not be kept.
+//! A streamed response, read as it passes so that its events need not be kept.
 
 use http::HeaderMap;
 
 use super::Api;
-use super::answer::Answer;
+use super::response_state::ResponseState;
 use crate::Timestamp;
 use crate::wire::exchange::ApiError;
 use crate::wire::inflate::{Encoding, Inflater};
@@ -16,7 +16,7 @@ pub(in crate::wire) struct Stream {
     inflater: Result<Option<Inflater>, Unread>,
     max_inflated: usize,
     splitter: Splitter,
-    answer: Answer,
+    response: ResponseState,
     malformed: bool,
     /// When the first event with output in it came. A role, usage or a keep-alive is none.
     pub(super) first_output: Option<Timestamp>,
@@ -33,7 +33,7 @@ impl Stream {
             inflater: Encoding::of(headers).map(Inflater::new),
             max_inflated: limits.max_body,
             splitter: Splitter::new(limits),
-            answer: Answer::new(api, true, content),
+            response: ResponseState::new(api, true, content),
             malformed: false,
             first_output: None,
         }
@@ -53,7 +53,7 @@ impl Stream {
             },
         };
         self.splitter.push(chunk, |name, data| {
-            match event(&mut self.answer, name, data) {
+            match event(&mut self.response, name, data) {
                 Some(true) => drop(self.first_output.get_or_insert_with(Timestamp::now)),
                 Some(false) => {}
                 None => self.malformed = true,
@@ -64,21 +64,24 @@ impl Stream {
     /// Half an event at the end is a sign of a cut, and not of a malformed stream.
     pub(in crate::wire) fn finish(&mut self) {
         self.splitter.finish(|name, data| {
-            event(&mut self.answer, name, data);
+            event(&mut self.response, name, data);
         });
     }
 
-    pub(super) fn into_answer(self) -> (Answer, Option<Unread>) {
+    pub(super) fn into_state(self) -> (ResponseState, Option<Unread>) {
         let unread = self.inflater.err().or(self.splitter.skipped);
-        (self.answer, unread.or(self.malformed.then_some(MALFORMED)))
+        (
+            self.response,
+            unread.or(self.malformed.then_some(MALFORMED)),
+        )
     }
 }
 
 /// Says whether the event had output in it, or nothing if it could not be read.
-fn event(answer: &mut Answer, name: &[u8], data: &[u8]) -> Option<bool> {
+fn event(response: &mut ResponseState, name: &[u8], data: &[u8]) -> Option<bool> {
     let text = json::text_of(data.trim_ascii());
     if text == "[DONE]" {
-        answer.done = true;
+        response.done = true;
         return Some(false);
     }
     // The APIs' own events have no name or are named for their type. The rest are someone else's.
@@ -88,10 +91,10 @@ fn event(answer: &mut Answer, name: &[u8], data: &[u8]) -> Option<bool> {
             || body.get("type").string().as_bytes() == name
     };
     match Object::parse(&text) {
-        Some(body) => Some(is_ours(&body) && answer.absorb(&body, name == b"error")),
+        Some(body) => Some(is_ours(&body) && response.absorb(&body, name == b"error")),
         None if name == b"error" => {
-            let message = answer.keeps_content().then(|| text.into());
-            answer.error.get_or_insert(ApiError {
+            let message = response.keeps_content().then(|| text.into());
+            response.error.get_or_insert(ApiError {
                 kind: None,
                 message,
             });

@@ -80,7 +80,7 @@ impl Demo {
         for recording in RECORDINGS {
             runtime.block_on(play(&host, serde_json::from_str(recording)?))?;
         }
-        // An answer's last byte can reach the client just before its span ends.
+        // A response's last byte can reach the client just before its span ends.
         runtime.shutdown_timeout(Duration::from_secs(1));
         let mut converter = Converter::new(&host);
         let converted = [TRITON_FILE, DIFFUSERS_FILE]

@@ -44,7 +44,7 @@ struct Chunk {
 }
 
 impl Request {
-    /// Sends it, and reads the answer to its end.
+    /// Sends it, and reads the response to its end.
     pub(super) async fn send(self, to: SocketAddr) -> Result<()> {
         let request = http::Request::builder()
             .method(&*self.method)
@@ -54,10 +54,10 @@ impl Request {
             .iter()
             .fold(request, |request, (k, v)| request.header(k, v));
         let client = Client::builder(TokioExecutor::new()).build_http();
-        let answer = client
+        let response = client
             .request(request.body(Full::<Bytes>::from(self.body))?)
             .await?;
-        answer.into_body().collect().await?;
+        response.into_body().collect().await?;
         Ok(())
     }
 }
@@ -67,13 +67,13 @@ impl Response {
     pub(super) async fn serve(self, listener: TcpListener) -> Result<()> {
         let (stream, _) = listener.accept().await?;
         stream.set_nodelay(true)?;
-        let service = service_fn(|request| self.clone().answer(request));
+        let service = service_fn(|request| self.clone().respond(request));
         Ok(hyper::server::conn::http1::Builder::new()
             .serve_connection(TokioIo::new(stream), service)
             .await?)
     }
 
-    async fn answer(
+    async fn respond(
         self,
         request: http::Request<Incoming>,
     ) -> Result<http::Response<Channel<Bytes, Infallible>>> {
@@ -88,11 +88,11 @@ impl Response {
                 drop(sender.send_data(chunk.text.into()).await);
             }
         });
-        let answer = http::Response::builder().status(self.status);
+        let response = http::Response::builder().status(self.status);
         Ok(self
             .headers
             .iter()
-            .fold(answer, |answer, (k, v)| answer.header(k, v))
+            .fold(response, |response, (k, v)| response.header(k, v))
             .body(body)?)
     }
 }

@@ -21,7 +21,7 @@ impl Counter {
     }
 
     #[inline]
-    pub(crate) fn bump(&self) {
+    pub(crate) fn increment(&self) {
         self.add(1);
     }
 
@@ -35,7 +35,7 @@ impl Counter {
 pub(crate) struct ByReason(Mutex<BTreeMap<&'static str, u64>>);
 
 impl ByReason {
-    pub(crate) fn bump(&self, reason: &'static str) {
+    pub(crate) fn increment(&self, reason: &'static str) {
         *self.0.lock().entry(reason).or_default() += 1;
     }
 

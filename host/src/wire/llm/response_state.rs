@@ -1,4 +1,4 @@
-//! What is known of an answer so far. A whole body and a stream's events add to it alike.
+//! What is known of a response so far. A whole body and a stream's events add to it alike.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,7 +24,7 @@ const FAILED_REASONS: [&str; 5] = [
     "server_interrupted",
 ];
 
-pub(super) struct Answer {
+pub(super) struct ResponseState {
     api: Api,
     pub(super) streamed: bool,
     id: Option<String>,
@@ -40,7 +40,7 @@ pub(super) struct Answer {
     pub(super) done: bool,
     /// How many more bytes of content to keep, if content is recorded.
     room: Option<usize>,
-    cut: bool,
+    truncated: bool,
 }
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ pub(super) enum Part {
     CallArguments(u64),
 }
 
-impl Answer {
+impl ResponseState {
     pub(super) fn new(api: Api, streamed: bool, room: Option<usize>) -> Self {
         Self {
             api,
@@ -92,7 +92,7 @@ impl Answer {
             error: None,
             done: !streamed,
             room,
-            cut: false,
+            truncated: false,
         }
     }
 
@@ -192,7 +192,7 @@ impl Answer {
                 Part::CallArguments(n) => entry(tool_calls, n).map(|call| &mut call.arguments),
             }
         {
-            self.cut |= piece.len() > *room;
+            self.truncated |= piece.len() > *room;
             whole.push_str(text::head(piece, *room));
             *room = room.saturating_sub(piece.len());
         }
@@ -295,7 +295,7 @@ impl Answer {
             .kv_transfer(header.get("server_kv_transfer"))
             .prefill(self.times.prefill)
             .decode(self.times.decode);
-        if self.cut {
+        if self.truncated {
             span.mark_truncated();
         }
         if self.keeps_content() {

@@ -1,0 +1,213 @@
+//! Starts the span of an HTTP request, for any source that sees requests pass.
+
+use http::{Method, Version, request};
+use opentelemetry::Context;
+use opentelemetry::trace::TraceContextExt;
+
+use super::{Exchange, Limits, Payload, PendingResponse, Route, Streamed, headers};
+use crate::model::HEADER_FACT;
+use crate::support::budget::Lease;
+use crate::support::credentials;
+use crate::{Host, SpanHandle, Timestamp, Tracer, config, otlp};
+
+/// Without content, the strings that are recorded of a request are names and ids.
+const MAX_NAME_BYTES: usize = 4096;
+
+#[derive(Clone)]
+pub(crate) struct HttpTracer {
+    tracer: Tracer,
+    settings: config::Http,
+    limits: Limits,
+    pub(crate) under_current_span: bool,
+}
+
+/// A request before its sampling is decided.
+pub(crate) struct PendingRequest {
+    time: Timestamp,
+    /// Absent if it gets no span.
+    route: Option<Route>,
+    /// The OpenTelemetry context that it came in, if the layer hangs under that.
+    pub(crate) current: Option<Context>,
+    /// Its body, if the decision needs that.
+    pub(crate) ahead: Option<Payload>,
+}
+
+impl PendingRequest {
+    /// For a request that gets no span.
+    pub(crate) fn untraced() -> Self {
+        Self {
+            time: Timestamp::now(),
+            route: None,
+            current: None,
+            ahead: None,
+        }
+    }
+}
+
+impl HttpTracer {
+    pub(crate) fn new(host: &Host) -> Self {
+        let settings = host.config().http.clone();
+        let record = &host.config().record;
+        let limits = Limits {
+            max_body: settings.max_body_size.0,
+            budget: host.body_budget(),
+            max_string: match record.content {
+                true => record.max_value_size.0.max(MAX_NAME_BYTES),
+                false => MAX_NAME_BYTES,
+            },
+        };
+        Self {
+            tracer: host.tracer(),
+            settings,
+            limits,
+            under_current_span: false,
+        }
+    }
+
+    pub(crate) fn arrive(&self, head: &request::Parts) -> PendingRequest {
+        let (time, path) = (Timestamp::now(), head.uri.path().trim_end_matches('/'));
+        let skipped = self
+            .settings
+            .skip_paths
+            .iter()
+            .any(|end| path.ends_with(end));
+        let route = Some(Route::of(head))
+            .filter(|route| !skipped && (*route != Route::Other || self.settings.other_routes));
+        let waiting = route
+            .as_ref()
+            .filter(|route| route.hides_model() && self.tracer.needs_model());
+        let tensors = || self.tracer.0.sampler.may_record_tensors();
+        let ahead =
+            waiting.and_then(|route| route.request_payload(&head.headers, &self.limits, tensors()));
+        let current = self.under_current_span.then(Context::current);
+        PendingRequest {
+            time,
+            route,
+            current,
+            ahead,
+        }
+    }
+
+    /// Returns nothing if the request is not recorded. Its extensions get a span either way.
+    pub(crate) fn start(
+        &self,
+        head: &mut request::Parts,
+        arrived: PendingRequest,
+    ) -> Option<PendingResponse> {
+        let sent = headers::extract(&head.headers);
+        let current = arrived.current.as_ref();
+        let parent = current
+            .and_then(|current| otlp::context_from_sdk(current.span().span_context()))
+            .or_else(|| sent.clone());
+        let route = match arrived.route {
+            route @ (None | Some(Route::KserveStream)) => {
+                head.extensions.insert(SpanHandle::passing(parent.clone()));
+                let stream = route.map(|_| {
+                    Streamed::new(
+                        self.tracer.clone(),
+                        head,
+                        parent,
+                        self.header_facts(head),
+                        &self.limits,
+                    )
+                });
+                return Some(PendingResponse::new(
+                    None,
+                    stream?,
+                    head,
+                    true,
+                    &self.tracer,
+                ));
+            }
+            Some(route) => route,
+        };
+        let model = || route.model(arrived.ahead.as_ref());
+        let model = self.contain(model).flatten();
+        let method = known_method(&head.method);
+        let request = self.tracer.request(method.unwrap_or("HTTP")).parent(parent);
+        let span = request.model(model.as_deref()).at(arrived.time).start();
+        if let Some(context) = span
+            .context()
+            .filter(|&context| Some(context) != sent.as_ref())
+        {
+            headers::inject(context, &mut head.headers);
+        }
+        head.extensions.insert(span.handle());
+        if !span.is_recording() {
+            return None;
+        }
+
+        span.set_attribute("http.request.method", method.unwrap_or("_OTHER"));
+        span.set_attribute("url.path", head.uri.path());
+        span.set_attribute("network.protocol.version", version(head.version));
+        for (key, value) in self.header_facts(head) {
+            span.set_fact(&key, value);
+        }
+        let reads_request = route != Route::Other
+            && arrived
+                .ahead
+                .as_ref()
+                .is_none_or(|body| body.capture.wants_more());
+        let exchange = Exchange::new(
+            route,
+            head,
+            arrived.ahead,
+            &span,
+            arrived.time,
+            &self.limits,
+        );
+        Some(PendingResponse::new(
+            Some(span),
+            exchange,
+            head,
+            reads_request,
+            &self.tracer,
+        ))
+    }
+
+    /// For the frames that are read ahead.
+    pub(crate) fn lease(&self) -> Lease {
+        self.limits.budget.lease()
+    }
+
+    /// Keeps a panic in `work` from the request, and counts it.
+    pub(crate) fn contain<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        self.tracer.0.intake.contain(work)
+    }
+
+    fn header_facts(&self, head: &request::Parts) -> Vec<(String, String)> {
+        let fact = |name: &String| {
+            let mut values = head.headers.get_all(name).iter();
+            let value = match values.any(|value| credentials::has_scheme(value.as_bytes())) {
+                true => credentials::REDACTED.into(),
+                false => headers::joined(&head.headers, name)?,
+            };
+            Some((format!("{HEADER_FACT}{name}"), value))
+        };
+        self.tracer
+            .0
+            .request_headers
+            .load()
+            .iter()
+            .filter_map(fact)
+            .collect()
+    }
+}
+
+/// Any other method would let a client choose the span's name.
+fn known_method(method: &Method) -> Option<&'static str> {
+    let known = [
+        "POST", "GET", "HEAD", "PUT", "DELETE", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY",
+    ];
+    known.into_iter().find(|known| method == known)
+}
+
+fn version(version: Version) -> &'static str {
+    match version {
+        Version::HTTP_09 => "0.9",
+        Version::HTTP_10 => "1.0",
+        Version::HTTP_2 => "2",
+        Version::HTTP_3 => "3",
+        _ => "1.1",
+    }
+}
