@@ -49,9 +49,11 @@ mod error;
 mod support;
 
 mod config;
-mod model;
-mod sampling;
 mod tensor;
+
+mod model;
+
+mod sampling;
 
 mod record;
 
@@ -84,6 +86,7 @@ pub mod proxy;
 #[doc(hidden)]
 pub mod workbench;
 
+pub use config::Level;
 pub use error::Error;
 pub use host::{Builder, CollectStats, Host, OutputStats, PluginStats, Stats, Unflushed};
 pub use model::{SpanContext, SpanId, SpanKind, TraceId};
@@ -91,7 +94,7 @@ pub use record::{
     RequestBuilder, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, image, inference, llm,
     stage,
 };
-pub use sampling::{Level, TraceSettings, TraceUpdate};
+pub use sampling::{TraceSettings, TraceUpdate};
 
 #[cfg(test)]
 use support::testing::seeded;

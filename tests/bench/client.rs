@@ -39,11 +39,14 @@ impl Client {
         self.stream.get_mut().write_all(bytes).unwrap();
     }
 
-    /// Sends the rest of a request, and returns the body of its answer, which must be a 200.
+    /// Sends the rest of a request, and returns the body of its response, which must be a 200.
     pub(crate) fn call(&mut self, request: &[u8]) -> &[u8] {
         self.send(request);
         let status = self.line();
-        assert!(status.starts_with("HTTP/1.1 200"), "it answered {status:?}");
+        assert!(
+            status.starts_with("HTTP/1.1 200"),
+            "it responded {status:?}"
+        );
         let mut length = None;
         while let Some((name, value)) = self.line().split_once(':') {
             if name.eq_ignore_ascii_case("content-length") {

@@ -3,15 +3,14 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::process::Process;
+use crate::process::{DELIVERED, Process};
 use crate::server::{CHAT, STREAM};
 use crate::{client, figure, median};
 
@@ -45,7 +44,7 @@ pub(crate) fn run() {
     );
 
     let mut proxy = serving(&[]);
-    proxy.wait_for_metric("spanloom_output_delivered_total", 1);
+    proxy.wait_for_metric(DELIVERED, 1);
     let before = proxy.cpu_seconds();
     std::thread::sleep(IDLE);
     let share = (proxy.cpu_seconds() - before) / IDLE.as_secs_f64();
@@ -67,13 +66,10 @@ pub(crate) fn run() {
 async fn open_streams(proxy: SocketAddr, count: usize, http2: bool) -> Vec<Incoming> {
     let client = (Client::builder(TokioExecutor::new()).http2_only(http2)).build_http();
     let open = |_| async {
-        let request = http::Request::post(format!("http://{proxy}{}", STREAM.path));
-        let request = (STREAM.headers.iter()).fold(request, |r, (name, text)| r.header(name, text));
-        let request = request.body(Full::new(Bytes::from(&*STREAM.body))).unwrap();
-        let mut answer = client.request(request).await.unwrap();
-        assert_eq!(answer.status(), 200);
-        answer.frame().await.unwrap().unwrap();
-        answer.into_body()
+        let mut response = client.request(STREAM.post(proxy)).await.unwrap();
+        assert_eq!(response.status(), 200);
+        response.frame().await.unwrap().unwrap();
+        response.into_body()
     };
     let opening = stream::iter(0..count).map(open);
     opening.buffer_unordered(64).collect().await

@@ -3,11 +3,9 @@
 use std::time::Instant;
 
 use crate::client::{self, Client};
-use crate::process::Process;
+use crate::process::{DELIVERED, Process};
 use crate::server::{self, CHAT};
 use crate::{figure, median, ratio};
-
-const DELIVERED: &str = "spanloom_output_delivered_total";
 
 /// The ways to the server take turns of this many calls, and the first round is not counted.
 const TURN: usize = 200;
@@ -28,8 +26,8 @@ pub(crate) fn chat() {
     for _ in 0..CHAT_ROUNDS {
         for (client, times) in clients.iter_mut().zip(&mut times) {
             for _ in 0..TURN {
-                let (seconds, answer) = timed(client, request.as_bytes());
-                assert_eq!(answer, CHAT.answer);
+                let (seconds, response) = timed(client, request.as_bytes());
+                assert_eq!(response, CHAT.chunks[0]);
                 times.push(seconds * 1e6);
             }
         }
@@ -60,10 +58,11 @@ pub(crate) fn tensors() {
     let request = inference();
     let mut clients = [&plain, &tracing, &proxy].map(|to| Client::connect(to.address));
     let mut times = [const { Vec::new() }; 3];
+    let cpu_before = [&plain, &tracing, &proxy].map(Process::cpu_seconds);
     for round in 1..=TENSOR_ROUNDS {
         for (client, times) in clients.iter_mut().zip(&mut times) {
-            let (seconds, answer) = timed(client, &request);
-            assert!(answer.len() > 4 * ELEMENTS);
+            let (seconds, response) = timed(client, &request);
+            assert!(response.len() > 4 * ELEMENTS);
             times.push(seconds * 1e3);
         }
         // Otherwise the writing of this trace would slow the next call, which is a peer's.
@@ -78,12 +77,21 @@ pub(crate) fn tensors() {
     figure("tensors_added_by_triton", triton - direct, "ms");
     figure("tensors_added_by_spanloom", ours - direct, "ms");
     ratio("tensors_vs_triton", ours - direct, triton - direct);
+
+    let cpu_after = [&plain, &tracing, &proxy].map(Process::cpu_seconds);
+    let [plain, tracing, ours] =
+        [0, 1, 2].map(|at| (cpu_after[at] - cpu_before[at]) * 1e3 / TENSOR_ROUNDS as f64);
+    // The untraced server had the proxy's calls as well as its own.
+    let triton = tracing - plain / 2.0;
+    figure("tensors_cpu_added_by_triton", triton, "ms");
+    figure("tensors_cpu_added_by_spanloom", ours, "ms");
+    ratio("tensors_cpu_vs_triton", ours, triton);
 }
 
 fn timed<'a>(client: &'a mut Client, request: &[u8]) -> (f64, &'a [u8]) {
     let began = Instant::now();
-    let answer = client.call(request);
-    (began.elapsed().as_secs_f64(), answer)
+    let response = client.call(request);
+    (began.elapsed().as_secs_f64(), response)
 }
 
 /// A request with binary tensors both ways, as `tritonclient` sends it.

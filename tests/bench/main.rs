@@ -8,19 +8,28 @@
 )]
 
 mod client;
+mod collect;
 mod export;
 mod footprint;
 mod latency;
 mod process;
 mod recording;
+mod scale;
 mod server;
+mod streams;
 mod tracers;
 
-const GROUPS: [(&str, fn()); 6] = [
+const GROUPS: [(&str, fn()); 12] = [
     ("record", recording::sampled),
+    ("slow", recording::slow),
+    ("threads", recording::threads),
     ("unsampled", recording::unsampled),
+    ("plugins", recording::plugins),
+    ("scale", scale::run),
     ("export", export::run),
     ("proxy", latency::chat),
+    ("stream", streams::run),
+    ("collect", collect::run),
     ("tensors", latency::tensors),
     ("footprint", footprint::run),
 ];
@@ -51,7 +60,11 @@ fn ratio(name: &str, ours: f64, theirs: f64) {
     println!("ratio {name} {:.3}", ours / theirs);
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
+fn median(samples: Vec<f64>) -> f64 {
+    quantile(samples, 0.5)
+}
+
+fn quantile(mut samples: Vec<f64>, share: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+    samples[(samples.len() as f64 * share) as usize]
 }

@@ -1,6 +1,6 @@
 //! The other processes of a run. Each listens on loopback, and ends when it is dropped.
 
-use std::fs::File;
+use std::fs::{DirEntry, File};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use crate::{client, server};
 
 pub(crate) const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench-cache");
+pub(crate) const DELIVERED: &str = "spanloom_output_delivered_total";
 const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/peer");
 /// A peer may have to be installed first.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -31,15 +32,32 @@ impl Process {
     }
 
     pub(crate) fn proxy(upstream: SocketAddr, flags: &[&str]) -> Self {
+        let upstream = format!("--upstream=http://{upstream}");
+        Self::spanloom(&[&["proxy", "--listen=0", &upstream], flags].concat())
+    }
+
+    pub(crate) fn spanloom(arguments: &[&str]) -> Self {
         let (mut command, folder) = (Command::new(env!("CARGO_BIN_EXE_spanloom")), folder());
         command
-            .args(["proxy", "--listen=0", "--admin=0"])
-            .arg(format!("--upstream=http://{upstream}"))
+            .args(arguments)
+            .arg("--admin=0")
             .arg(format!("--set=cache.dir={CACHE}"))
-            .args(flags)
             .env_clear()
             .current_dir(&folder);
         Self::start(&mut command, folder, true).once_it_says_where()
+    }
+
+    /// An OTLP/HTTP collector that passes spans on without compression.
+    pub(crate) fn rotel(receiver: SocketAddr) -> Self {
+        let (mut command, address) = (Command::new(PEER), free_address());
+        command
+            .args(["rotel", "start", "--otlp-grpc-endpoint=127.0.0.1:0"])
+            .arg(format!("--otlp-http-endpoint={address}"))
+            .args(["--exporter=otlp", "--otlp-exporter-protocol=http"])
+            .arg(format!("--otlp-exporter-endpoint=http://{receiver}"))
+            .arg("--otlp-exporter-traces-compression=none")
+            .stdout(Stdio::null());
+        Self::start(&mut command, folder(), true).once_it_listens(address)
     }
 
     pub(crate) fn triton(flags: impl FnOnce(&Path) -> Vec<String>) -> Self {
@@ -50,17 +68,14 @@ impl Process {
 
     /// A plain proxy that keeps its connections alive and logs nothing.
     pub(crate) fn nginx(upstream: SocketAddr) -> Self {
-        let address =
-            (TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr())).unwrap();
+        let address = free_address();
         let (mut command, folder) = (Command::new(PEER), folder());
         let config = include_str!("nginx.conf")
             .replace("UPSTREAM", &upstream.to_string())
             .replace("LISTEN", &address.to_string());
         std::fs::write(folder.path().join("nginx.conf"), config).unwrap();
         (command.args(["nginx", "-e", "stderr", "-c", "nginx.conf", "-p"])).arg(folder.path());
-        let mut nginx = Self::start(&mut command, folder, true);
-        nginx.address = nginx.wait_for(|_| TcpStream::connect(address).ok().map(|_| address));
-        nginx
+        Self::start(&mut command, folder, true).once_it_listens(address)
     }
 
     fn start(command: &mut Command, folder: TempDir, needs_signal: bool) -> Self {
@@ -74,7 +89,15 @@ impl Process {
     }
 
     fn once_it_says_where(mut self) -> Self {
-        self.address = self.wait_for(|log| address_after(log, "listening on http://"));
+        self.address = self.wait_for(|log| {
+            address_after(log, "listening on http://")
+                .or_else(|| address_after(log, "over HTTP on http://"))
+        });
+        self
+    }
+
+    fn once_it_listens(mut self, address: SocketAddr) -> Self {
+        self.address = self.wait_for(|_| TcpStream::connect(address).ok().map(|_| address));
         self
     }
 
@@ -115,12 +138,9 @@ impl Process {
         first_number(status.split_once("VmRSS:").unwrap().1) * 1024.0 / 1e6
     }
 
-    /// The processor time of the threads that it has now.
+    /// The processor time of the threads that it and its descendants have now.
     pub(crate) fn cpu_seconds(&self) -> f64 {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
-        let times = threads.map(|thread| thread.unwrap().path().join("schedstat"));
-        let nanos = times.map(|path| first_number(&std::fs::read_to_string(path).unwrap()));
-        nanos.sum::<f64>() / 1e9
+        cpu_nanos(&self.child.id().to_string()) / 1e9
     }
 }
 
@@ -132,6 +152,22 @@ impl Drop for Process {
         // This closes its input.
         self.child.wait().unwrap();
     }
+}
+
+fn cpu_nanos(process: &str) -> f64 {
+    let of_thread = |thread: std::io::Result<DirEntry>| {
+        let folder = thread.unwrap().path();
+        // A thread may have ended since it was listed.
+        let read = |name| std::fs::read_to_string(folder.join(name)).ok();
+        let of_children: f64 = read("children")?.split_whitespace().map(cpu_nanos).sum();
+        Some(first_number(&read("schedstat")?) + of_children)
+    };
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    threads.filter_map(of_thread).sum()
+}
+
+fn free_address() -> SocketAddr {
+    (TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr())).unwrap()
 }
 
 fn folder() -> TempDir {

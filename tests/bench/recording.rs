@@ -1,11 +1,12 @@
 //! What a request costs its own thread, and what it costs the process.
 
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::tracers::{Fastrace, SPANS, Sdk, Spanloom, Tracer};
-use crate::{figure, median, ratio};
+use crate::{figure, median, quantile, ratio};
 
 /// Requests come in bursts, with pauses in which every tracer can export them.
 const BURST: usize = 100;
@@ -15,6 +16,17 @@ const BURSTS: usize = 25;
 /// round is not counted.
 const ROUNDS: usize = 62;
 const REQUESTS: usize = ROUNDS * BURSTS * BURST;
+
+const SLOW_INTERVAL: Duration = Duration::from_millis(100);
+const SLOW_REQUESTS: usize = 200;
+
+const THREADS: usize = 2;
+const THREAD_ROUNDS: usize = 31;
+
+const RELEASED_GENAI: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../tests/fixtures/release-aa8b4e4/plugins/genai.wasm"
+);
 
 /// Medians, in nanoseconds for one request.
 struct Cost {
@@ -35,6 +47,64 @@ pub(crate) fn sampled() {
     ratio("record_vs_sdk", ours.own_thread, sdk.own_thread);
     ratio("record_vs_fastrace", ours.own_thread, fastrace.own_thread);
     ratio("pipeline_vs_sdk", ours.process, sdk.process);
+}
+
+/// Single requests, which find the host's threads asleep and the caches cold.
+pub(crate) fn slow() {
+    let tracers: [&dyn Tracer; 2] = [&Spanloom::new(1.0), &Sdk::new(1.0)];
+    let mut times = [const { Vec::new() }; 2];
+    for _ in 0..SLOW_REQUESTS {
+        for (tracer, times) in tracers.iter().zip(&mut times) {
+            std::thread::sleep(SLOW_INTERVAL / 2);
+            let began = Instant::now();
+            tracer.request();
+            times.push(began.elapsed().as_nanos() as f64);
+        }
+    }
+    for tracer in tracers {
+        tracer.flush();
+        assert_eq!(tracer.arrived(), SLOW_REQUESTS * SPANS);
+    }
+    let [ours, sdk] = times.map(median);
+    figure("record_slow_spanloom", ours, "ns");
+    figure("record_slow_sdk", sdk, "ns");
+    ratio("record_slow_vs_sdk", ours, sdk);
+}
+
+pub(crate) fn threads() {
+    let tracers: [&dyn Tracer; 2] = [&Spanloom::new(1.0), &Sdk::new(1.0)];
+    let mut times = [const { Vec::new() }; 2];
+    for _ in 0..THREAD_ROUNDS {
+        for (&tracer, times) in tracers.iter().zip(&mut times) {
+            times.extend(round_on_threads(tracer));
+        }
+    }
+    for tracer in tracers {
+        assert_eq!(tracer.arrived(), times[0].len() * SPANS);
+    }
+    let counted = times.map(|mut times| times.split_off(THREADS * BURSTS * BURST));
+    let mean = |burst: &[f64]| burst.iter().sum::<f64>() / BURST as f64;
+    let [ours, sdk] =
+        (counted.each_ref()).map(|times| median(times.chunks(BURST).map(mean).collect()));
+    let [our_p99, sdk_p99] = counted.map(|times| quantile(times, 0.99));
+    figure("record_threads_spanloom", ours, "ns");
+    figure("record_threads_sdk", sdk, "ns");
+    figure("record_threads_p99_spanloom", our_p99, "ns");
+    figure("record_threads_p99_sdk", sdk_p99, "ns");
+    ratio("record_threads_vs_sdk", ours, sdk);
+    ratio("record_threads_p99_vs_sdk", our_p99, sdk_p99);
+}
+
+/// The pipeline with a plugin of WIT 1.0.0, and with none.
+pub(crate) fn plugins() {
+    let released = Spanloom::with(&[("plugins.genai.path", RELEASED_GENAI)]);
+    let none = Spanloom::with(&[("plugins.genai.enabled", "false")]);
+    let [old, bare, sdk] = measure([&released, &none, &Sdk::new(1.0)], REQUESTS * SPANS);
+    assert_eq!(released.edited(), REQUESTS as u64);
+    figure("pipeline_wit_1_0_0", old.process, "ns");
+    figure("pipeline_no_plugin", bare.process, "ns");
+    ratio("pipeline_wit_1_0_0_vs_sdk", old.process, sdk.process);
+    ratio("pipeline_no_plugin_vs_sdk", bare.process, sdk.process);
 }
 
 pub(crate) fn unsampled() {
@@ -75,8 +145,33 @@ fn round(tracer: &dyn Tracer, pause: Duration) -> Cost {
     }
 }
 
+/// The nanoseconds of each request, burst by burst. The threads begin each burst together.
+fn round_on_threads(tracer: &dyn Tracer) -> Vec<f64> {
+    let together = Barrier::new(THREADS);
+    let record = || {
+        let mut times = Vec::with_capacity(BURSTS * BURST);
+        for _ in 0..BURSTS {
+            std::thread::sleep(PAUSE * THREADS as u32);
+            together.wait();
+            let mut last = Instant::now();
+            for _ in 0..BURST {
+                tracer.request();
+                let began = std::mem::replace(&mut last, Instant::now());
+                times.push((last - began).as_nanos() as f64);
+            }
+        }
+        times
+    };
+    let times = std::thread::scope(|scope| {
+        let threads = [(); THREADS].map(|()| scope.spawn(record));
+        threads.map(|thread| thread.join().unwrap()).concat()
+    });
+    tracer.flush();
+    times
+}
+
 /// The processor time of all threads.
-fn process_nanos() -> f64 {
+pub(crate) fn process_nanos() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
 }

@@ -1,11 +1,11 @@
 //! The far end, in a process of its own so that its time is nobody's: it replays a real server's
-//! answers, and counts the spans that it is sent.
+//! responses, and counts the spans that it is sent.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -26,6 +26,10 @@ pub(crate) static CHAT: LazyLock<Recording> =
 /// Its first chunk is replayed, and the stream then stays open.
 pub(crate) static STREAM: LazyLock<Recording> =
     LazyLock::new(|| Recording::read(include_str!("../../host/recordings/llm/chat_stream.json")));
+/// A request for the same stream with this header gets [`EVENTS`] tokens and the stream's end.
+pub(crate) const PACED: &str = "x-paced";
+pub(crate) const EVENTS: usize = 100;
+const TOKEN_INTERVAL: Duration = Duration::from_millis(20);
 static SPANS: AtomicUsize = AtomicUsize::new(0);
 static IS_FAR: AtomicBool = AtomicBool::new(false);
 const FAR: Duration = Duration::from_millis(100);
@@ -35,7 +39,7 @@ pub(crate) struct Recording {
     /// Without those that describe the connection or the length.
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) body: String,
-    pub(crate) answer: Bytes,
+    pub(crate) chunks: Vec<Bytes>,
 }
 
 /// An export request has its resources in field 1.
@@ -59,12 +63,21 @@ impl Recording {
         let mut headers: Vec<(String, String)> =
             serde_json::from_value(all["request"]["headers"].clone()).unwrap();
         headers.retain(|(name, _)| !["Host", "Connection", "Content-Length"].contains(&&**name));
+        let chunks = all["response"]["chunks"].as_array().unwrap();
         Self {
             path: text(&all["request"]["path"]),
             headers,
             body: text(&all["request"]["body"]),
-            answer: text(&all["response"]["chunks"][0]["text"]).into(),
+            chunks: chunks.iter().map(|one| text(&one["text"]).into()).collect(),
         }
+    }
+
+    pub(crate) fn post(&self, to: SocketAddr) -> Request<Full<Bytes>> {
+        let request = Request::post(format!("http://{to}{}", self.path));
+        (self.headers.iter())
+            .fold(request, |request, (name, text)| request.header(name, text))
+            .body(self.body.clone().into())
+            .unwrap()
     }
 
     /// The request, as HTTP/1.1 sends it.
@@ -79,7 +92,15 @@ pub(crate) fn spans_at(server: SocketAddr) -> usize {
     crate::client::get(server, "/spans").parse().unwrap()
 }
 
-/// From now on each export takes 100 ms, and counts once it is answered.
+pub(crate) fn wait_for_spans(server: SocketAddr, count: usize) {
+    let began = Instant::now();
+    while spans_at(server) != count {
+        assert!(began.elapsed().as_secs() < 60, "spans were dropped");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// From now on each export takes 100 ms, and counts once it has its response.
 pub(crate) fn delay_exports(server: SocketAddr) {
     crate::client::get(server, "/far");
 }
@@ -99,13 +120,15 @@ pub(crate) fn run() {
         loop {
             let (stream, _) = listener.accept().await.unwrap();
             stream.set_nodelay(true).unwrap();
-            let service = hyper::service::service_fn(answer);
+            let service = hyper::service::service_fn(respond);
             tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
         }
     })
 }
 
-async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<Bytes, Infallible>>> {
+async fn respond(
+    request: Request<Incoming>,
+) -> hyper::Result<Response<BoxBody<Bytes, Infallible>>> {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
     let whole = |bytes: Bytes| BoxBody::new(Full::new(bytes));
@@ -116,6 +139,7 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
             ("text/plain", whole(Bytes::new()))
         }
         "/v1/traces" => {
+            assert_eq!(head.headers.get("content-encoding"), None);
             if IS_FAR.load(Relaxed) {
                 tokio::time::sleep(FAR).await;
             }
@@ -125,13 +149,29 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
             }
             ("application/x-protobuf", whole(Bytes::new()))
         }
+        _ if head.headers.contains_key(PACED) => ("text/event-stream", paced_stream()),
         _ if body == STREAM.body => {
-            let first = stream::iter([Ok(Frame::data(STREAM.answer.clone()))]);
+            let first = stream::iter([Ok(Frame::data(STREAM.chunks[0].clone()))]);
             let open = StreamBody::new(first.chain(stream::pending()));
             ("text/event-stream", BoxBody::new(open))
         }
-        _ => ("application/json", whole(CHAT.answer.clone())),
+        _ => ("application/json", whole(CHAT.chunks[0].clone())),
     };
-    let answer = Response::builder().header("content-type", content_type);
-    Ok(answer.body(body).unwrap())
+    let mut response = Response::builder().header("content-type", content_type);
+    if content_type == "text/event-stream" {
+        // Otherwise nginx holds events back.
+        response = response.header("x-accel-buffering", "no");
+    }
+    Ok(response.body(body).unwrap())
+}
+
+/// One event in each write: a token again and again, and then the recording's last two.
+fn paced_stream() -> BoxBody<Bytes, Infallible> {
+    let tokens = std::iter::repeat_n(&STREAM.chunks[1], EVENTS - 2);
+    let events = tokens.chain(STREAM.chunks.last_chunk::<2>().unwrap());
+    let paced = stream::iter(events).then(async |event| {
+        tokio::time::sleep(TOKEN_INTERVAL).await;
+        Ok(Frame::data(event.clone()))
+    });
+    BoxBody::new(StreamBody::new(paced))
 }

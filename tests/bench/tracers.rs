@@ -31,9 +31,9 @@ const ID: &str = "chatcmpl-d2IqlpRCwC7sUATnizGNIsnwRqCdYA3o";
 const ON_ARRIVAL: [&str; 2] = ["receive_start", "receive_end"];
 const IN_QUEUE: [&str; 3] = ["queue_start", "queue_end", "scheduled"];
 const IN_COMPUTE: [&str; 4] = ["input_ready", "prefill_end", "first_token", "decode_end"];
-const ON_ANSWER: [&str; 2] = ["send_start", "send_end"];
+const ON_RESPONSE: [&str; 2] = ["send_start", "send_end"];
 
-pub(crate) trait Tracer {
+pub(crate) trait Tracer: Sync {
     fn request(&self);
 
     /// Blocks until all that was recorded has been exported.
@@ -65,10 +65,16 @@ struct Blocking(Mutex<Client>);
 
 impl Spanloom {
     pub(crate) fn new(share: f64) -> Self {
+        Self::with(&[("sampling.ratio", &share.to_string())])
+    }
+
+    pub(crate) fn with(settings: &[(&str, &str)]) -> Self {
         let receiver = Process::server();
-        let host = Host::builder()
+        let host = (settings.iter())
+            .fold(Host::builder(), |builder, (key, value)| {
+                builder.set(key, value)
+            })
             .set("cache.dir", CACHE)
-            .set("sampling.ratio", share)
             .output("otlp-http", format!("http://{}", receiver.address))
             .build()
             .unwrap();
@@ -106,7 +112,7 @@ impl Tracer for Spanloom {
         root.llm_usage()
             .input_tokens(black_box(41))
             .output_tokens(black_box(8));
-        ON_ANSWER.iter().for_each(|name| root.add_event(name));
+        ON_RESPONSE.iter().for_each(|name| root.add_event(name));
     }
 
     fn flush(&self) {
@@ -165,7 +171,7 @@ impl Tracer for Sdk {
             KeyValue::new("gen_ai.usage.input_tokens", black_box(41)),
             KeyValue::new("gen_ai.usage.output_tokens", black_box(8)),
         ]);
-        (ON_ANSWER.iter()).for_each(|&name| root.add_event(name, Vec::new()));
+        (ON_RESPONSE.iter()).for_each(|&name| root.add_event(name, Vec::new()));
     }
 
     fn flush(&self) {
@@ -243,7 +249,7 @@ impl Tracer for Fastrace {
                 ("gen_ai.usage.output_tokens", text(8)),
             ]
         });
-        ON_ANSWER.iter().for_each(event);
+        ON_RESPONSE.iter().for_each(event);
     }
 
     fn flush(&self) {

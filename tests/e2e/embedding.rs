@@ -1,47 +1,14 @@
 //! The host as a guest in someone else's process.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use spanloom::llm::Operation;
 use spanloom::{Host, SpanContext, Tracer};
 
+use crate::support::allocator::allocations;
 use crate::support::collector::Collector;
 use crate::support::{PATIENCE, PROBE, Rig, builder, chat, eventually, net, traceparent};
 
-/// Counts each thread's allocations.
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-#[allow(unsafe_code, reason = "an allocator")]
-// SAFETY: each call goes to the system's allocator as it came.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: as above.
-        unsafe { System.realloc(block, layout, size) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
 fn allocations_of_a_request(tracer: &Tracer, parent: Option<SpanContext>) -> u64 {
-    let before = ALLOCATIONS.get();
+    let before = allocations();
     let span = tracer.request("request").parent(parent).model("m").start();
     span.llm_request(Operation::Chat)
         .model("m")
@@ -50,7 +17,7 @@ fn allocations_of_a_request(tracer: &Tracer, parent: Option<SpanContext>) -> u64
     span.set_attribute("key", "value");
     span.llm_usage().input_tokens(1);
     span.end();
-    ALLOCATIONS.get() - before
+    allocations() - before
 }
 
 #[test]
@@ -64,6 +31,51 @@ fn a_request_allocates_nothing_unsampled_and_nothing_once_the_pool_is_warm() {
         assert_eq!(allocations_of_a_request(&tracer, parent), 0);
     }
     assert_eq!(rig.spans().len(), 2);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_request_makes_no_system_call_whether_the_host_is_busy_or_asleep() {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+    if crate::support::process::passed_alone() {
+        return;
+    }
+    const BURSTS: [usize; 5] = [50, 1, 1, 50, 1];
+    static ALLOWED: AtomicUsize = AtomicUsize::new(0);
+    static DONE: AtomicUsize = AtomicUsize::new(0);
+
+    let rig = Rig::new(&[]);
+    let tracer = rig.host.tracer();
+    // The pool grows to this, which may take memory from the system.
+    drop(Vec::from_iter((0..50).map(|_| tracer.request("").start())));
+    rig.spans();
+    // It cannot end without a system call, so it ends with the process.
+    std::thread::spawn(move || {
+        // The allocator sets up a thread's arena when it is first used.
+        drop(std::hint::black_box(vec![0u8; 1 << 16]));
+        // Where there is no vDSO, reading the clock is a system call for everyone.
+        let allowed = [(libc::SYS_clock_gettime, Vec::new())].into();
+        let architecture = std::env::consts::ARCH.try_into().unwrap();
+        let (kill, allow) = (SeccompAction::KillProcess, SeccompAction::Allow);
+        let filter = SeccompFilter::new(allowed, kill, allow, architecture).unwrap();
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        loop {
+            if DONE.load(SeqCst) < ALLOWED.load(SeqCst) {
+                allocations_of_a_request(&tracer, None);
+                DONE.fetch_add(1, SeqCst);
+            }
+            std::hint::spin_loop();
+        }
+    });
+    for burst in BURSTS {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let requests = ALLOWED.fetch_add(burst, SeqCst) + burst;
+        eventually("they are recorded", || DONE.load(SeqCst) == requests);
+        assert_eq!(rig.spans().len(), 2 * burst);
+    }
 }
 
 /// From start to drop, over both network protocols and with a plugin that imports WASI.

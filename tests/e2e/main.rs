@@ -10,6 +10,7 @@ mod support;
 
 mod cli;
 mod collect;
+mod crossing;
 mod diffusion;
 mod embedding;
 mod engines;
@@ -20,6 +21,7 @@ mod gateway;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod layer;
+mod otlp_peer;
 mod outcomes;
 mod passthrough;
 mod plugins;
@@ -32,6 +34,7 @@ mod sandbox;
 mod scale;
 mod sdk;
 mod triton;
+mod unchanged;
 mod upstream;
 mod variables;
 mod workbench;

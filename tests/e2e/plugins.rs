@@ -59,10 +59,10 @@ fn each_fault_gives_one_error_with_the_file_the_cause_and_the_fix() {
             "build or copy it again",
         ),
         (
-            altered(&[("@1.0.0", "@2.0.0")]),
+            altered(&[("@1.1.0", "@2.0.0")]),
             "",
             "built for spanloom:plugin at 2.0.0",
-            "build it against 1.0.0",
+            "build it against 1.1.0",
         ),
         (
             altered(&[("trace.span-count", "trace.span-total")]),
@@ -124,8 +124,8 @@ fn each_fault_gives_one_error_with_the_file_the_cause_and_the_fix() {
     }
 }
 
-/// What the probe saw of a request that has content and headers, and failed with an echo.
-fn seen_with(grants: &[(&str, &str)]) -> String {
+/// How often the probe saw the content and each header of a request that failed with an echo.
+fn seen_with(grants: &[(&str, &str)]) -> [usize; 4] {
     let rig = with_probe(
         &[
             &[
@@ -158,24 +158,22 @@ fn seen_with(grants: &[(&str, &str)]) -> String {
             .iter()
             .any(|header| span.under("http.").to_string().contains(header))
     );
-    span["probe.seen"].as_str().unwrap().into()
+    let [singly, packed] = ["probe.seen", "probe.seen_in_snapshot"].map(|key| {
+        let seen = span[key].as_str().unwrap();
+        ["SECRET", "USER", "TEAM", "THIRD"].map(|text| seen.matches(text).count())
+    });
+    assert_eq!(singly, packed);
+    singly
 }
 
 #[test]
 fn a_plugin_sees_only_what_it_is_granted() {
-    let counts =
-        |seen: String| ["SECRET", "USER", "TEAM", "THIRD"].map(|text| seen.matches(text).count());
-    assert_eq!(counts(seen_with(&[])), [0, 0, 0, 0]);
-    assert_eq!(
-        counts(seen_with(&[(
-            "plugins.probe.headers",
-            "['X-User', 'x-upstream']"
-        )])),
-        [0, 1, 0, 0]
-    );
+    assert_eq!(seen_with(&[]), [0, 0, 0, 0]);
+    let headers = ("plugins.probe.headers", "['X-User', 'x-upstream']");
+    assert_eq!(seen_with(&[headers]), [0, 1, 0, 0]);
     // Five facts, the five attributes that `genai` made of them, and the error's message.
     assert_eq!(
-        counts(seen_with(&[("plugins.probe.content", "true")])),
+        seen_with(&[("plugins.probe.content", "true")]),
         [11, 0, 0, 0]
     );
 }

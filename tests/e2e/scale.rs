@@ -1,10 +1,11 @@
-//! Deep traces, and what a plugin's failure costs the traces behind it.
+//! Large traces, and what a plugin's failure costs the traces behind it.
 
 use serde_json::{Value, json};
 
 use crate::collect::{body, span};
-use crate::support::process::{Ended, Process};
-use crate::support::{PROBE, spans};
+use crate::support::allocator::peak_growth;
+use crate::support::process::{Ended, Process, passed_alone};
+use crate::support::{PATIENCE, PROBE, builder, shapes, spans};
 
 /// A trace in which each span is the child of the one before.
 fn chain(trace: u64, depth: u64, name: &str, attributes: impl Fn(u64) -> Value) -> Value {
@@ -104,6 +105,29 @@ fn the_built_ins_are_linear_in_a_traces_depth() {
         ["chat", "decoding", "decoding", "m"]
     );
     assert_eq!(last(2)["gen_ai.provider.name"], "vllm");
+}
+
+#[test]
+fn memory_grows_in_proportion_to_spans_attributes_and_depth() {
+    if passed_alone() {
+        return;
+    }
+    let host = builder(&[("plugins.genai.timeout", "1m")]).output("otlp-json", "/dev/null");
+    let host = host.build().unwrap();
+    for (name, make) in shapes::ALL {
+        let [small, large] = [1, 10].map(|factor| {
+            let file = make(factor);
+            peak_growth(|| {
+                let mut converter = spanloom::convert::Converter::new(&host);
+                converter.read(file.as_bytes()).unwrap();
+                assert_eq!(converter.finish().unwrap(), 1);
+                host.flush(PATIENCE).unwrap();
+            })
+        });
+        // A buffer that doubles may be twice as full in one as in the other.
+        assert!(large < 20 * small, "{name}: {small} and {large} bytes");
+    }
+    assert!(host.stats().plugins.iter().all(|one| one.failures == 0));
 }
 
 #[test]

@@ -6,17 +6,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::gather::{Full, Gathering};
+use crate::gather::{Full, Gathering, Room};
 use crate::otlp::Received;
 use crate::support::budget::Lease;
 use crate::support::thread;
 use crate::{Error, Host};
 
 const TICK: Duration = Duration::from_millis(50);
-/// How soon to look for room again, while traces must go on and cannot.
+/// How soon to look for room again, while traces are due and cannot be released.
 const HURRIED_TICK: Duration = Duration::from_millis(5);
-/// The weight after which a round takes no more traces.
-const ROUND_WEIGHT: usize = 8 << 20;
 const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Gatherer {
@@ -29,7 +27,7 @@ pub(super) struct Gatherer {
 
 struct State {
     gathering: Gathering,
-    /// For the weight of `gathering`.
+    /// For the bytes of `gathering`.
     lease: Lease,
     closed: bool,
 }
@@ -53,16 +51,17 @@ impl Gatherer {
 
     /// Fails only once it is closed, since the spans bring their room with them.
     pub(super) fn add(&self, mut received: Received) -> Result<(), Full> {
-        let (counters, state) = (self.host.collect_counters(), &mut *self.state.lock());
+        let counters = self.host.collect_counters();
+        let state = &mut *self.state.lock();
         if state.closed {
             return Err(Full);
         }
         let gathering = &mut state.gathering;
-        let (traces, weight) = (gathering.len(), gathering.weight());
+        let (traces, bytes) = (gathering.len(), gathering.bytes());
         counters.accepted_spans.add(received.spans.len() as u64);
         gathering.add(received.spans);
         counters.begun_traces.add((gathering.len() - traces) as u64);
-        (received.lease).transfer(gathering.weight() - weight, &mut state.lease);
+        (received.lease).transfer(gathering.bytes() - bytes, &mut state.lease);
         if traces == 0 {
             self.wake.notify_one();
         }
@@ -70,8 +69,8 @@ impl Gatherer {
     }
 
     /// A request has found no room, so old traces should make way.
-    pub(super) fn press(&self) {
-        self.state.lock().gathering.press();
+    pub(super) fn note_pressure(&self) {
+        self.state.lock().gathering.note_pressure();
         self.wake.notify_one();
     }
 
@@ -102,7 +101,7 @@ impl Gatherer {
         loop {
             let released = intake.contain(|| self.release(true)) == Some(true);
             let mut state = self.state.lock();
-            let hurried = state.closed || state.gathering.is_pressed();
+            let hurried = state.closed || state.gathering.is_under_pressure();
             match (state.gathering.is_empty(), hurried) {
                 (true, _) if state.closed => return,
                 (true, _) => self.wake.wait(&mut state),
@@ -118,42 +117,35 @@ impl Gatherer {
     fn release(&self, paced: bool) -> bool {
         let turn = self.releasing.lock();
         let counters = self.host.collect_counters();
-        let (mut traces, mut bytes) = match paced {
-            true => self.host.room(),
-            false => (usize::MAX, usize::MAX),
-        };
-        // An output that is idle takes one trace of any size.
-        let mut takes_any = self.host.is_idle();
-        if traces == 0 && !takes_any {
+        // What the workers have not finished has not taken its room in the outputs yet.
+        if paced && self.host.is_busy() {
             return false;
         }
+        let room = if paced {
+            self.host.room()
+        } else {
+            Room::UNLIMITED
+        };
 
         let mut state = self.state.lock();
-        let (weight, cut) = (state.gathering.weight(), state.closed.then_some("shutdown"));
+        let held = state.gathering.bytes();
+        let forced = state.closed.then_some("shutdown");
         // The origins of the spans, and the requests that are being decoded, take room as well.
-        let share = weight as f64 / counters.budget.used().max(1) as f64;
-        let max_weight = (counters.budget.max() as f64 * share) as usize;
-        let mut taken = 0;
-        let due = state.gathering.take_due(max_weight, cut, |weight| {
-            let has_room = traces > 0 && weight <= bytes && (taken < ROUND_WEIGHT || !paced);
-            let fits = std::mem::take(&mut takes_any) || has_room;
-            if fits {
-                taken += weight;
-                (traces, bytes) = (traces.saturating_sub(1), bytes.saturating_sub(weight));
-            }
-            fits
-        });
-        let freed = weight - state.gathering.weight();
+        let share = held as f64 / counters.budget.used().max(1) as f64;
+        let max_bytes = (counters.budget.max() as f64 * share) as usize;
+        let (due, _) = state.gathering.take_due(max_bytes, forced, room);
+        let freed = held - state.gathering.bytes();
         let _until_the_workers_are_done = state.lease.split_off(freed);
         drop(state);
 
-        let (recorder, any) = (self.host.tracer().0, !due.is_empty());
-        for (id, due) in due {
+        let recorder = self.host.tracer().0;
+        let any = !due.is_empty();
+        for (parts, _) in due {
             counters.released_traces.increment();
-            counters.released_spans.add(due.span_count() as u64);
+            counters.released_spans.add(parts.span_count() as u64);
             // Only plugins are told of a partial trace. An attribute would change spans that none
             // of them knows.
-            match recorder.intake.contain(|| due.into_trace(id)).flatten() {
+            match recorder.intake.contain(|| parts.into_trace()).flatten() {
                 Some(trace) => recorder.import(trace),
                 None => {
                     recorder.intake.counters.sampled.increment();

@@ -2,7 +2,7 @@
 //!
 //! It gathers the spans of each trace across requests and processes, so that plugins see them
 //! together. Traces skip the rate and the count. If keep rules are set, only the traces that they
-//! keep go on.
+//! keep are exported.
 //!
 //! ```no_run
 //! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
@@ -96,7 +96,8 @@ impl Collector {
         let stopped = *self.stopped.get_or_init(Instant::now);
         let timeout = self.host.config().collect.drain_timeout.0;
         self.gatherer.close();
-        while stopped.elapsed() < timeout && !(self.gatherer.is_empty() && self.host.is_idle()) {
+        while stopped.elapsed() < timeout && !(self.gatherer.is_empty() && self.host.pending() == 0)
+        {
             // While a flush lasts, outputs do not wait for their batches to fill.
             let host = self.host.clone();
             let flush = tokio::task::spawn_blocking(move || host.flush(DRAIN_STEP));

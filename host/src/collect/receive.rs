@@ -14,7 +14,7 @@ use super::body::Body;
 use super::gatherer::Gatherer;
 use super::reply::{Protocol, Refusal, Rejected};
 use crate::Host;
-use crate::gather::TRACE_BYTES;
+use crate::gather::SPAN_OVERHEAD;
 use crate::otlp::{self, DecodeError, GRPC_PATH, Received};
 use crate::support::budget::Budget;
 use crate::support::text;
@@ -111,7 +111,7 @@ impl Shared {
         let body = Body::read(body, &self.bodies, max_bytes).await?;
         let (permit, shared) = (self.decoding.clone().acquire_owned().await, self.clone());
         let decoded = tokio::task::spawn_blocking(move || {
-            // This goes on if the sender gives up, so the permit and the body's lease are its own.
+            // This continues if the sender gives up, so the permit and the body's lease are its own.
             let _permit = permit;
             let accept = || shared.accept(&head.headers, &body, protocol);
             shared.host.tracer().0.intake.contain(accept)
@@ -131,7 +131,7 @@ impl Shared {
             body.unpack(protocol, headers)?,
             self.host.collect_counters(),
         );
-        let received = Received::new(&counters.budget, TRACE_BYTES);
+        let received = Received::new(&counters.budget, SPAN_OVERHEAD);
         let decoded = match protocol {
             Protocol::Json => otlp::read_json(&bytes, received),
             Protocol::Protobuf | Protocol::Grpc => otlp::read_protobuf(&bytes, received),
@@ -140,7 +140,7 @@ impl Shared {
             DecodeError::Malformed(problem) => Refusal::malformed(text::head(&problem, 512)),
             DecodeError::TooLarge => Refusal::too_large("collect.max_size", counters.budget.max()),
             DecodeError::Full => {
-                self.gatherer.press();
+                self.gatherer.note_pressure();
                 Refusal::full()
             }
         })?;

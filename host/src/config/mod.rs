@@ -4,6 +4,7 @@
 
 pub(crate) mod env;
 mod layers;
+mod level;
 pub(crate) mod otel;
 pub(crate) mod triton;
 mod units;
@@ -13,10 +14,9 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 pub(crate) use layers::Layers;
+pub use level::Level;
 use serde::{Deserialize, Serialize};
 pub(crate) use units::{Size, Time};
-
-use crate::sampling::{Level, level};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

@@ -1,7 +1,6 @@
 //! Triton's `--trace-config` flags, as settings.
 
-use super::Layers;
-use crate::sampling::Level;
+use super::{Layers, Level};
 use crate::support::{text, url};
 
 const DEFAULT_URL: &str = "http://localhost:4318/v1/traces";

@@ -7,7 +7,7 @@ use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::ConvertError;
+use super::error::ConvertError;
 
 /// For one span, or one of Triton's records.
 const MAX_VALUE_BYTES: u64 = 256 << 20;
@@ -15,19 +15,19 @@ const ENDS_EARLY: &str = "the input ends in the middle of a record; if it is sti
 
 pub(super) struct Reader<R> {
     input: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
-    place: Place,
+    position: Position,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Position {
     line: u64,
     column: u64,
 }
 
 type Result<T = ()> = std::result::Result<T, ConvertError>;
 
-impl Place {
-    pub(super) fn fault(self, problem: &str) -> ConvertError {
+impl Position {
+    pub(super) fn error(self, problem: &str) -> ConvertError {
         ConvertError::Input {
             line: self.line,
             column: self.column,
@@ -36,7 +36,7 @@ impl Place {
     }
 
     fn invalid(self, problem: &str) -> ConvertError {
-        self.fault(&format!(
+        self.error(&format!(
             "invalid JSON: {problem} (Triton does not escape request ids, nor BYTES, INT8 and UINT8 data); \
              mend or remove this record to read the rest"
         ))
@@ -77,24 +77,24 @@ impl<R: Read> Reader<R> {
             .build(input);
         Self {
             input: BufReader::with_capacity(64 << 10, text),
-            place: Place { line: 1, column: 1 },
+            position: Position { line: 1, column: 1 },
         }
     }
 
-    pub(super) fn place(&self) -> Place {
-        self.place
+    pub(super) fn position(&self) -> Position {
+        self.position
     }
 
-    pub(super) fn fault(&self, problem: &str) -> ConvertError {
-        self.place.fault(problem)
+    pub(super) fn error(&self, problem: &str) -> ConvertError {
+        self.position.error(problem)
     }
 
     fn next_byte(&mut self) -> Result<Option<u8>> {
-        let place = self.place;
+        let position = self.position;
         let buffer = self
             .input
             .fill_buf()
-            .map_err(|error| place.fault(&error.to_string()))?;
+            .map_err(|error| position.error(&error.to_string()))?;
         Ok(buffer.first().copied())
     }
 
@@ -111,7 +111,7 @@ impl<R: Read> Reader<R> {
     /// Passes the byte that `peek` gave.
     pub(super) fn skip(&mut self) {
         if let Some(&byte) = self.input.buffer().first() {
-            self.place.pass(byte);
+            self.position.pass(byte);
             self.input.consume(1);
         }
     }
@@ -129,10 +129,10 @@ impl<R: Read> Reader<R> {
                     .map(|&byte| format!("`{}`", byte as char))
                     .collect();
                 Err(self
-                    .place
+                    .position
                     .invalid(&format!("expected {}", expected.join(" or "))))
             }
-            None => Err(self.fault(ENDS_EARLY)),
+            None => Err(self.error(ENDS_EARLY)),
         }
     }
 
@@ -167,7 +167,7 @@ impl<R: Read> Reader<R> {
     ) -> Result {
         self.items(*b"{}", |reader| {
             let Value::String(name) = reader.value()? else {
-                return Err(reader.place.invalid("a key must be a string"));
+                return Err(reader.position.invalid("a key must be a string"));
             };
             reader.one_of(b":")?;
             member(reader, name)
@@ -176,7 +176,7 @@ impl<R: Read> Reader<R> {
 
     pub(super) fn value(&mut self) -> Result<Value> {
         let mut left = MAX_VALUE_BYTES;
-        let (first, start) = (self.peek()?, self.place);
+        let (first, start) = (self.peek()?, self.position);
         let parsed = match first {
             Some(b'{' | b'[' | b'"') => {
                 let mut input = Read::take(&mut *self, MAX_VALUE_BYTES);
@@ -197,17 +197,17 @@ impl<R: Read> Reader<R> {
                     self.skip();
                 }
                 if word.is_empty() && self.next_byte()?.is_some() {
-                    return Err(self.place.invalid("expected a value"));
+                    return Err(self.position.invalid("expected a value"));
                 }
                 serde_json::from_slice(&word)
             }
         };
         parsed.map_err(|error| match error.to_string() {
             _ if left == 0 => {
-                self.fault("a record is larger than 256 MiB; remove it to read the rest")
+                self.error("a record is larger than 256 MiB; remove it to read the rest")
             }
-            _ if error.is_eof() => self.fault(ENDS_EARLY),
-            text if error.is_io() => self.fault(&text),
+            _ if error.is_eof() => self.error(ENDS_EARLY),
+            text if error.is_io() => self.error(&text),
             text => start.after(&error).invalid(
                 text.rsplit_once(" at line ")
                     .map_or(&text, |(cause, _)| cause),
@@ -222,7 +222,7 @@ impl<R: Read> Read for Reader<R> {
         let count = self.input.read(bytes)?;
         bytes[..count]
             .iter()
-            .for_each(|&byte| self.place.pass(byte));
+            .for_each(|&byte| self.position.pass(byte));
         Ok(count)
     }
 }
@@ -253,10 +253,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn it_agrees_with_serde_json_and_refuses_every_cut(value in json(), cut in any::<prop::sample::Index>()) {
+        fn it_agrees_with_serde_json_and_refuses_every_cut(value in json(), is_incomplete in any::<prop::sample::Index>()) {
             let text = format!("{:#}", Value::from(vec![value.clone()]));
             prop_assert_eq!(&walk(&mut Reader::new(text.as_bytes()))?[0], &value);
-            prop_assert!(walk(&mut Reader::new(&text.as_bytes()[..cut.index(text.len())])).is_err());
+            prop_assert!(walk(&mut Reader::new(&text.as_bytes()[..is_incomplete.index(text.len())])).is_err());
         }
     }
 }

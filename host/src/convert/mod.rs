@@ -1,7 +1,7 @@
 //! Reads Triton's trace files and OTLP/JSON into a host: what `spanloom convert` runs.
 //!
 //! Traces skip the rate and the count, and go through the plugins to every output. If keep rules
-//! are set, only the traces that they keep go on.
+//! are set, only the traces that they keep are exported.
 //!
 //! ```
 //! let host = spanloom::Host::builder().output("summary", "-").build()?;
@@ -13,6 +13,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod error;
 mod json;
 mod otlp;
 mod pacer;
@@ -24,6 +25,7 @@ use std::fmt;
 use std::io::Read;
 use std::time::SystemTime;
 
+pub use self::error::ConvertError;
 use self::pacer::Pacer;
 pub(crate) use self::reader::Reader;
 use crate::Host;
@@ -33,27 +35,6 @@ use crate::Host;
 pub struct Converter {
     reader: Reader,
     pacer: Pacer,
-}
-
-/// Why reading stopped. Everything before that place has been kept.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConvertError {
-    /// The input is not what it should be, or could not be read. Another input may follow.
-    #[error("line {line}, column {column}: {problem}")]
-    #[non_exhaustive]
-    Input {
-        /// From 1.
-        line: u64,
-        /// From 1, in bytes.
-        column: u64,
-        /// What is wrong there.
-        problem: String,
-    },
-    /// An output cannot write, or has taken nothing for 30 seconds.
-    #[error("an output is not taking traces; its warnings say why")]
-    #[non_exhaustive]
-    Output,
 }
 
 impl Converter {

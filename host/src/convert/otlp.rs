@@ -1,6 +1,5 @@
 //! OTLP/JSON, a span at a time, gathered into traces.
 
-use std::collections::{HashMap, VecDeque};
 use std::io::Read;
 use std::sync::Arc;
 
@@ -8,24 +7,22 @@ use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
 
-use super::ConvertError;
-use super::json::{Place, Reader};
-use super::reader::Feed;
-use crate::model::{Span, TraceId};
+use super::error::{ConvertError, Feed};
+use super::json::{Position, Reader};
+use crate::gather::{Parts, Pending};
+use crate::model::{Trace, TraceId};
 use crate::otlp::{import, json_reader};
 
-/// A trace's spans are joined if no more than this weight of spans lies between them.
-const MAX_WEIGHT: usize = 16 << 20;
+/// A trace's spans are joined if the spans between them take no more memory than this.
+const MAX_BYTES: usize = 24 << 20;
 /// Spans wait for what may follow them in their object, such as a schema URL, up to this many.
 const MAX_WAITING: usize = 4096;
 
 /// The traces that may have more spans to come, oldest first.
 #[derive(Default)]
 pub(super) struct Window {
-    order: VecDeque<TraceId>,
-    /// Each with its weight.
-    traces: HashMap<TraceId, (Vec<Span>, usize)>,
-    weight: usize,
+    traces: Pending<TraceId, Parts>,
+    scratch: Trace,
 }
 
 /// A `ResourceSpans` as far as it has been read.
@@ -38,7 +35,7 @@ struct Group {
 #[derive(Default)]
 struct Scope {
     scope: (InstrumentationScope, String),
-    spans: Vec<(Place, proto::Span)>,
+    spans: Vec<(Position, proto::Span)>,
 }
 
 /// Reads a value with one of [`json_reader`]'s functions. `null` is the default.
@@ -46,10 +43,10 @@ fn read<T: Default>(
     reader: &mut Reader<impl Read>,
     read: fn(&serde_json::Value) -> Result<T, String>,
 ) -> Result<T, ConvertError> {
-    let place = reader.place();
+    let position = reader.position();
     match reader.value()? {
         serde_json::Value::Null => Ok(T::default()),
-        value => read(&value).map_err(|problem| place.fault(&problem)),
+        value => read(&value).map_err(|problem| position.error(&problem)),
     }
 }
 
@@ -106,7 +103,7 @@ impl Window {
                 "spans" => reader.elements(|reader| {
                     group.scopes[at]
                         .spans
-                        .push((reader.place(), read(reader, json_reader::span)?));
+                        .push((reader.position(), read(reader, json_reader::span)?));
                     if group.scopes[at].spans.len() < MAX_WAITING {
                         Ok(())
                     } else {
@@ -122,42 +119,32 @@ impl Window {
     fn take(&mut self, group: &mut Group, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         let (resource, schema) = group.resource.clone();
         let resource = Arc::new(import::resource(resource, schema));
-        // The first span bears the weight of what it shares with those that follow it.
-        let mut shared_weight = resource.footprint();
+        // The first span bears the cost of what it shares with those that follow it.
+        let mut shared_bytes = resource.footprint();
         for scope in &mut group.scopes {
             let (library, schema) = scope.scope.clone();
             let origin = Arc::new(import::origin(resource.clone(), library, schema));
-            shared_weight += origin.footprint();
-            for (place, span) in scope.spans.drain(..) {
-                let (id, span) =
-                    import::span(span, &origin).map_err(|problem| place.fault(&problem))?;
-                let weight = span.weight() + std::mem::take(&mut shared_weight);
-                self.weight += weight;
-                let (spans, trace_weight) = self.traces.entry(id).or_default();
-                *trace_weight += weight;
-                self.order.extend(spans.is_empty().then_some(id));
-                spans.push(span);
-                while self.weight > MAX_WEIGHT {
-                    self.pop(feed)?;
+            shared_bytes += origin.footprint();
+            for (position, span) in scope.spans.drain(..) {
+                let span = import::span(span, &origin, &mut self.scratch)
+                    .map_err(|problem| position.error(&problem))?;
+                let bytes = span.footprint() + std::mem::take(&mut shared_bytes);
+                let parts = &mut self.traces.add(span.id, bytes, Parts::default).value;
+                parts.push_imported(span);
+                while self.traces.bytes() > MAX_BYTES {
+                    self.release_oldest(feed)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn pop(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        let Some((id, (spans, weight))) = self
-            .order
-            .pop_front()
-            .and_then(|id| self.traces.remove_entry(&id))
-        else {
-            return Ok(());
-        };
-        self.weight -= weight;
-        feed(import::assemble(id, spans))
+    fn release_oldest(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
+        let parts = self.traces.oldest().and_then(|id| self.traces.remove(id));
+        parts.and_then(Parts::into_trace).map_or(Ok(()), feed)
     }
 
     pub(super) fn drain(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        (0..self.order.len()).try_for_each(|_| self.pop(feed))
+        (0..self.traces.len()).try_for_each(|_| self.release_oldest(feed))
     }
 }

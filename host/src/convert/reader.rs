@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use serde_json::Map;
 
-use super::{ConvertError, json, otlp, triton};
-use crate::model::{Origin, Trace};
+use super::error::{ConvertError, Feed};
+use super::{json, otlp, triton};
+use crate::model::Origin;
 
 /// The first byte of a gzip file.
 const GZIP_MAGIC: u8 = 0x1f;
-
-/// Takes each trace as soon as it is known to be whole.
-pub(super) type Feed<'a> = dyn FnMut(Trace) -> Result<(), ConvertError> + 'a;
 
 pub(crate) struct Reader {
     pub(super) triton: triton::Window,
@@ -35,9 +33,9 @@ impl Reader {
     ) -> Result<(), ConvertError> {
         let result = self.read_all(&mut json::Reader::new(input), feed);
         if let Err(ConvertError::Input { .. }) = result {
-            self.triton.mark_last_as_cut();
+            self.triton.mark_last_as_incomplete();
         }
-        // A request of Triton's never goes on in another file. An OTLP trace may.
+        // A request of Triton's never continues in another file. An OTLP trace may.
         self.triton.drain(feed).and(result)
     }
 
@@ -61,10 +59,10 @@ impl Reader {
                 }
                 GZIP_MAGIC => {
                     return Err(input
-                        .fault("the file is compressed; pipe it through `zcat` and convert `-`"));
+                        .error("the file is compressed; pipe it through `zcat` and convert `-`"));
                 }
                 _ => {
-                    return Err(input.fault(
+                    return Err(input.error(
                         "expected a record of a Triton trace file, or an OTLP/JSON request",
                     ));
                 }
@@ -78,7 +76,7 @@ impl Reader {
         input: &mut json::Reader<impl Read>,
         feed: &mut Feed<'_>,
     ) -> Result<(), ConvertError> {
-        let (start, mut record, mut is_otlp) = (input.place(), Map::new(), false);
+        let (start, mut record, mut is_otlp) = (input.position(), Map::new(), false);
         input.members(|input, name| {
             match &*name {
                 "resourceSpans" | "resource_spans" => {
@@ -95,7 +93,7 @@ impl Reader {
         self.triton.free_id_of(&record, feed)?;
         self.triton
             .add(record)
-            .map_err(|problem| start.fault(&problem))?;
+            .map_err(|problem| start.error(&problem))?;
         self.triton.make_room(feed)
     }
 }

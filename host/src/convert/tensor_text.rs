@@ -27,7 +27,7 @@ const ABSENT: [&str; 15] = [
 ];
 
 #[derive(Deserialize)]
-pub(super) struct Written {
+pub(super) struct WrittenTensor {
     name: String,
     data: String,
     shape: String,
@@ -36,7 +36,7 @@ pub(super) struct Written {
     problem: Option<String>,
 }
 
-impl Written {
+impl WrittenTensor {
     pub(super) fn read(self, activity: Option<&str>) -> Result<Tensor, String> {
         let role = match activity.unwrap_or_default() {
             "TENSOR_QUEUE_INPUT" => TensorRole::QueueInput,
@@ -160,7 +160,7 @@ mod tests {
         fn numbers_read_back(floats in any::<Vec<f32>>(), integers in any::<Vec<i16>>()) {
             let read = |dtype, fields: Vec<String>| {
                 let written = serde_json::json!({"name": "", "shape": "", "dtype": "", "data": fields.join(",")});
-                Written::deserialize(written).unwrap().bytes(dtype)
+                WrittenTensor::deserialize(written).unwrap().bytes(dtype)
             };
             let expected = floats.iter().flat_map(|number| number.to_le_bytes()).collect();
             prop_assert_eq!(read(DataType::Fp32, floats.iter().map(f32::to_string).collect()), Some(expected));

@@ -7,12 +7,11 @@ use std::time::SystemTime;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::ConvertError;
-use super::reader::Feed;
-use super::tensor_text::Written;
+use super::error::{ConvertError, Feed};
+use super::tensor_text::WrittenTensor;
+use crate::gather::Pending;
 use crate::inference::{GRPC_WAITREAD_START, INFER_RESPONSE_COMPLETE, TensorRole};
-use crate::model::{Event, OVERHEAD, Origin, Span, SpanId, SpanKind, Trace, TraceId};
-use crate::sampling::Ticket;
+use crate::model::{OVERHEAD, Origin, SpanId, SpanKind, Trace, TraceId, tensor_weight};
 use crate::tensor::Tensor;
 
 /// Triton writes a request and its children together, so a window this wide is ample.
@@ -28,13 +27,13 @@ struct Record {
     request_id: Option<String>,
     parent_id: Option<u64>,
     #[serde(default)]
-    timestamps: Vec<Stamp>,
+    timestamps: Vec<Timestamp>,
     activity: Option<String>,
-    tensor: Option<Written>,
+    tensor: Option<WrittenTensor>,
 }
 
 #[derive(Deserialize)]
-struct Stamp {
+struct Timestamp {
     name: String,
     ns: u64,
 }
@@ -46,22 +45,18 @@ struct Request {
     version: Option<i64>,
     request_id: Option<String>,
     parent: Option<u64>,
-    events: Vec<Event>,
+    timestamps: Vec<Timestamp>,
     tensors: Vec<Tensor>,
-    bytes: usize,
     /// The input failed just after its last record.
-    cut: bool,
+    is_incomplete: bool,
 }
 
 /// The requests that may have more records to come.
 pub(super) struct Window {
     origin: Arc<Origin>,
     pub(super) wall_offset: Option<i64>,
-    /// In the order of their first records. Some may have gone with their parents.
-    order: VecDeque<u64>,
-    requests: HashMap<u64, Request>,
+    requests: Pending<u64, Request>,
     children: HashMap<u64, Vec<u64>>,
-    bytes: usize,
 }
 
 impl Window {
@@ -69,10 +64,8 @@ impl Window {
         Self {
             origin,
             wall_offset: None,
-            order: VecDeque::new(),
-            requests: HashMap::new(),
+            requests: Pending::default(),
             children: HashMap::new(),
-            bytes: 0,
         }
     }
 
@@ -87,15 +80,19 @@ impl Window {
         let Some(id) = id.filter(|_| record.contains_key("model_name")) else {
             return Ok(());
         };
-        let has_header = |request: &Request| request.model.is_some();
-        if !self.requests.get(&id).is_some_and(has_header) {
-            return Ok(());
+        if self
+            .request(id)
+            .is_some_and(|request| request.model.is_some())
+        {
+            while self.requests.contains(id) {
+                self.release_oldest(feed)?;
+            }
         }
-        while self.requests.contains_key(&id) && !self.order.is_empty() {
-            self.pop(feed)?;
-        }
-        self.order.retain(|id| self.requests.contains_key(id));
         Ok(())
+    }
+
+    fn request(&self, id: u64) -> Option<&Request> {
+        self.requests.get(id).map(|item| &item.value)
     }
 
     pub(super) fn add(&mut self, record: Map<String, Value>) -> Result<(), String> {
@@ -109,104 +106,88 @@ impl Window {
             .tensor
             .map(|tensor| tensor.read(record.activity.as_deref()))
             .transpose()?;
-        let request = self.requests.entry(record.id).or_insert_with(|| {
-            self.order.push_back(record.id);
-            Request::default()
-        });
-        if let Some(parent) = record
-            .parent_id
-            .filter(|&parent| parent != 0 && request.parent.is_none())
-        {
+        let texts = [&record.model_name, &record.request_id]
+            .into_iter()
+            .flatten();
+        let timestamps = record.timestamps.iter();
+        let bytes = OVERHEAD
+            + texts.map(String::len).sum::<usize>()
+            + timestamps
+                .map(|one| OVERHEAD + one.name.len())
+                .sum::<usize>()
+            + tensor
+                .as_ref()
+                .map_or(0, |one| tensor_weight(one) + one.bytes().len());
+        let request = &mut self.requests.add(record.id, bytes, Request::default).value;
+        if let (None, Some(parent @ 1..)) = (request.parent, record.parent_id) {
             request.parent = Some(parent);
             self.children.entry(parent).or_default().push(record.id);
         }
-        let texts = [&record.model_name, &record.request_id]
-            .into_iter()
-            .flatten()
-            .map(String::len);
-        let stamps = record
-            .timestamps
-            .iter()
-            .map(|stamp| size_of::<Event>() + stamp.name.len());
-        let data = tensor
-            .iter()
-            .map(|tensor| tensor.weight() + tensor.bytes().len());
-        let bytes = OVERHEAD + texts.chain(stamps).chain(data).sum::<usize>();
-        request.bytes += bytes;
-        self.bytes += bytes;
         request.model = record.model_name.or(request.model.take());
         request.version = record.model_version.or(request.version);
         request.request_id = record.request_id.or(request.request_id.take());
-        request.events.extend(
-            record
-                .timestamps
-                .into_iter()
-                .map(|stamp| Event::new(stamp.name, stamp.ns)),
-        );
+        request.timestamps.extend(record.timestamps);
         request.tensors.extend(tensor);
         Ok(())
     }
 
-    pub(super) fn mark_last_as_cut(&mut self) {
-        if let Some(last) = self.order.back().and_then(|id| self.requests.get_mut(id)) {
-            last.cut = true;
+    pub(super) fn mark_last_as_incomplete(&mut self) {
+        if let Some(last) = self.requests.newest_mut() {
+            last.is_incomplete = true;
         }
     }
 
     /// The newest request stays whatever its size, unless it alone is beyond all reason.
     pub(super) fn make_room(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        while self.order.len() > MAX_REQUESTS
-            || (self.bytes > MAX_BYTES && self.oldest_is_done())
-            || self.bytes > 16 * MAX_BYTES
+        while self.requests.len() > MAX_REQUESTS
+            || (self.requests.bytes() > MAX_BYTES && self.oldest_is_done())
+            || self.requests.bytes() > 16 * MAX_BYTES
         {
-            self.pop(feed)?;
+            self.release_oldest(feed)?;
         }
         Ok(())
     }
 
-    /// Whether the records have moved on to a request that is no relation of the oldest.
+    /// Whether the records have moved on to a request of another tree than the oldest.
     fn oldest_is_done(&self) -> bool {
-        let (Some(oldest), Some(newest)) = (self.order.front(), self.order.back()) else {
+        let (Some(oldest), Some(newest)) =
+            (self.requests.oldest(), self.requests.iter().next_back())
+        else {
             return false;
         };
-        // Until its header has come, the newest may yet turn out to be a relation.
-        self.requests
-            .get(newest)
-            .is_some_and(|newest| newest.model.is_some())
-            && self.family(*oldest) != self.family(*newest)
+        // Until its header has come, the newest may yet turn out to be of the same tree.
+        newest.value.model.is_some() && self.root_id(oldest) != self.root_id(newest.key)
     }
 
     /// The id at the top of a request's tree, which may not have been read yet.
-    fn family(&self, id: u64) -> u64 {
-        self.line(id).last().unwrap_or(id)
+    fn root_id(&self, id: u64) -> u64 {
+        self.path_to_root(id).last().unwrap_or(id)
     }
 
     /// A request and those above it. The limit ends a cycle.
-    fn line(&self, id: u64) -> impl Iterator<Item = u64> {
-        std::iter::successors(Some(id), |id| self.requests.get(id)?.parent).take(MAX_REQUESTS)
+    fn path_to_root(&self, id: u64) -> impl Iterator<Item = u64> {
+        std::iter::successors(Some(id), |&id| self.request(id)?.parent).take(MAX_REQUESTS)
     }
 
     pub(super) fn drain(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        while !self.order.is_empty() {
-            self.pop(feed)?;
+        while !self.requests.is_empty() {
+            self.release_oldest(feed)?;
         }
         self.children.clear();
         Ok(())
     }
 
-    /// Hands on the oldest request's whole tree.
-    fn pop(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
-        let Some(oldest) = self.order.pop_front() else {
+    /// Releases the oldest request's whole tree.
+    fn release_oldest(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
+        let Some(oldest) = self.requests.oldest() else {
             return Ok(());
         };
-        let top = self
-            .line(oldest)
-            .take_while(|id| self.requests.contains_key(id))
-            .last();
-        let (mut tree, mut next) = (Vec::new(), VecDeque::from_iter(top.map(|top| (top, None))));
+        let path = self.path_to_root(oldest);
+        let top = path.take_while(|&id| self.requests.contains(id)).last();
+        let mut tree = Vec::new();
+        let mut next = VecDeque::from_iter(top.map(|top| (top, None)));
         while let Some((id, parent)) = next.pop_front() {
-            if let Some(request) = self.requests.remove(&id) {
-                self.bytes -= request.bytes;
+            if let Some(request) = self.requests.remove(id) {
                 // Triton writes them in no order, and numbers them as they start.
                 let mut children = self.children.remove(&id).unwrap_or_default();
                 children.sort_unstable();
@@ -230,13 +211,14 @@ impl Window {
     /// `tree` has each request with its id and the index of its parent, the top one first.
     fn trace(&mut self, tree: Vec<(u64, Option<usize>, Request)>) -> Trace {
         // The wait for a gRPC request begins before there is one.
-        let events = tree.iter().flat_map(|(_, _, request)| &request.events);
+        let events = tree.iter().flat_map(|(_, _, request)| &request.timestamps);
         let times = events
             .filter(|event| event.name != GRPC_WAITREAD_START)
-            .map(|event| event.time);
+            .map(|event| event.ns);
         let (start, end) = (times.clone().min().unwrap_or(0), times.max().unwrap_or(0));
         let (number, top) = (tree[0].0, &tree[0].2);
-        let is_partial = top.parent.is_some() || tree.iter().any(|(_, _, request)| request.cut);
+        let is_partial =
+            top.parent.is_some() || tree.iter().any(|(_, _, request)| request.is_incomplete);
 
         // Ids count from 1 in every run, so the time and the names tell runs apart.
         let names = [&top.model, &top.request_id]
@@ -252,18 +234,16 @@ impl Window {
         .0
         .get();
         let derived = |part: u64, number: u64| SpanId::derived(&[seed, part, number]);
-        let front_end = Span::new(derived(0, 0), "request".into(), start, self.origin.clone());
-        let mut spans = vec![Span {
-            end,
-            kind: SpanKind::Server,
-            ..front_end
-        }];
+        let mut trace = Trace::default();
+        let name = trace.store("request");
+        trace.add_span(derived(0, 0), name, start, &self.origin);
+        trace.span_mut(0).end = end;
+        trace.span_mut(0).kind = SpanKind::Server;
+        let name = trace.store("model");
         for (number, parent, request) in tree {
-            let above = parent.map_or(0, |parent| parent + 1);
-            let span = spans[above].child(above as u32, derived(1, number), "model".into(), start);
-            let (span, outer) = request.fill(span, number, parent.is_none());
-            spans[0].events.extend(outer);
-            spans.push(span);
+            let above = parent.map_or(0, |parent| parent as u32 + 1);
+            let span = trace.add_child(above, derived(1, number), name, start);
+            request.fill(&mut trace, span, number);
         }
         let now = || {
             SystemTime::UNIX_EPOCH
@@ -271,17 +251,11 @@ impl Window {
                 .unwrap_or_default()
                 .as_nanos() as i64
         };
-        let mut trace = Trace {
-            id: TraceId::nonzero(
-                u128::from(derived(2, 0).0.get()) << 64 | u128::from(derived(2, 1).0.get()),
-            ),
-            spans,
-            wall_offset: *self
-                .wall_offset
-                .get_or_insert_with(|| now().wrapping_sub(start as i64)),
-            partial: None,
-            ticket: Ticket::default(),
-        };
+        let (high, low) = (derived(2, 0).0.get(), derived(2, 1).0.get());
+        trace.id = TraceId::nonzero(u128::from(high) << 64 | u128::from(low));
+        trace.wall_offset = *self
+            .wall_offset
+            .get_or_insert_with(|| now().wrapping_sub(start as i64));
         if is_partial {
             trace.mark_partial("input");
         }
@@ -290,45 +264,52 @@ impl Window {
 }
 
 impl Request {
-    /// Returns the model's span, and the events that belong to the front end's.
-    fn fill(mut self, mut span: Span, number: u64, is_top: bool) -> (Span, Vec<Event>) {
-        let is_outer = |name: &str| {
+    /// Fills the model's span. The top request also gives the front end's span its events.
+    fn fill(mut self, trace: &mut Trace, index: u32, number: u64) {
+        let is_top = trace.span(index).parent == Some(0);
+        let is_front_ends = |name: &str| {
             name.starts_with("HTTP_")
                 || name.starts_with("GRPC_")
                 || name == INFER_RESPONSE_COMPLETE
         };
-        self.events.sort_by_key(|event| event.time);
-        let outer = self
-            .events
-            .extract_if(.., |event| is_top && is_outer(&event.name))
-            .collect();
-        span.start = self.events.first().map_or(span.start, |event| event.time);
-        span.end = self.events.last().map_or(span.start, |event| event.time);
-        for tensor in &mut self.tensors {
-            tensor.time = if tensor.role == TensorRole::BackendOutput {
-                span.end
+        self.timestamps.sort_by_key(|timestamp| timestamp.ns);
+        for Timestamp { name, ns } in self.timestamps {
+            let owner = if is_top && is_front_ends(&name) {
+                0
             } else {
-                span.start
+                index
             };
+            let name = trace.store(&name);
+            trace.add_event(owner, name, ns);
         }
-        (span.events, span.tensors) = (self.events, self.tensors);
+        let times = || trace.span(index).events().map(|event| event.time);
+        let start = times().next().unwrap_or(trace.span(index).start);
+        let end = times().last().unwrap_or(start);
+        trace.span_mut(index).start = start;
+        trace.span_mut(index).end = end;
+        for mut tensor in self.tensors {
+            tensor.time = if tensor.role == TensorRole::BackendOutput {
+                end
+            } else {
+                start
+            };
+            trace.add_tensor(index, tensor);
+        }
 
-        let facts = &mut span.facts;
+        let mut facts = trace.facts_mut(index);
         facts.set("inference.source", "triton_file");
         facts.set("request.number", number as i64);
-        self.model
-            .into_iter()
-            .for_each(|model| facts.set("inference.model", model));
-        self.version
-            .into_iter()
-            .filter(|&version| version >= 0)
-            .for_each(|version| facts.set("inference.version", version));
-        self.request_id
-            .into_iter()
-            .for_each(|id| facts.set("inference.request_id", id));
-        self.parent
-            .into_iter()
-            .for_each(|parent| facts.set("inference.parent_number", parent as i64));
-        (span, outer)
+        if let Some(model) = &self.model {
+            facts.set("inference.model", &**model);
+        }
+        if let Some(version @ 0..) = self.version {
+            facts.set("inference.version", version);
+        }
+        if let Some(id) = &self.request_id {
+            facts.set("inference.request_id", &**id);
+        }
+        if let Some(parent) = self.parent {
+            facts.set("inference.parent_number", parent as i64);
+        }
     }
 }

@@ -1,20 +1,20 @@
 //! Configures a host and starts it.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use indexmap::IndexMap;
 use parking_lot::Mutex;
 
+use super::pipeline::Pipeline;
 use super::reload::Reloader;
-use super::worker::Pipeline;
-use super::{Host, Running, housekeeper};
+use super::sources::{Sources, Step};
+use super::{Host, Running, housekeeper, worker};
 use crate::Error;
-use crate::config::{self, Config, Layers};
-use crate::model::{Origin, Resource, Table, Value};
-use crate::output::{self, Custom};
+use crate::config::Config;
+use crate::model::{Origin, OwnedTable, OwnedValue, Resource};
+use crate::output::{self, EmbeddedExporter};
 use crate::plugin::{Engine, PluginSet};
 use crate::record::Recorder;
 use crate::sampling::Sampler;
@@ -29,24 +29,7 @@ use crate::support::thread;
 #[must_use = "nothing starts until `build`"]
 pub struct Builder {
     sources: Sources,
-    exporters: Vec<(String, Custom)>,
-}
-
-/// Where settings and plugins come from.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Sources {
-    steps: Vec<Step>,
-    pub(crate) plugins: Vec<PathBuf>,
-    trace_config: Vec<String>,
-}
-
-#[derive(Clone, Debug)]
-enum Step {
-    File(PathBuf),
-    Set(String, String),
-    Output(String, String),
-    /// Where the first of Triton's flags came. They are read together.
-    TraceConfig,
+    exporters: Vec<(String, EmbeddedExporter)>,
 }
 
 impl Builder {
@@ -113,47 +96,7 @@ impl Builder {
     }
 }
 
-impl Sources {
-    /// The settings under `plugins`, as the files say now.
-    pub(super) fn plugin_settings(&self) -> Result<IndexMap<String, config::Plugin>, String> {
-        let mut layers = Layers::default();
-        for step in &self.steps {
-            match step {
-                Step::File(path) => layers.file(path)?,
-                Step::Set(key, value) => layers.set(key, value)?,
-                Step::Output(..) | Step::TraceConfig => {}
-            }
-        }
-        Ok(layers.config()?.plugins)
-    }
-
-    pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
-        let (layers, opentelemetry_mode) = self.layers()?;
-        Ok(Config {
-            opentelemetry_mode,
-            ..config::otel::resolve(&layers, has_exporter)?
-        })
-    }
-
-    /// All but the environment's.
-    pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
-        let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
-        for step in &self.steps {
-            match step {
-                Step::TraceConfig => {
-                    opentelemetry_mode = config::triton::apply(&self.trace_config, &mut layers)
-                        .map_err(|problem| format!("--trace-config: {problem}"))?;
-                }
-                Step::File(path) => layers.file(path)?,
-                Step::Set(key, value) => layers.set(key, value)?,
-                Step::Output(kind, target) => drop(layers.output(kind, target)),
-            }
-        }
-        Ok((layers, opentelemetry_mode))
-    }
-}
-
-fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Error> {
+fn start(sources: Sources, exporters: Vec<(String, EmbeddedExporter)>) -> Result<Host, Error> {
     let config = sources
         .config(!exporters.is_empty())
         .map_err(Error::config)?;
@@ -161,16 +104,17 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
     let engine = Engine::new(&config.cache)?;
     let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
-    let lanes = output::start(&config, &plugins, exporters)?;
+    let outputs = output::start(&config, &plugins, exporters)?;
 
     if let Some(reason) = sampler.idle_because() {
         log::warn!("{reason}, so nothing is traced until the settings change");
     }
-    let (recorder, jobs) = Recorder::new(&config, sampler, origin);
+    let recorder = Recorder::new(&config, sampler, origin);
     recorder
         .request_headers
         .store(Arc::new(plugins.load().headers()));
-    let pipeline = Pipeline::start(recorder, &jobs, plugins, lanes, &config)?;
+    let pipeline = Arc::new(Pipeline::new(recorder, plugins, outputs, &config));
+    worker::start(&pipeline)?;
     Ok(Host(Arc::new(Running {
         housekeeper: housekeeper::start(pipeline.clone())?,
         body_budget: Budget::new(config.http.max_buffered_size.0),
@@ -187,20 +131,21 @@ fn start(sources: Sources, exporters: Vec<(String, Custom)>) -> Result<Host, Err
 
 fn origin(config: &Config) -> Result<Origin, Error> {
     let (name, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
-    let mut attributes = Table::default();
+    let mut table = OwnedTable::default();
+    let mut attributes = table.edit();
     attributes.set("service.name", name);
     attributes.set("telemetry.sdk.name", name);
     attributes.set("telemetry.sdk.language", "rust");
     attributes.set("telemetry.sdk.version", version);
     for (key, value) in &config.resource {
         let value = match value {
-            toml::Value::String(text) => Value::Text(text.clone()),
+            toml::Value::String(text) => OwnedValue::Text(text.clone()),
             // These are text by convention, however much they look like numbers.
-            other if key.starts_with("service.") => Value::Text(other.to_string()),
-            toml::Value::Integer(number) => Value::Int(*number),
-            toml::Value::Float(number) => Value::Double(*number),
-            toml::Value::Boolean(boolean) => Value::Bool(*boolean),
-            other => Value::Texts(other.clone().try_into().map_err(|_| {
+            other if key.starts_with("service.") => OwnedValue::Text(other.to_string()),
+            toml::Value::Integer(number) => OwnedValue::Int(*number),
+            toml::Value::Float(number) => OwnedValue::Double(*number),
+            toml::Value::Boolean(boolean) => OwnedValue::Bool(*boolean),
+            other => OwnedValue::Texts(other.clone().try_into().map_err(|_| {
                 Error::config(format!(
                     "resource.{key} must be text, a number, a boolean or a list of texts"
                 ))
@@ -210,7 +155,7 @@ fn origin(config: &Config) -> Result<Origin, Error> {
     }
     Ok(Origin {
         resource: Arc::new(Resource {
-            attributes,
+            attributes: table,
             ..Resource::default()
         }),
         scope_name: name.into(),

@@ -2,33 +2,19 @@
 //! traces that are too old, and logs what was lost.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::worker::Pipeline;
+use super::pipeline::{POLL, Pipeline};
 use crate::support::thread;
 use crate::{Error, record};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
 
-/// How much of each kind the log has told of.
-#[derive(Default)]
-pub(super) struct Reported {
-    losses: [AtomicU64; 7],
-    ignored_context: AtomicBool,
-}
-
 pub(super) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
-    let period = PERIOD.min(
-        pipeline
-            .recorder
-            .limits
-            .max_trace_age
-            .0
-            .max(super::worker::POLL),
-    );
+    let period = PERIOD.min(pipeline.recorder.limits.max_trace_age.0.max(POLL));
     let handle = thread::spawn("housekeeper", move || {
         let mut quiet_until = Instant::now();
         while !pipeline.is_stopped() {
@@ -67,7 +53,7 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
         ),
         (
             counters.late_spans.get(),
-            "spans were not recorded because their trace had gone on; keep a span open until its children start",
+            "spans were not recorded because their trace had ended; keep a span open until its children start",
         ),
         (
             counters.unfinished.get(),

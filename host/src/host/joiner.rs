@@ -6,16 +6,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::RecvTimeoutError;
 
-use super::Stats;
-use super::worker::{self, Pipeline};
+use super::pipeline::{POLL, Pipeline};
+use super::stats::Stats;
 use crate::Error;
 use crate::config::{self, Config, Time};
-use crate::gather::Gathering;
-use crate::model::{Span, Trace, TraceId};
-use crate::record::{Part, Recorder};
-use crate::sampling::Ticket;
+use crate::gather::{Gathering, Room};
+use crate::model::{SamplingDecision, Trace, TraceId};
+use crate::record::JoinMessage;
+use crate::support::polled_queue::PolledQueue;
 use crate::support::thread;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -23,110 +23,129 @@ const TICK: Duration = Duration::from_millis(50);
 const PARTS_PER_TRACE: usize = 16;
 /// Their queue takes its memory at once.
 const MAX_PARTS: usize = 1 << 20;
-/// A recorded trace that is too old must be cut first, so that the cut finds the rest still here.
+/// A recorded trace that is too old must be sealed first, so that it finds the rest still here.
 const AGE_MARGIN: Duration = Duration::from_secs(2);
 
 struct Joiner {
-    recorder: Arc<Recorder>,
+    pipeline: Arc<Pipeline>,
     gathering: Gathering,
-    max_weight: usize,
+    max_bytes: usize,
+    scratch: Trace,
 }
 
 /// Does nothing if there is one already.
 pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Error> {
     let capacity = MAX_PARTS.min(config.queue.max_traces * PARTS_PER_TRACE);
-    let (sender, parts) = crossbeam_channel::bounded(capacity);
     let joiner = Joiner {
-        recorder: pipeline.recorder.clone(),
-        max_weight: config.collect.max_size.0,
+        pipeline: pipeline.clone(),
+        max_bytes: config.collect.max_size.0,
         gathering: Gathering::new(config::Collect {
             max_wait: Time(config.record.max_trace_age.0.saturating_add(AGE_MARGIN)),
             ..config.collect.clone()
         }),
+        scratch: Trace::default(),
     };
+    // The queue is made by the thread, so that there is never one without a consumer.
     let own = pipeline.clone();
-    thread::spawn("join", move || joiner.run(&parts, &own))?;
-    // Otherwise the sender is dropped, and that ends the thread.
-    drop(pipeline.recorder.intake.joiner.set(sender));
+    thread::spawn("join", move || {
+        let queue = &own.recorder.intake.joiner;
+        if queue.set(PolledQueue::new(capacity)).is_ok() {
+            joiner.run(queue.wait());
+        }
+    })?;
+    pipeline.recorder.intake.joiner.wait();
     Ok(())
 }
 
 /// Waits until the joiner, if there is one, has queued the traces that are complete now. With a
-/// reason to `cut`, it queues the others too. Out of time, this returns how many it may still have.
-pub(super) fn flush(pipeline: &Pipeline, cut: Option<&'static str>, deadline: Instant) -> u64 {
+/// `forced` reason, it queues the others too. Out of time, this returns how many it may still have.
+pub(super) fn flush(pipeline: &Pipeline, forced: Option<&'static str>, deadline: Instant) -> u64 {
     let Some(joiner) = pipeline.recorder.intake.joiner.get() else {
         return 0;
     };
     let (done, wait) = crossbeam_channel::bounded(1);
-    let late = match joiner.send_deadline(Part::Flush(cut, deadline, done), deadline) {
-        Ok(()) => wait.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout),
-        Err(error) => error.is_timeout(),
+    let mut message = JoinMessage::Flush(forced, deadline, done);
+    let is_late = loop {
+        let pushed = joiner.push(message);
+        joiner.wake();
+        match pushed {
+            Ok(()) => break wait.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout),
+            Err(_) if pipeline.is_stopped() || Instant::now() >= deadline => break true,
+            Err(refused) => message = refused,
+        }
+        std::thread::sleep(POLL);
     };
-    match late && !pipeline.is_stopped() {
+    match is_late && !pipeline.is_stopped() {
         true => Stats::of(pipeline).open + joiner.len() as u64,
         false => 0,
     }
 }
 
-/// Lets the joiner see that the pipeline has stopped.
-pub(super) fn wake(pipeline: &Pipeline) {
-    flush(pipeline, None, Instant::now());
-}
-
 impl Joiner {
-    fn run(mut self, parts: &Receiver<Part>, pipeline: &Pipeline) {
-        let intake = &pipeline.recorder.intake;
+    fn run(mut self, messages: &PolledQueue<JoinMessage>) {
+        let intake = self.pipeline.recorder.intake.clone();
         let mut next_release = Instant::now();
-        while !pipeline.is_stopped() {
-            let part = match self.gathering.is_empty() {
-                true => worker::next(parts).ok_or(RecvTimeoutError::Disconnected),
-                false => worker::poll(parts).map_or_else(|| parts.recv_timeout(TICK), Ok),
-            };
-            match part {
-                Ok(part) => _ = intake.contain(|| self.take(part)),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
+        while !self.pipeline.is_stopped() {
+            let deadline = (!self.gathering.is_empty()).then_some(next_release);
+            if let Some(message) = messages.pop(deadline) {
+                intake.contain(|| self.take(message));
             }
             if Instant::now() >= next_release {
                 intake.contain(|| self.release(None, false));
                 next_release = Instant::now() + TICK;
             }
         }
+        messages.close();
     }
 
-    fn take(&mut self, part: Part) {
-        match part {
-            Part::Started(id) => self.counting(id, |gathering| gathering.start(id)),
-            Part::Recorded(slot, weight) => {
-                if let Some(trace) = self.recorder.finish(slot, weight) {
-                    self.end(trace.id, trace.spans, trace.ticket, Some(trace.wall_offset));
+    fn take(&mut self, message: JoinMessage) {
+        let recorder = &self.pipeline.recorder;
+        match message {
+            JoinMessage::Started(id) => self.counting(id, |gathering| gathering.start(id)),
+            JoinMessage::Recorded(slot, weight) => {
+                if recorder.finish(slot, weight, &mut self.scratch).is_some() {
+                    let part = self.scratch.take();
+                    let sampling = part.sampling.clone();
+                    self.end(part.id, Some(part), sampling, true);
                 }
             }
-            Part::Foreign(foreign, weight) => {
-                let intake = &self.recorder.intake;
-                intake.queue_budget.give_back(weight);
-                let ticket = Ticket {
-                    tentative: !foreign.sampled,
-                    log_frequency: self.recorder.sampler.settings(None).log_frequency,
-                    ..Ticket::default()
+            JoinMessage::SdkSpan(span, weight) => {
+                recorder.intake.queue_budget.give_back(weight);
+                let sampling = SamplingDecision {
+                    tentative: !span.sampled,
+                    log_frequency: recorder.sampler.settings(None).log_frequency,
+                    ..SamplingDecision::default()
                 };
-                let spans = Vec::from_iter(intake.contain(foreign.span).flatten());
-                self.end(foreign.trace_id, spans, ticket, None);
+                let part = recorder
+                    .intake
+                    .contain(|| (span.convert)(&mut self.scratch));
+                self.end(span.trace_id, part.flatten(), sampling, false);
             }
-            Part::Flush(cut, deadline, done) => {
-                while !self.release(cut, Instant::now() >= deadline) {
-                    std::thread::sleep(worker::POLL);
+            JoinMessage::Flush(forced, deadline, done) => {
+                while !self.release(forced, Instant::now() >= deadline) {
+                    std::thread::sleep(POLL);
                 }
                 drop(done);
             }
         }
     }
 
-    fn end(&mut self, id: TraceId, spans: Vec<Span>, ticket: Ticket, wall_offset: Option<i64>) {
-        let count = spans.len() as u64;
-        let end = |gathering: &mut Gathering| gathering.end(id, spans, ticket, wall_offset);
+    fn end(
+        &mut self,
+        id: TraceId,
+        part: Option<Trace>,
+        sampling: SamplingDecision,
+        recorded: bool,
+    ) {
+        let count = part.as_ref().map_or(0, Trace::span_count);
+        let end = |gathering: &mut Gathering| gathering.end(id, part, sampling, recorded);
         if self.counting(id, end).is_err() {
-            self.recorder.intake.counters.dropped_spans.add(count);
+            self.pipeline
+                .recorder
+                .intake
+                .counters
+                .dropped_spans
+                .add(count.into());
         }
     }
 
@@ -135,32 +154,32 @@ impl Joiner {
         let held = self.gathering.holds(id);
         let result = change(&mut self.gathering);
         if !held && self.gathering.holds(id) {
-            self.recorder.intake.counters.sampled.increment();
+            self.pipeline.recorder.intake.counters.sampled.increment();
         }
         result
     }
 
     /// Queues the traces that are due, and says whether that was all of them. Those for which the
     /// queue has no room wait here, unless this is their `last_chance`.
-    fn release(&mut self, cut: Option<&'static str>, last_chance: bool) -> bool {
-        let intake = &self.recorder.intake;
-        let mut room = intake.queue.capacity().unwrap_or(0) - intake.queue.len();
-        let (mut bytes, mut is_first, mut all) =
-            (intake.queue_budget.left(), intake.queue.is_empty(), true);
-        let due = self.gathering.take_due(self.max_weight, cut, |weight| {
-            // One that can never fit must not hold up the rest, so it goes on to be refused.
-            all &= (room > 0 && weight <= bytes) || is_first || last_chance;
-            (room, bytes, is_first) = (room.saturating_sub(1), bytes.saturating_sub(weight), false);
-            all
-        });
-        for (id, due) in due {
-            match intake.contain(|| due.into_trace(id).map(marked)) {
-                Some(Some(trace)) => intake.submit_whole(trace),
+    fn release(&mut self, forced: Option<&'static str>, last_chance: bool) -> bool {
+        let intake = &self.pipeline.recorder.intake;
+        let room = match last_chance {
+            true => Room::UNLIMITED,
+            false => self.pipeline.queue_room(),
+        };
+        let (due, is_all) = self.gathering.take_due(self.max_bytes, forced, room);
+        if due.is_empty() {
+            return is_all;
+        }
+        for (parts, bytes) in due {
+            match intake.contain(|| parts.into_trace().map(marked)) {
+                Some(Some(trace)) => intake.submit_whole(trace, bytes),
                 Some(None) => intake.counters.unfinished.increment(),
                 None => intake.counters.lost_to_panic.increment(),
             }
         }
-        all
+        intake.queue.wake();
+        is_all
     }
 }
 

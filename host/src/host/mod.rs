@@ -1,10 +1,13 @@
 //! The host: it puts the pipeline together, and owns its threads.
 
 mod builder;
+mod counters;
 mod housekeeper;
 mod joiner;
-mod limits;
+mod pipeline;
 mod reload;
+mod sources;
+mod span_limits;
 mod stats;
 mod worker;
 
@@ -14,14 +17,15 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use builder::Builder;
+pub(crate) use counters::CollectCounters;
 use parking_lot::Mutex;
-pub(crate) use stats::CollectCounters;
+use pipeline::{POLL, Pipeline};
 pub use stats::{CollectStats, OutputStats, PluginStats, Stats};
-use worker::Pipeline;
 
 use crate::config::Config;
-use crate::model::{Origin, Table};
-use crate::record::{Job, Tracer};
+use crate::gather::Room;
+use crate::model::{Origin, OwnedTable};
+use crate::record::Tracer;
 use crate::support::budget::Budget;
 use crate::{Error, TraceSettings, TraceUpdate};
 
@@ -108,7 +112,7 @@ impl Host {
 
     /// Reads the plugins' files and their settings again, and changes over to them.
     ///
-    /// It blocks while they compile, and traffic goes on meanwhile. Each trace is edited by the old
+    /// It blocks while they compile, and traffic continues meanwhile. Each trace is edited by the old
     /// plugins or by the new ones. If anything is wrong, nothing changes. A plugin whose file and
     /// settings are as before keeps its instances. Settings outside `plugins` need a restart.
     pub fn reload_plugins(&self) -> Result<(), Error> {
@@ -120,25 +124,25 @@ impl Host {
 
     /// Blocks until every trace that is complete now has been delivered or dropped.
     pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
-        self.flush_cutting(None, timeout)
+        self.flush_all(None, timeout)
     }
 
-    /// With a reason to `cut`, the ended spans of traces that are being joined go on as well.
-    pub(crate) fn flush_cutting(
+    /// With a `forced` reason, the ended spans of traces that are being joined are flushed as well.
+    pub(crate) fn flush_all(
         &self,
-        cut: Option<&'static str>,
+        forced: Option<&'static str>,
         timeout: Duration,
     ) -> Result<(), Unflushed> {
         let (pipeline, deadline) = (&self.0.pipeline, deadline(timeout));
-        let before_outputs = joiner::flush(pipeline, cut, deadline) + pipeline.drain(deadline);
-        let flushes: Vec<_> = pipeline.lanes.iter().map(|lane| lane.flush()).collect();
+        let before_outputs = joiner::flush(pipeline, forced, deadline) + pipeline.drain(deadline);
+        let flushes: Vec<_> = pipeline.outputs.iter().map(|queue| queue.flush()).collect();
         unflushed(
             before_outputs,
             flushes.iter().map(|flush| flush.wait(deadline)),
         )
     }
 
-    /// Stops recording, sends on the traces that are open as partial ones, and closes the outputs.
+    /// Stops recording, exports the traces that are open as partial ones, and closes the outputs.
     /// It blocks for at most `timeout`. A second call only repeats the result.
     pub fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
         self.0.shutdown(timeout)
@@ -151,39 +155,42 @@ impl Host {
 
     /// Makes an SDK's resource and the host's alike, so that both kinds of span belong to one
     /// service. The host's `resource` settings come first, and each keeps its `telemetry.sdk.*`.
-    pub(crate) fn share_resource(&self, sdk: &mut Table) {
+    pub(crate) fn share_resource(&self, sdk: &mut OwnedTable) {
         let (origin, set) = (&self.0.pipeline.recorder.origin, &self.0.config.resource);
         let mut ours = Origin::clone(&origin.load());
         let resource = &mut Arc::make_mut(&mut ours.resource).attributes;
-        for entry in (resource.entries.iter()).filter(|entry| set.contains_key(&*entry.key)) {
-            sdk.put(entry.clone());
+        for entry in (resource.read().iter()).filter(|entry| set.contains_key(entry.key().as_str()))
+        {
+            sdk.edit()
+                .put(entry.key(), entry.value(), entry.is_sensitive());
         }
-        for entry in (sdk.entries.iter()).filter(|entry| !entry.has_prefix("telemetry.sdk.")) {
-            resource.put(entry.clone());
+        for entry in (sdk.read().iter()).filter(|entry| !entry.has_prefix("telemetry.sdk.")) {
+            resource
+                .edit()
+                .put(entry.key(), entry.value(), entry.is_sensitive());
         }
         origin.store(Arc::new(ours));
     }
 
-    /// How many imported traces, and how much of their weight, every queue can take now.
-    pub(crate) fn room(&self) -> (usize, usize) {
-        let pipeline = &self.0.pipeline;
-        let mut room = (self.0.config.queue.max_traces, usize::MAX);
-        for (traces, weight) in pipeline.lanes.iter().map(|lane| lane.room()) {
-            // Plugins add to a trace's weight.
-            room = (room.0.min(traces), room.1.min(weight / 4));
-        }
-        if pipeline.is_busy() { (0, 0) } else { room }
+    /// What every queue can take now of imported traces.
+    pub(crate) fn room(&self) -> Room {
+        self.0.pipeline.room()
     }
 
-    /// Whether no trace is on its way through the workers or the outputs.
-    pub(crate) fn is_idle(&self) -> bool {
-        !self.0.pipeline.is_busy()
-            && self
-                .0
-                .pipeline
-                .lanes
-                .iter()
-                .all(|lane| lane.ledger().pending == 0)
+    /// Whether a trace waits for a worker, or is with one.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.0.pipeline.backlog() > 0
+    }
+
+    /// The traces before the outputs, and those of the output that has the most.
+    pub(crate) fn pending(&self) -> u64 {
+        let backlog = self.0.pipeline.backlog();
+        let outputs = self.0.pipeline.outputs.iter();
+        backlog
+            + outputs
+                .map(|queue| queue.counts().pending)
+                .max()
+                .unwrap_or(0)
     }
 
     /// Waits until the workers have finished with what is queued now.
@@ -213,26 +220,25 @@ impl Running {
             let (pipeline, deadline) = (&self.pipeline, deadline(timeout));
             let queue = &pipeline.recorder.intake.queue;
             pipeline.recorder.close(|| {
-                while queue.is_full() && Instant::now() < deadline {
-                    std::thread::sleep(worker::POLL);
+                while queue.room() == 0 && Instant::now() < deadline {
+                    queue.wake();
+                    std::thread::sleep(POLL);
                 }
             });
             // Outputs keep a share of the time, so that files are finished whatever happens.
             let early = deadline - timeout.min(DROP_TIMEOUT) / 10;
             let before_outputs =
                 joiner::flush(pipeline, Some("shutdown"), early) + pipeline.drain(early);
-            pipeline.lanes.iter().for_each(|lane| lane.close(deadline));
+            pipeline
+                .outputs
+                .iter()
+                .for_each(|queue| queue.close(deadline));
             pipeline.stop();
-            for _ in 0..self.config.queue.workers {
-                // A full queue wakes the workers just as well.
-                let _ = queue.try_send(Job::Stop);
-            }
-            joiner::wake(pipeline);
             self.housekeeper.unpark();
             housekeeper::report(pipeline);
             unflushed(
                 before_outputs,
-                pipeline.lanes.iter().map(|lane| lane.join(deadline)),
+                pipeline.outputs.iter().map(|queue| queue.join(deadline)),
             )
         };
         stopped.get_or_insert_with(shut_down).clone()

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::builder::Sources;
-use super::worker::Pipeline;
+use super::pipeline::Pipeline;
+use super::sources::Sources;
 use crate::Error;
 use crate::config::Config;
-use crate::plugin::Engine;
+use crate::plugin::{Engine, PluginSet};
 
 /// What it takes to load the plugins again.
 pub(super) struct Reloader {
@@ -30,9 +30,11 @@ impl Reloader {
         let new = old.successor(&self.engine, &config, &self.sources.plugins)?;
         for (name, output) in &config.outputs {
             let kind = output.kind(name);
-            if old.get(kind).map(|plugin| &plugin.framing)
-                != new.get(kind).map(|plugin| &plugin.framing)
-            {
+            let layout = |set: &PluginSet| {
+                let formatter = set.get(kind)?;
+                Some((formatter.framing.clone(), formatter.has_indexed_files(kind)))
+            };
+            if layout(&old) != layout(&new) {
                 let problem = format!(
                     "its formatter `{kind}` would be gone or frame its documents differently, which \
                      would break the open one; restart for that change"

@@ -1,13 +1,11 @@
 //! The counters, as callers read them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::worker::Pipeline;
+use super::counters::CollectCounters;
+use super::pipeline::Pipeline;
 use crate::record::Direction;
-use crate::support::budget::Budget;
-use crate::support::counter::{ByReason, Counter};
 
 /// What the host has done since it started.
 ///
@@ -29,15 +27,15 @@ pub struct Stats {
     pub not_kept: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
     /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
-    /// ended when the trace had to go on, and `panic` for a bug in Spanloom. More reasons may come.
+    /// ended when the trace had to be released, and `panic` for a bug in Spanloom. More reasons may come.
     pub dropped: BTreeMap<&'static str, u64>,
-    /// Traces that went on incomplete.
+    /// Traces that were exported incomplete.
     pub partial: u64,
-    /// Spans that started after their trace had gone on.
+    /// Spans that started after their trace had been sealed.
     pub late_spans: u64,
-    /// Spans for which a span processor had no room. The rest of their trace goes on.
+    /// Spans for which a span processor had no room. The rest of their trace is exported.
     pub dropped_spans: u64,
-    /// Traces in which an LLM answered and no span has token counts.
+    /// Traces in which an LLM responded and no span has token counts.
     pub llm_without_usage: u64,
     /// Requests whose body gave no facts or only some, by the value of `spanloom.request_body`.
     pub unread_request_bodies: BTreeMap<&'static str, u64>,
@@ -70,17 +68,6 @@ pub struct CollectStats {
     pub gathering_spans: u64,
     /// How much of `collect.max_size` is in use.
     pub bytes: u64,
-}
-
-/// The counters behind [`CollectStats`].
-pub(crate) struct CollectCounters {
-    pub(crate) accepted_spans: Counter,
-    pub(crate) rejected_spans: Counter,
-    pub(crate) refused: ByReason,
-    pub(crate) begun_traces: Counter,
-    pub(crate) released_traces: Counter,
-    pub(crate) released_spans: Counter,
-    pub(crate) budget: Arc<Budget>,
 }
 
 /// What a plugin has done, over all its instances.
@@ -135,18 +122,6 @@ impl CollectStats {
 }
 
 impl CollectCounters {
-    pub(super) fn new(max_size: usize) -> Self {
-        Self {
-            accepted_spans: Counter::default(),
-            rejected_spans: Counter::default(),
-            refused: ByReason::default(),
-            begun_traces: Counter::default(),
-            released_traces: Counter::default(),
-            released_spans: Counter::default(),
-            budget: Budget::new(max_size),
-        }
-    }
-
     fn read(&self) -> CollectStats {
         let (released_traces, released_spans) =
             (self.released_traces.get(), self.released_spans.get());
@@ -175,30 +150,30 @@ impl Stats {
     pub(super) fn of(pipeline: &Pipeline) -> Self {
         let (intake, later) = (&pipeline.recorder.intake.counters, &pipeline.counters);
         // Later stages are read first, so that a trace on its way is never counted twice.
-        let outputs = pipeline.lanes.iter().map(|lane| {
-            let ledger = lane.ledger();
+        let outputs = pipeline.outputs.iter().map(|queue| {
+            let counts = queue.counts();
             OutputStats {
-                name: lane.name.clone(),
-                accepted: ledger.accepted,
-                delivered: ledger.delivered,
-                dropped: ledger.dropped,
-                pending: ledger.pending,
-                retries: ledger.retries,
-                rejected_spans: ledger.rejected_spans,
+                name: queue.name.clone(),
+                accepted: counts.accepted,
+                delivered: counts.delivered,
+                dropped: counts.dropped,
+                pending: counts.pending,
+                retries: counts.retries,
+                rejected_spans: counts.rejected_spans,
             }
         });
         let outputs = outputs.collect();
         let set = pipeline.plugins.load();
         let plugins = set.plugins.iter().map(|plugin| {
-            let record = &plugin.profile.record;
+            let counters = &plugin.context.counters;
             PluginStats {
-                name: plugin.profile.name.clone(),
+                name: plugin.context.name.clone(),
                 version: plugin.version.clone(),
-                calls: record.calls.get(),
-                failures: record.failures.get(),
-                skipped: record.skipped.get(),
-                instances: record.instances.get(),
-                time: Duration::from_nanos(record.nanos.get()),
+                calls: counters.calls.get(),
+                failures: counters.failures.get(),
+                skipped: counters.skipped.get(),
+                instances: counters.instances.get(),
+                time: Duration::from_nanos(counters.nanos.get()),
             }
         });
         let (done, queued) = (pipeline.done(), intake.queued.get());

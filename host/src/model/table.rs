@@ -1,198 +1,372 @@
-//! Attributes and facts.
+//! Tables of attributes and facts, and the arena that holds their entries and text.
 
-use super::{Name, OVERHEAD};
+use super::OVERHEAD;
+use super::key::{Key, KeyNumber};
+use super::list::{List, Pool, offset};
+use super::value::{OwnedValue, Value};
+use crate::support::footprint;
 
 /// Tables are searched in order, which is fastest at their usual size and bounded by this.
 pub(crate) const MAX_ENTRIES: usize = 1024;
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Value {
-    Text(String),
-    Bool(bool),
-    Int(i64),
-    Double(f64),
-    Bytes(Vec<u8>),
-    Texts(Vec<String>),
-    Bools(Vec<bool>),
-    Ints(Vec<i64>),
-    Doubles(Vec<f64>),
-    /// The OTLP/JSON text of an `AnyValue` that is none of the above.
-    Other(String),
+/// A range of a text buffer. The default is empty.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Text {
+    start: u32,
+    end: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Entry {
-    pub(crate) key: Name,
-    pub(crate) value: Value,
-    pub(crate) sensitive: bool,
+/// The entries of many tables, and all their text. Nothing in it is freed until it is cleared.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Arena {
+    pub(super) text: String,
+    pub(super) entries: Pool<Entry>,
+    pub(super) owned: Vec<OwnedValue>,
 }
 
 /// Entries with distinct keys, in the order in which they were first set.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Table {
-    pub(crate) entries: Vec<Entry>,
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Table {
+    pub(super) entries: List,
     /// How many entries did not fit.
+    dropped: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Entry {
+    pub(super) key: StoredKey,
+    pub(super) value: StoredValue,
+    sensitive: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum StoredKey {
+    Numbered(KeyNumber),
+    Text(Text),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum StoredValue {
+    Text(Text),
+    Bool(bool),
+    Int(i64),
+    Double(f64),
+    /// An index of the arena's `owned`.
+    Owned(u32),
+}
+
+/// What can be the value of an entry.
+pub(crate) trait Storable {
+    fn store(self, arena: &mut Arena) -> StoredValue;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct TableRef<'a> {
+    arena: &'a Arena,
+    entries: &'a [Entry],
     pub(crate) dropped: u32,
 }
 
-impl Value {
-    pub(crate) fn weight(&self) -> usize {
-        // An array's element is framed by at most this much, its own eight bytes included.
-        const ELEMENT: usize = 24;
-        match self {
-            Self::Bool(_) | Self::Int(_) | Self::Double(_) => 0,
-            Self::Text(text) | Self::Other(text) => text.len(),
-            // Bytes may be exported as base64.
-            Self::Bytes(bytes) => bytes.len().div_ceil(3) * 4,
-            Self::Texts(items) => items.iter().map(|text| text.len() + ELEMENT).sum(),
-            Self::Bools(items) => items.len() * ELEMENT,
-            Self::Ints(items) => items.len() * ELEMENT,
-            Self::Doubles(items) => items.len() * ELEMENT,
-        }
+#[derive(Clone, Copy)]
+pub(crate) struct EntryRef<'a> {
+    arena: &'a Arena,
+    entry: &'a Entry,
+}
+
+pub(crate) struct TableMut<'a> {
+    arena: &'a mut Arena,
+    table: &'a mut Table,
+}
+
+/// A table that is part of no trace.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct OwnedTable {
+    arena: Arena,
+    table: Table,
+}
+
+impl Text {
+    /// Appends `text` to `buffer`.
+    #[inline]
+    pub(crate) fn push(buffer: &mut String, text: &str) -> Self {
+        let start = buffer.len() as u32;
+        buffer.push_str(text);
+        let end = offset(buffer.len());
+        Self { start, end }
     }
 
-    /// Cuts the value to a weight of at most `max`, and says whether that changed it.
-    pub(crate) fn truncate(&mut self, max: usize) -> bool {
-        let too_heavy = self.weight() > max;
-        while self.weight() > max {
-            let keep =
-                |len: usize, weight: usize| (len as u128 * max as u128 / weight as u128) as usize;
-            let weight = self.weight();
-            match self {
-                Self::Bool(_) | Self::Int(_) | Self::Double(_) => {}
-                Self::Text(text) => text.truncate(text.floor_char_boundary(max)),
-                // What is left of it is no longer JSON.
-                Self::Other(text) => *self = Self::Text(std::mem::take(text)),
-                Self::Bytes(items) => items.truncate(keep(items.len(), weight)),
-                Self::Texts(items) => items.truncate(keep(items.len(), weight)),
-                Self::Bools(items) => items.truncate(keep(items.len(), weight)),
-                Self::Ints(items) => items.truncate(keep(items.len(), weight)),
-                Self::Doubles(items) => items.truncate(keep(items.len(), weight)),
-            }
-        }
-        too_heavy
+    #[inline]
+    pub(crate) fn of(self, buffer: &str) -> &str {
+        &buffer[self.start as usize..self.end as usize]
+    }
+
+    /// Its longest start that has at most `bytes` bytes.
+    pub(super) fn head(self, buffer: &str, bytes: usize) -> Self {
+        let end = self.start + self.of(buffer).floor_char_boundary(bytes) as u32;
+        Self { end, ..self }
+    }
+
+    /// Follows its text, after the buffer has been appended to one of this length.
+    pub(super) fn rebase(&mut self, base: u32) {
+        self.start += base;
+        self.end += base;
     }
 }
 
-macro_rules! from {
+impl Arena {
+    #[inline]
+    pub(super) fn table(&self, table: Table) -> TableRef<'_> {
+        TableRef {
+            arena: self,
+            entries: self.entries.get(table.entries),
+            dropped: table.dropped,
+        }
+    }
+
+    #[inline]
+    pub(super) fn table_mut<'a>(&'a mut self, table: &'a mut Table) -> TableMut<'a> {
+        TableMut { arena: self, table }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.text.clear();
+        self.entries.clear();
+        self.owned.clear();
+    }
+
+    pub(super) fn shrink_to_fit(&mut self) {
+        self.text.shrink_to_fit();
+        self.entries.shrink_to_fit();
+        self.owned.shrink_to_fit();
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        footprint::of_string(&self.text)
+            + self.entries.footprint()
+            + footprint::of_vec(&self.owned)
+            + self.owned.iter().map(OwnedValue::footprint).sum::<usize>()
+    }
+}
+
+impl Storable for Value<'_> {
+    #[inline]
+    fn store(self, arena: &mut Arena) -> StoredValue {
+        match self {
+            Self::Text(text) => StoredValue::Text(Text::push(&mut arena.text, text)),
+            Self::Bool(boolean) => StoredValue::Bool(boolean),
+            Self::Int(number) => StoredValue::Int(number),
+            Self::Double(number) => StoredValue::Double(number),
+            rare => rare.into_owned().store(arena),
+        }
+    }
+}
+
+impl Storable for OwnedValue {
+    fn store(self, arena: &mut Arena) -> StoredValue {
+        if let Self::Text(_) | Self::Bool(_) | Self::Int(_) | Self::Double(_) = self {
+            return self.as_value().store(arena);
+        }
+        arena.owned.push(self);
+        StoredValue::Owned(offset(arena.owned.len() - 1))
+    }
+}
+
+/// Text that the arena has already.
+impl Storable for Text {
+    #[inline]
+    fn store(self, _: &mut Arena) -> StoredValue {
+        StoredValue::Text(self)
+    }
+}
+
+macro_rules! storable {
     ($($source:ty => $case:ident),*) => {$(
-        impl From<$source> for Value {
-            fn from(value: $source) -> Self {
-                Self::$case(value.into())
+        impl Storable for $source {
+            #[inline]
+            fn store(self, arena: &mut Arena) -> StoredValue {
+                Value::$case(self).store(arena)
             }
         }
     )*};
 }
 
-from!(&str => Text, String => Text, bool => Bool, i64 => Int, f64 => Double, Vec<String> => Texts, Vec<i64> => Ints);
+storable!(&str => Text, bool => Bool, i64 => Int, f64 => Double);
 
-impl Entry {
-    /// A key that is known to hold content is sensitive whatever the caller says.
-    pub(crate) fn new(key: impl Into<Name>, value: Value, sensitive: bool) -> Self {
-        let key = key.into();
-        let sensitive = sensitive || is_content(&key);
-        Self {
-            key,
-            value,
-            sensitive,
+impl<'a> TableRef<'a> {
+    #[inline]
+    pub(crate) fn iter(self) -> impl ExactSizeIterator<Item = EntryRef<'a>> {
+        let arena = self.arena;
+        (self.entries.iter()).map(move |entry| EntryRef { arena, entry })
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(crate) fn at(self, index: usize) -> EntryRef<'a> {
+        let (arena, entry) = (self.arena, &self.entries[index]);
+        EntryRef { arena, entry }
+    }
+
+    #[inline]
+    pub(crate) fn position(self, key: Key<'_>) -> Option<usize> {
+        self.entries
+            .iter()
+            .position(|entry| match (entry.key, key) {
+                (StoredKey::Numbered(stored), Key::Numbered(number)) => stored == number,
+                (StoredKey::Text(stored), Key::Text(text)) => stored.of(&self.arena.text) == text,
+                _ => false,
+            })
+    }
+
+    /// This compares text, so that asking for a key does not spend a number on it.
+    pub(crate) fn find(self, key: &str) -> Option<usize> {
+        self.iter().position(|entry| entry.key().as_str() == key)
+    }
+
+    pub(crate) fn get(self, key: &str) -> Option<Value<'a>> {
+        Some(self.at(self.find(key)?).value())
+    }
+
+    #[inline]
+    pub(crate) fn has_prefix(self, prefix: &str) -> bool {
+        self.iter().any(|entry| entry.has_prefix(prefix))
+    }
+
+    pub(crate) fn weight(self) -> usize {
+        self.iter().map(EntryRef::weight).sum()
+    }
+}
+
+impl<'a> EntryRef<'a> {
+    #[inline]
+    pub(crate) fn key(self) -> Key<'a> {
+        match self.entry.key {
+            StoredKey::Numbered(number) => Key::Numbered(number),
+            StoredKey::Text(text) => Key::Text(text.of(&self.arena.text)),
         }
+    }
+
+    #[inline]
+    pub(crate) fn value(self) -> Value<'a> {
+        match self.entry.value {
+            StoredValue::Text(text) => Value::Text(text.of(&self.arena.text)),
+            StoredValue::Bool(boolean) => Value::Bool(boolean),
+            StoredValue::Int(number) => Value::Int(number),
+            StoredValue::Double(number) => Value::Double(number),
+            StoredValue::Owned(index) => self.arena.owned[index as usize].as_value(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_sensitive(self) -> bool {
+        self.entry.sensitive
     }
 
     /// Most keys differ in their first byte, and comparing that saves a call of `memcmp`.
     #[inline]
-    pub(crate) fn has_prefix(&self, prefix: &str) -> bool {
-        let first = |text: &str| text.bytes().next();
-        prefix.is_empty() || (first(&self.key) == first(prefix) && self.key.starts_with(prefix))
+    pub(crate) fn has_prefix(self, prefix: &str) -> bool {
+        let key = self.key().as_str();
+        prefix.is_empty()
+            || (key.bytes().next() == prefix.bytes().next() && key.starts_with(prefix))
     }
 
-    pub(crate) fn weight(&self) -> usize {
-        OVERHEAD + self.key.len() + self.value.weight()
+    #[inline]
+    pub(crate) fn weight(self) -> usize {
+        OVERHEAD + self.key().as_str().len() + self.value().weight()
     }
 }
 
-/// Whether the value of this key is content, whoever wrote it.
-fn is_content(key: &str) -> bool {
-    matches!(
-        key,
-        "gen_ai.input.messages"
-            | "gen_ai.output.messages"
-            | "gen_ai.system_instructions"
-            | "gen_ai.tool.definitions"
-            | "gen_ai.tool.call.arguments"
-            | "gen_ai.tool.call.result"
-            | "gen_ai.request.stop_sequences"
-            | "gen_ai.retrieval.query.text"
-            | "gen_ai.retrieval.documents"
-            | "gen_ai.prompt"
-            | "gen_ai.completion"
-            | "llm.request.messages"
-            | "llm.request.system"
-            | "llm.request.tools"
-            | "llm.request.stop"
-            | "llm.response.messages"
-            | "image.request.prompt"
-            | "diffusion.prompt"
-            | "llm.prompts"
-            | "input.value"
-            | "output.value"
-    ) || key.starts_with("gen_ai.prompt.")
-        || key.starts_with("gen_ai.completion.")
-        || key.starts_with("llm.input_messages.")
-        || key.starts_with("llm.output_messages.")
-}
-
-impl Table {
-    pub(crate) fn position(&self, key: &str) -> Option<usize> {
-        self.entries.iter().position(|entry| entry.key == key)
-    }
-
-    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
-        Some(&self.entries[self.position(key)?].value)
-    }
-
-    pub(crate) fn has_prefix(&self, prefix: &str) -> bool {
-        self.entries.iter().any(|entry| entry.has_prefix(prefix))
+impl TableMut<'_> {
+    #[inline]
+    pub(crate) fn read(&self) -> TableRef<'_> {
+        self.arena.table(*self.table)
     }
 
     /// For the host's own few entries, which fit even in a full table.
-    pub(crate) fn set(&mut self, key: &str, value: impl Into<Value>) {
-        let entry = Entry::new(key, value.into(), false);
-        match self.position(key) {
-            Some(at) => self.entries[at] = entry,
-            None => self.entries.push(entry),
-        }
+    pub(crate) fn set(&mut self, key: &str, value: impl Storable) {
+        let key = Key::new(key);
+        self.write(self.read().position(key), key, value, false);
     }
 
     /// Adds or replaces an entry, or counts it as dropped if the table is full.
-    pub(crate) fn put(&mut self, entry: Entry) {
-        match self.position(&entry.key) {
-            Some(at) => self.entries[at] = entry,
-            None if self.entries.len() < MAX_ENTRIES => self.entries.push(entry),
-            None => self.dropped = self.dropped.saturating_add(1),
+    #[inline]
+    pub(crate) fn put(&mut self, key: Key<'_>, value: impl Storable, sensitive: bool) {
+        match self.read().position(key) {
+            None if self.table.entries.len() >= MAX_ENTRIES => self.count_dropped(1),
+            position => self.write(position, key, value, sensitive),
         }
     }
 
-    pub(crate) fn weight(&self) -> usize {
-        self.entries.iter().map(Entry::weight).sum()
+    /// Replaces the entry at `position`, or without one adds an entry. The caller sees to it that
+    /// keys stay distinct. A key that is known to hold content is sensitive whatever it says.
+    #[inline]
+    pub(crate) fn write(
+        &mut self,
+        position: Option<usize>,
+        key: Key<'_>,
+        value: impl Storable,
+        sensitive: bool,
+    ) {
+        let entry = Entry {
+            key: match key {
+                Key::Numbered(number) => StoredKey::Numbered(number),
+                Key::Text(text) => StoredKey::Text(Text::push(&mut self.arena.text, text)),
+            },
+            value: value.store(self.arena),
+            sensitive: sensitive || key.is_content(),
+        };
+        match position {
+            Some(index) => self.arena.entries.get_mut(&mut self.table.entries)[index] = entry,
+            None => self.arena.entries.push(&mut self.table.entries, entry),
+        }
+    }
+
+    /// Gives the entry at `index` another value, and leaves the rest of it.
+    pub(crate) fn replace_value(&mut self, index: usize, value: impl Storable) {
+        let value = value.store(self.arena);
+        self.arena.entries.get_mut(&mut self.table.entries)[index].value = value;
+    }
+
+    pub(crate) fn remove(&mut self, index: usize) {
+        self.arena.entries.remove(&mut self.table.entries, index);
+    }
+
+    /// Keeps the first `len` entries, and counts the rest as dropped.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.count_dropped(self.table.entries.len().saturating_sub(len) as u32);
+        self.table.entries.truncate(len);
+    }
+
+    pub(crate) fn count_dropped(&mut self, count: u32) {
+        self.table.dropped = self.table.dropped.saturating_add(count);
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl OwnedTable {
+    pub(crate) fn read(&self) -> TableRef<'_> {
+        self.arena.table(self.table)
+    }
 
-    #[test]
-    fn every_kind_of_value_can_be_cut() {
-        for mut value in [
-            Value::Text("é".repeat(100)),
-            Value::Bytes(vec![0; 200]),
-            Value::Texts(vec!["a".repeat(500), "b".into()]),
-            Value::Doubles(vec![0.5; 100]),
-            Value::Other(format!(r#"{{"stringValue":"{}"}}"#, "a".repeat(200))),
-        ] {
-            assert!(value.truncate(101), "{value:?}");
-            assert!(value.weight() <= 101, "{value:?}");
-            assert!(!value.truncate(101), "{value:?}");
+    pub(crate) fn edit(&mut self) -> TableMut<'_> {
+        self.arena.table_mut(&mut self.table)
+    }
+
+    pub(crate) fn shrink_to_fit(&mut self) {
+        self.arena.shrink_to_fit();
+    }
+
+    pub(crate) fn footprint(&self) -> usize {
+        self.arena.footprint()
+    }
+}
+
+impl PartialEq for OwnedTable {
+    fn eq(&self, other: &Self) -> bool {
+        fn pairs(table: &OwnedTable) -> impl Iterator<Item = (&str, Value<'_>)> {
+            (table.read().iter()).map(|entry| (entry.key().as_str(), entry.value()))
         }
+        pairs(self).eq(pairs(other))
     }
 }

@@ -13,9 +13,9 @@ use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData};
 use parking_lot::Mutex;
 
-use crate::model::{self, OVERHEAD, Origin, TraceId};
+use crate::model::{self, OVERHEAD, Origin, Trace, TraceId};
 use crate::otlp::import;
-use crate::record::{Foreign, Recorder};
+use crate::record::{Recorder, SdkSpan};
 use crate::support::thread;
 use crate::{Error, Host, gather};
 
@@ -63,7 +63,7 @@ impl SpanProcessor {
     }
 
     fn flush(&self, timeout: Duration) -> OTelSdkResult {
-        (self.host.flush_cutting(Some(gather::FLUSH), timeout))
+        (self.host.flush_all(Some(gather::FLUSH), timeout))
             .map_err(|_| OTelSdkError::Timeout(timeout))
     }
 }
@@ -83,16 +83,16 @@ impl opentelemetry_sdk::trace::SpanProcessor for SpanProcessor {
         };
         let (sampled, weight) = (span.span_context.is_sampled(), weight(&span));
         let origins = self.origins.clone();
-        let span = Box::new(move || {
+        let convert = Box::new(move |scratch: &mut Trace| {
             let origin = origins.of(&span.instrumentation_scope);
-            Some(import::span(span.into(), &origin).ok()?.1)
+            import::span(span.into(), &origin, scratch).ok()
         });
-        let foreign = Foreign {
+        let sdk_span = SdkSpan {
             trace_id,
             sampled,
-            span,
+            convert,
         };
-        self.recorder.intake.submit_foreign(foreign, weight);
+        self.recorder.intake.submit_sdk_span(sdk_span, weight);
     }
 
     fn force_flush(&self) -> OTelSdkResult {

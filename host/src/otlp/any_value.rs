@@ -12,10 +12,10 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Value as Json, json};
 
-use crate::model::Value;
+use crate::model::{OwnedValue, Value};
 
 /// Reads the JSON of an `AnyValue`.
-pub(crate) fn value_from_json(text: &str) -> Result<Value, String> {
+pub(crate) fn value_from_json(text: &str) -> Result<OwnedValue, String> {
     from_json(text).map(to_model)
 }
 
@@ -23,7 +23,7 @@ pub(super) fn from_json(text: &str) -> Result<AnyValue, String> {
     read(&serde_json::from_str(text).map_err(|error| error.to_string())?)
 }
 
-pub(super) fn to_model(any: AnyValue) -> Value {
+pub(super) fn to_model(any: AnyValue) -> OwnedValue {
     fn all<T>(items: &[AnyValue], pick: impl Fn(&Any) -> Option<T>) -> Option<Vec<T>> {
         items
             .iter()
@@ -39,16 +39,16 @@ pub(super) fn to_model(any: AnyValue) -> Value {
                     None
                 }
             })
-            .map(Value::$ours)
+            .map(OwnedValue::$ours)
         };
     }
-    let other = |any| Value::Other(write(&AnyValue { value: any }).to_string());
+    let other = |any| OwnedValue::Other(write(&AnyValue { value: any }).to_string());
     match any.value {
-        Some(Any::StringValue(text)) => Value::Text(text),
-        Some(Any::BoolValue(boolean)) => Value::Bool(boolean),
-        Some(Any::IntValue(number)) => Value::Int(number),
-        Some(Any::DoubleValue(number)) => Value::Double(number),
-        Some(Any::BytesValue(bytes)) => Value::Bytes(bytes),
+        Some(Any::StringValue(text)) => OwnedValue::Text(text),
+        Some(Any::BoolValue(boolean)) => OwnedValue::Bool(boolean),
+        Some(Any::IntValue(number)) => OwnedValue::Int(number),
+        Some(Any::DoubleValue(number)) => OwnedValue::Double(number),
+        Some(Any::BytesValue(bytes)) => OwnedValue::Bytes(bytes),
         Some(Any::ArrayValue(array)) => array!(&array.values, StringValue, Texts)
             .or_else(|| array!(&array.values, BoolValue, Bools))
             .or_else(|| array!(&array.values, IntValue, Ints))
@@ -213,7 +213,7 @@ impl Serialize for AsJson<'_, f64> {
     }
 }
 
-impl Serialize for AsJson<'_, Value> {
+impl Serialize for AsJson<'_, Value<'_>> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         #[derive(serde::Serialize)]
         struct Array<T> {
@@ -230,11 +230,11 @@ impl Serialize for AsJson<'_, Value> {
                 )
             };
         }
-        match self.0 {
-            Value::Text(text) => AsJson(text).serialize(out),
-            Value::Bool(boolean) => AsJson(boolean).serialize(out),
-            Value::Int(number) => AsJson(number).serialize(out),
-            Value::Double(number) => AsJson(number).serialize(out),
+        match *self.0 {
+            Value::Text(text) => one(out, "stringValue", &text),
+            Value::Bool(boolean) => AsJson(&boolean).serialize(out),
+            Value::Int(number) => AsJson(&number).serialize(out),
+            Value::Double(number) => AsJson(&number).serialize(out),
             Value::Bytes(bytes) => one(out, "bytesValue", &STANDARD.encode(bytes)),
             Value::Texts(items) => array!(items),
             Value::Bools(items) => array!(items),
@@ -243,7 +243,7 @@ impl Serialize for AsJson<'_, Value> {
             Value::Other(text) => match serde_json::from_str::<&RawValue>(text) {
                 Ok(json) => json.serialize(out),
                 // Nested more deeply as JSON than as protobuf, and too deeply to read back.
-                Err(_) => AsJson(text).serialize(out),
+                Err(_) => one(out, "stringValue", &text),
             },
         }
     }
@@ -268,20 +268,26 @@ mod tests {
             "{}",
         ] {
             let value = value_from_json(text).unwrap();
-            assert_eq!(serde_json::to_string(&AsJson(&value)).unwrap(), text);
+            assert_eq!(
+                serde_json::to_string(&AsJson(&value.as_value())).unwrap(),
+                text
+            );
         }
     }
 
     #[test]
     fn reads_the_other_spellings_that_protobuf_allows() {
         for (text, value) in [
-            (r#"{"arrayValue":{}}"#, Value::Texts(Vec::new())),
-            (r#"{"int_value":7.0}"#, Value::Int(7)),
+            (r#"{"arrayValue":{}}"#, OwnedValue::Texts(Vec::new())),
+            (r#"{"int_value":7.0}"#, OwnedValue::Int(7)),
             (
                 r#"{"doubleValue":"2","stringValue":null}"#,
-                Value::Double(2.0),
+                OwnedValue::Double(2.0),
             ),
-            (r#"{"bytesValue":"_9g"}"#, Value::Bytes(vec![0xff, 0xd8])),
+            (
+                r#"{"bytesValue":"_9g"}"#,
+                OwnedValue::Bytes(vec![0xff, 0xd8]),
+            ),
         ] {
             assert_eq!(value_from_json(text), Ok(value));
         }

@@ -1,12 +1,20 @@
-//! Export requests. A trace is encoded once, and requests are put together from those bytes.
+//! Export requests. A trace is encoded once, and a request is a list of those bytes with some
+//! framing in between. They are copied only when the request is written for sending.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
+use bytes::BufMut;
+use smallvec::SmallVec;
 
-use super::cut::{MAX_SPAN_WEIGHT, cut};
+use super::group::group;
+use super::truncate::{MAX_SPAN_BYTES, truncate_span};
 use super::{json_writer, protobuf_writer};
-use crate::model::{Origin, Span, Trace};
+use crate::model::{Origin, Trace};
+use crate::support::footprint;
+
+/// A buffer that has grown past this gives its memory back after use.
+const MAX_KEPT_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Encoding {
@@ -14,100 +22,98 @@ pub(crate) enum Encoding {
     Json,
 }
 
-/// Encoded spans of one trace and one origin, no larger than a request may be.
+/// Encoded spans of one trace and one origin, no larger than a request may be. Clones share them.
 #[derive(Clone)]
-pub(crate) struct Run {
+pub(crate) struct EncodedSpans {
     pub(crate) origin: Arc<Origin>,
-    pub(crate) spans: u64,
-    pub(crate) bytes: Vec<u8>,
+    pub(crate) count: u64,
+    pub(crate) bytes: Arc<[u8]>,
 }
 
+/// Most traces have one origin.
+pub(crate) type EncodedTrace = SmallVec<[EncodedSpans; 1]>;
+
+/// An `ExportTraceServiceRequest`, in parts.
+pub(crate) struct ExportRequest(Vec<Arc<[u8]>>);
+
 impl Encoding {
-    pub(crate) fn encode(self, trace: &Trace) -> Arc<[Run]> {
-        let mut runs: Vec<Run> = Vec::with_capacity(1);
-        for span in &trace.spans {
-            let same = runs.pop_if(|run| Arc::ptr_eq(&run.origin, &span.origin));
-            if let Some(finished) = runs.last_mut() {
-                finished.bytes.shrink_to_fit();
+    /// `buffer` is scratch space, which the caller keeps for the next trace.
+    pub(crate) fn encode(self, trace: &Trace, buffer: &mut Vec<u8>) -> EncodedTrace {
+        let mut encoded = EncodedTrace::new();
+        let mut fitted = Cow::Borrowed(trace);
+        // The spans in the buffer are `first..index`.
+        let mut first = 0;
+        let mut finish = |first: u32, end: u32, bytes: &[u8]| {
+            encoded.push(EncodedSpans {
+                origin: trace.span(first).origin().clone(),
+                count: (end - first).into(),
+                bytes: bytes.into(),
+            });
+        };
+        buffer.clear();
+        for index in 0..trace.span_count() {
+            let before = buffer.len();
+            self.append(&mut fitted, index, buffer);
+            let is_new_origin =
+                !Arc::ptr_eq(trace.span(first).origin(), trace.span(index).origin());
+            if index > first && (is_new_origin || buffer.len() > MAX_SPAN_BYTES) {
+                finish(first, index, &buffer[..before]);
+                buffer.drain(..before);
+                first = index;
             }
-            let mut run = same.unwrap_or_else(|| Run::new(span));
-            let before = run.bytes.len();
-            self.append(trace, span, &mut run.bytes);
-            if run.bytes.len() > MAX_SPAN_WEIGHT && before > 0 {
-                let bytes = run.bytes.split_off(before);
-                runs.push(std::mem::replace(
-                    &mut run,
-                    Run {
-                        bytes,
-                        ..Run::new(span)
-                    },
-                ));
-            }
-            run.spans += 1;
-            runs.push(run);
         }
-        if let Some(last) = runs.last_mut() {
-            last.bytes.shrink_to_fit();
-        }
-        runs.into()
+        finish(first, trace.span_count(), buffer);
+        buffer.clear();
+        buffer.shrink_to(MAX_KEPT_BYTES);
+        encoded
     }
 
-    /// A span that is too large is cut and marked.
-    fn append(self, trace: &Trace, span: &Span, out: &mut Vec<u8>) {
+    /// A span that is too large is truncated and marked, in a copy of the trace.
+    fn append(self, trace: &mut Cow<'_, Trace>, index: u32, out: &mut Vec<u8>) {
         let write = match self {
             Self::Protobuf => protobuf_writer::span,
             Self::Json => json_writer::span_and_comma,
         };
-        let (before, mut max_weight) = (out.len(), MAX_SPAN_WEIGHT);
-        write(trace, span, out);
-        while out.len() - before > MAX_SPAN_WEIGHT {
+        let before = out.len();
+        let mut max_weight = MAX_SPAN_BYTES;
+        write(trace.span(index), out);
+        while out.len() - before > MAX_SPAN_BYTES {
             out.truncate(before);
-            write(trace, &cut(span, max_weight), out);
+            truncate_span(trace.to_mut(), index, max_weight);
+            write(trace.span(index), out);
             // A weight bounds the size in protobuf. JSON's escapes can take six times that.
             max_weight /= 2;
         }
     }
 
-    /// An `ExportTraceServiceRequest`.
-    pub(crate) fn request<'a>(self, runs: impl IntoIterator<Item = &'a Run>) -> Vec<u8> {
-        let groups = group(runs.into_iter().map(|run| (&run.origin, &*run.bytes)));
-        match self {
+    pub(crate) fn request<'a>(
+        self,
+        spans: impl IntoIterator<Item = &'a EncodedSpans>,
+    ) -> ExportRequest {
+        let groups = group(spans.into_iter().map(|spans| (&spans.origin, &spans.bytes)));
+        ExportRequest(match self {
             Self::Protobuf => protobuf_writer::request(&groups),
             Self::Json => json_writer::request(&groups),
-        }
+        })
     }
 }
 
-impl Run {
-    fn new(first: &Span) -> Self {
-        Self {
-            origin: first.origin.clone(),
-            spans: 0,
-            bytes: Vec::with_capacity(1000),
-        }
-    }
-
-    /// The memory that it holds.
-    pub(crate) fn weight(&self) -> usize {
-        size_of::<Self>() + self.bytes.capacity()
+impl EncodedSpans {
+    pub(crate) fn footprint(&self) -> usize {
+        size_of::<Self>() + footprint::of_arc(self.bytes.len())
     }
 }
 
-/// The scopes of one resource, each with its items. Neither list is empty.
-pub(super) type Group<'a, T> = Vec<(&'a Origin, Vec<T>)>;
-
-/// Sorts items by resource and then by scope, each in the order of its first item.
-pub(super) fn group<'a, T>(items: impl Iterator<Item = (&'a Arc<Origin>, T)>) -> Vec<Group<'a, T>> {
-    let mut resources = IndexMap::<_, IndexMap<_, (&Origin, Vec<T>)>>::new();
-    for (origin, item) in items {
-        let scopes = resources.entry(Arc::as_ptr(&origin.resource)).or_default();
-        let scope = scopes
-            .entry(Arc::as_ptr(origin))
-            .or_insert((origin, Vec::new()));
-        scope.1.push(item);
+impl ExportRequest {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|part| &**part)
     }
-    let scopes = resources.into_values();
-    scopes
-        .map(|scopes| scopes.into_values().collect())
-        .collect()
+
+    pub(crate) fn len(&self) -> usize {
+        self.parts().map(<[u8]>::len).sum()
+    }
+
+    pub(crate) fn write_to(&self, out: &mut impl BufMut) {
+        self.parts().for_each(|part| out.put_slice(part));
+    }
 }

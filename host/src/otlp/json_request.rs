@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::received::{DecodeError, Received, Result};
 use super::{import, json_reader};
+use crate::model::Trace;
 
 /// What a value takes as a tree and then as a generated type. An object has a node of a B-tree.
 const VALUE_BYTES: usize = 128;
@@ -48,6 +49,7 @@ pub(crate) fn read_json(request: &[u8], mut into: Received) -> Result<Received> 
     let text = &*encoding_rs::UTF_8.decode(request).0;
     // Raw values are not held to the limit of depth.
     parse::<TreeSize>(text)?;
+    let mut scratch = Trace::default();
     each(parse::<Request<'_>>(text)?.resource_spans, |group| {
         let group: ResourceSpans<'_> = parse(group.get())?;
         let resource = part(group.resource, json_reader::resource, &mut into)??;
@@ -60,7 +62,7 @@ pub(crate) fn read_json(request: &[u8], mut into: Received) -> Result<Received> 
             let origin = into.origin(import::origin(resource.clone(), scope, schema))?;
             each(group.spans, |span| {
                 let span = part(Some(span), json_reader::span, &mut into)?;
-                into.span(span.and_then(|span| import::span(span, &origin)))
+                into.span(span.and_then(|span| import::span(span, &origin, &mut scratch)))
             })
         })
     })?;

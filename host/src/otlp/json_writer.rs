@@ -1,15 +1,18 @@
 //! Spans in OTLP/JSON.
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
-use serde_json::value::RawValue;
 
 use super::any_value::AsJson;
-use super::export::{Group, group};
-use crate::model::{self, Origin, SpanId, Table, Trace, TraceId, Value};
+use super::group::{Group, group};
+use super::tensor_event;
+use crate::model::{
+    EventRef, FACT_ATTRIBUTE, LinkRef, Origin, OwnedTable, SpanId, SpanRef, TableRef, Trace,
+    TraceId, Value,
+};
+use crate::tensor::Tensor;
 
 /// A file has each span after its parent, and repeats resources to keep that order. A trace whose
 /// repeats would come to this is sorted by resource instead.
@@ -17,24 +20,24 @@ const MAX_REPEATED_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a, S> {
-    resource_spans: Vec<ResourceSpans<'a, S>>,
+struct Request<'a> {
+    resource_spans: Vec<ResourceSpans<'a>>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ResourceSpans<'a, S> {
+struct ResourceSpans<'a> {
     resource: Attributes<'a>,
-    scope_spans: Vec<ScopeSpans<'a, S>>,
+    scope_spans: Vec<ScopeSpans<'a>>,
     #[serde(skip_serializing_if = "str::is_empty")]
     schema_url: &'a str,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ScopeSpans<'a, S> {
+struct ScopeSpans<'a> {
     scope: Scope<'a>,
-    spans: S,
+    spans: Vec<Span<'a>>,
     #[serde(skip_serializing_if = "str::is_empty")]
     schema_url: &'a str,
 }
@@ -55,8 +58,8 @@ struct Span<'a> {
     span_id: Text<SpanId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     parent_span_id: Option<Text<SpanId>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace_state: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    trace_state: &'a str,
     flags: u32,
     name: &'a str,
     kind: u32,
@@ -79,7 +82,7 @@ struct Span<'a> {
 #[serde(rename_all = "camelCase")]
 struct Event<'a> {
     time_unix_nano: Text<u64>,
-    name: Cow<'a, str>,
+    name: &'a str,
     #[serde(flatten)]
     attributes: Attributes<'a>,
 }
@@ -89,8 +92,8 @@ struct Event<'a> {
 struct Link<'a> {
     trace_id: Text<TraceId>,
     span_id: Text<SpanId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace_state: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    trace_state: &'a str,
     flags: u8,
     #[serde(flatten)]
     attributes: Attributes<'a>,
@@ -107,151 +110,203 @@ struct SpanStatus<'a> {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Attributes<'a> {
-    #[serde(serialize_with = "pairs")]
-    attributes: Cow<'a, Table>,
+    attributes: Pairs<'a>,
     #[serde(skip_serializing_if = "is_zero")]
     dropped_attributes_count: u32,
+}
+
+enum Pairs<'a> {
+    Table(TableRef<'a>),
+    /// A span's attributes, and then its facts under [`FACT_ATTRIBUTE`].
+    WithFacts(SpanRef<'a>),
+    Owned(Box<OwnedTable>),
 }
 
 /// Ids and 64-bit numbers are strings in OTLP/JSON.
 struct Text<T>(T);
 
-/// A trace as one `ExportTraceServiceRequest`.
-pub(crate) fn write_json_line<'a>(trace: &'a Trace, with_facts: bool) -> Vec<u8> {
-    let runs = (trace.spans).chunk_by(|a, b| Arc::ptr_eq(&a.origin, &b.origin));
+/// Appends a trace as one `ExportTraceServiceRequest` on a line of its own.
+pub(crate) fn write_json_line(trace: &Trace, with_facts: bool, out: &mut Vec<u8>) {
+    let spans: Vec<_> = trace.spans().collect();
+    let runs = spans.chunk_by(|a, b| Arc::ptr_eq(a.origin(), b.origin()));
     let origin_bytes =
-        |run: &[model::Span]| run[0].origin.footprint() + run[0].origin.resource.footprint();
+        |run: &[SpanRef<'_>]| run[0].origin().weight() + run[0].origin().resource.weight();
     let groups = match runs.clone().map(origin_bytes).sum() {
         ..MAX_REPEATED_BYTES => runs
-            .map(|run| vec![(&*run[0].origin, Vec::from_iter(run))])
+            .map(|run| vec![(&**run[0].origin(), run.to_vec())])
             .collect(),
-        _ => group(trace.spans.iter().map(|span| (&span.origin, span))),
+        _ => group(trace.spans().map(|span| (span.origin(), span))),
     };
-    let spans = |spans: &[&'a model::Span]| -> Vec<_> {
-        spans
-            .iter()
-            .map(|one| span(trace, one, with_facts))
-            .collect()
-    };
-    let resource_spans = groups
-        .iter()
-        .map(|scopes| resource_spans(scopes, spans))
+    let resource_spans = (groups.iter())
+        .map(|scopes| resource_spans(scopes, with_facts))
         .collect();
-    // Nothing here can fail to serialise, nor can a `Vec` fail to take it.
-    let mut line = serde_json::to_vec(&Request { resource_spans }).unwrap_or_default();
-    line.push(b'\n');
-    line
+    write(out, &Request { resource_spans });
+    out.push(b'\n');
 }
 
 /// Appends an element of the array of spans.
-pub(super) fn span_and_comma(trace: &Trace, one: &model::Span, out: &mut Vec<u8>) {
-    drop(serde_json::to_writer(&mut *out, &span(trace, one, false)));
+pub(super) fn span_and_comma(one: SpanRef<'_>, out: &mut Vec<u8>) {
+    write(out, &span(one, false));
     out.push(b',');
 }
 
-/// A request around what [`span_and_comma`] wrote.
-pub(super) fn request(groups: &[Group<'_, &[u8]>]) -> Vec<u8> {
-    let spans = |runs: &[&[u8]]| {
-        let elements = runs.concat();
-        let array = [b"[", elements.strip_suffix(b",").unwrap_or_default(), b"]"].concat();
-        RawValue::from_string(String::from_utf8(array).ok()?).ok()
-    };
-    let resource_spans = groups
-        .iter()
-        .map(|scopes| resource_spans(scopes, spans))
-        .collect();
-    serde_json::to_vec(&Request { resource_spans }).unwrap_or_default()
+/// The parts of a request around what [`span_and_comma`] wrote.
+pub(super) fn request(groups: &[Group<'_, &Arc<[u8]>>]) -> Vec<Arc<[u8]>> {
+    fn close(out: &mut Vec<u8>, schema_url: &str) {
+        out.pop_if(|last| *last == b',');
+        out.push(b']');
+        if !schema_url.is_empty() {
+            out.extend(br#","schemaUrl":"#);
+            write(out, &schema_url);
+        }
+        out.extend(b"},");
+    }
+    let mut parts = Vec::new();
+    let mut framing = Vec::from(br#"{"resourceSpans":["#);
+    for scopes in groups {
+        let resource = &scopes[0].0.resource;
+        framing.extend(br#"{"resource":"#);
+        write(&mut framing, &attributes(resource.attributes.read()));
+        framing.extend(br#","scopeSpans":["#);
+        for (origin, spans) in scopes {
+            framing.extend(br#"{"scope":"#);
+            write(&mut framing, &scope(origin));
+            framing.extend(br#","spans":["#);
+            // The last spans join the framing, which takes their comma away.
+            if let Some((last, others)) = spans.split_last() {
+                parts.push(std::mem::take(&mut framing).into());
+                parts.extend(others.iter().map(|&bytes| bytes.clone()));
+                framing.extend_from_slice(last);
+            }
+            close(&mut framing, &origin.scope_schema);
+        }
+        close(&mut framing, &resource.schema);
+    }
+    close(&mut framing, "");
+    framing.pop();
+    parts.push(framing.into());
+    parts
 }
 
-fn resource_spans<'a, T, S>(
-    scopes: &Group<'a, T>,
-    spans: impl Fn(&[T]) -> S,
-) -> ResourceSpans<'a, S> {
-    let scope_spans = |&(origin, ref items): &(&'a Origin, Vec<T>)| ScopeSpans {
-        scope: Scope {
-            name: &origin.scope_name,
-            version: &origin.scope_version,
-            attributes: attributes(Cow::Borrowed(&origin.scope)),
-        },
+fn write(out: &mut Vec<u8>, value: &impl Serialize) {
+    // Nothing here can fail to serialise, nor can a `Vec` fail to take it.
+    drop(serde_json::to_writer(out, value));
+}
+
+fn resource_spans<'a>(scopes: &Group<'a, SpanRef<'a>>, with_facts: bool) -> ResourceSpans<'a> {
+    let scope_spans = |&(origin, ref spans): &(&'a Origin, Vec<SpanRef<'a>>)| ScopeSpans {
+        scope: scope(origin),
         schema_url: &origin.scope_schema,
-        spans: spans(items),
+        spans: spans.iter().map(|&one| span(one, with_facts)).collect(),
     };
     let resource = &scopes[0].0.resource;
     ResourceSpans {
-        resource: attributes(Cow::Borrowed(&resource.attributes)),
+        resource: attributes(resource.attributes.read()),
         schema_url: &resource.schema,
         scope_spans: scopes.iter().map(scope_spans).collect(),
     }
 }
 
-fn span<'a>(trace: &Trace, span: &'a model::Span, with_facts: bool) -> Span<'a> {
-    let mut own = Cow::Borrowed(&span.attributes);
-    for fact in span.facts.entries.iter().filter(|_| with_facts) {
-        own.to_mut().set(
-            &format!("{}{}", model::FACT_ATTRIBUTE, fact.key),
-            fact.value.clone(),
-        );
+fn scope(origin: &Origin) -> Scope<'_> {
+    Scope {
+        name: &origin.scope_name,
+        version: &origin.scope_version,
+        attributes: attributes(origin.scope.read()),
     }
-    let event = |time, name, table| Event {
-        time_unix_nano: Text(trace.unix_nanos(time)),
-        name,
-        attributes: attributes(table),
+}
+
+fn span<'a>(span: SpanRef<'a>, with_facts: bool) -> Span<'a> {
+    let trace = span.trace();
+    let mut own = attributes(span.attributes());
+    if with_facts {
+        own.attributes = Pairs::WithFacts(span);
+    }
+    let event = |event: EventRef<'a>| Event {
+        time_unix_nano: Text(trace.unix_nanos(event.time)),
+        name: event.name(),
+        attributes: attributes(event.attributes()),
     };
-    let events = (span.events.iter())
-        .map(|e| event(e.time, Cow::from(&*e.name), Cow::Borrowed(&e.attributes)));
-    let tensors = (span.tensors.iter().map(|tensor| tensor.event())).map(|e| {
-        event(
-            e.time,
-            String::from(e.name).into(),
-            Cow::Owned(e.attributes),
-        )
-    });
-    let link = |link: &'a model::Link| Link {
-        trace_id: Text(link.context.trace_id),
-        span_id: Text(link.context.span_id),
-        trace_state: link.context.tracestate(),
-        flags: link.context.flags,
-        attributes: attributes(Cow::Borrowed(&link.attributes)),
+    let tensor = |tensor: &Tensor| Event {
+        time_unix_nano: Text(trace.unix_nanos(tensor.time)),
+        name: tensor_event::NAME,
+        attributes: Attributes {
+            attributes: Pairs::Owned(tensor_event::attributes(tensor).into()),
+            dropped_attributes_count: 0,
+        },
+    };
+    let link = |link: LinkRef<'a>| Link {
+        trace_id: Text(link.trace_id),
+        span_id: Text(link.span_id),
+        trace_state: link.trace_state(),
+        flags: link.flags,
+        attributes: attributes(link.attributes()),
     };
     Span {
         trace_id: Text(trace.id),
         span_id: Text(span.id),
         parent_span_id: span.parent_id.map(Text),
-        trace_state: span.trace_state.as_deref(),
-        flags: super::flags(span),
-        name: &span.name,
+        trace_state: span.trace_state(),
+        flags: super::flags(&span),
+        name: span.name(),
         kind: super::kind_number(span.kind),
         start_time_unix_nano: Text(trace.unix_nanos(span.start)),
         end_time_unix_nano: Text(trace.unix_nanos(span.end)),
-        attributes: attributes(own),
-        events: events.chain(tensors).collect(),
+        attributes: own,
+        events: span
+            .events()
+            .map(event)
+            .chain(span.tensors().map(tensor))
+            .collect(),
         dropped_events_count: span.dropped_events,
-        links: span.links.iter().map(link).collect(),
+        links: span.links().map(link).collect(),
         dropped_links_count: span.dropped_links,
         status: SpanStatus {
-            code: super::status_number(&span.status),
-            message: span.status.message(),
+            code: super::status_number(span.status),
+            message: span.status_message(),
         },
     }
 }
 
-fn attributes(table: Cow<'_, Table>) -> Attributes<'_> {
+fn attributes(table: TableRef<'_>) -> Attributes<'_> {
     Attributes {
         dropped_attributes_count: table.dropped,
-        attributes: table,
+        attributes: Pairs::Table(table),
     }
 }
 
-fn pairs<S: Serializer>(table: &Table, out: S) -> Result<S::Ok, S::Error> {
-    #[derive(Serialize)]
-    struct Pair<'a> {
-        key: &'a str,
-        value: AsJson<'a, Value>,
+impl Serialize for Pairs<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Pair<'a> {
+            key: std::borrow::Cow<'a, str>,
+            #[serde(serialize_with = "any_value")]
+            value: Value<'a>,
+        }
+        fn any_value<S: Serializer>(value: &Value<'_>, out: S) -> Result<S::Ok, S::Error> {
+            AsJson(value).serialize(out)
+        }
+        fn pairs(table: TableRef<'_>) -> impl Iterator<Item = Pair<'_>> {
+            table.iter().map(|entry| Pair {
+                key: entry.key().as_str().into(),
+                value: entry.value(),
+            })
+        }
+        match self {
+            Self::Table(table) => out.collect_seq(pairs(*table)),
+            Self::Owned(table) => out.collect_seq(pairs(table.read())),
+            Self::WithFacts(span) => {
+                let is_no_fact = |pair: &Pair<'_>| {
+                    let fact = pair.key.strip_prefix(FACT_ATTRIBUTE);
+                    fact.is_none_or(|fact| span.facts().find(fact).is_none())
+                };
+                let facts = pairs(span.facts()).map(|fact| Pair {
+                    key: format!("{FACT_ATTRIBUTE}{}", fact.key).into(),
+                    ..fact
+                });
+                out.collect_seq(pairs(span.attributes()).filter(is_no_fact).chain(facts))
+            }
+        }
     }
-    out.collect_seq(table.entries.iter().map(|entry| Pair {
-        key: &entry.key,
-        value: AsJson(&entry.value),
-    }))
 }
 
 fn is_zero(count: &u32) -> bool {

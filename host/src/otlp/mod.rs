@@ -1,8 +1,8 @@
 //! OTLP's forms of a trace.
 
 mod any_value;
-mod cut;
 mod export;
+mod group;
 pub(crate) mod import;
 pub(crate) mod json_reader;
 mod json_request;
@@ -15,17 +15,19 @@ mod received;
 #[cfg(test)]
 mod round_trips;
 mod span_data;
+mod tensor_event;
+mod truncate;
 
 pub(crate) use any_value::value_from_json;
-pub(crate) use cut::MAX_SPAN_WEIGHT;
-pub(crate) use export::{Encoding, Run};
+pub(crate) use export::{EncodedSpans, EncodedTrace, Encoding, ExportRequest};
 pub(crate) use json_request::read_json;
 pub(crate) use json_writer::write_json_line;
 pub(crate) use protobuf_reader::read_protobuf;
 pub(crate) use received::{DecodeError, Received};
 pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk, resource_to_sdk};
+pub(crate) use truncate::{MAX_SPAN_BYTES, truncate_span};
 
-use crate::model::{Span, SpanKind, Status};
+use crate::model::{Span, SpanKind, StatusCode};
 
 pub(crate) const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 
@@ -47,10 +49,10 @@ fn kind_number(kind: SpanKind) -> u32 {
     }
 }
 
-fn status_number(status: &Status) -> u32 {
+fn status_number(status: StatusCode) -> u32 {
     match status {
-        Status::Unset => 0,
-        Status::Ok => 1,
-        Status::Error(_) => 2,
+        StatusCode::Unset => 0,
+        StatusCode::Ok => 1,
+        StatusCode::Error => 2,
     }
 }

@@ -25,6 +25,7 @@ pub(super) fn fields(mut message: &[u8]) -> impl Iterator<Item = Result<(u32, Fi
     })
 }
 
+#[inline]
 fn next<'a>(message: &mut &'a [u8]) -> Option<(u32, Field<'a>)> {
     let (number, wire_type) = decode_key(message).ok()?;
     let field = match wire_type {
@@ -45,6 +46,7 @@ fn next<'a>(message: &mut &'a [u8]) -> Option<(u32, Field<'a>)> {
     Some((number, field))
 }
 
+#[cold]
 pub(super) fn malformed(problem: &str) -> DecodeError {
     DecodeError::Malformed(problem.into())
 }
@@ -54,6 +56,7 @@ fn wrong_type() -> DecodeError {
 }
 
 impl<'a> Field<'a> {
+    #[inline]
     pub(super) fn varint(self) -> Result<u64> {
         match self {
             Self::Varint(number) => Ok(number),
@@ -61,6 +64,7 @@ impl<'a> Field<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn fixed64(self) -> Result<u64> {
         match self {
             Self::Fixed64(number) => Ok(number),
@@ -68,6 +72,7 @@ impl<'a> Field<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn fixed32(self) -> Result<u32> {
         match self {
             Self::Fixed32(number) => Ok(number),
@@ -75,6 +80,7 @@ impl<'a> Field<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn bytes(self) -> Result<&'a [u8]> {
         match self {
             Self::Delimited(bytes) => Ok(bytes),
@@ -83,7 +89,10 @@ impl<'a> Field<'a> {
     }
 
     /// What is not UTF-8 is replaced, as OTLP asks of a receiver.
+    #[inline]
     pub(super) fn text(self) -> Result<Cow<'a, str>> {
-        self.bytes().map(String::from_utf8_lossy)
+        Ok(encoding_rs::UTF_8
+            .decode_without_bom_handling(self.bytes()?)
+            .0)
     }
 }

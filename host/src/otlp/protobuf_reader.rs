@@ -3,15 +3,20 @@
 //!
 //! The numbers are those of the fields in `opentelemetry/proto/trace/v1/trace.proto`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::import;
 use super::protobuf_fields::{Field, fields};
 use super::protobuf_value::key_value;
 use super::received::{Received, Result};
-use crate::model::{Event, Link, Origin, Resource, Span, SpanId, Table, TraceId};
+use crate::model::{Origin, Place, Resource, SpanId, TableMut, Text, Trace};
+
+/// An event or a link, with its share of the spare room.
+const RECORD_BYTES: usize = 128;
 
 pub(crate) fn read_protobuf(request: &[u8], mut into: Received) -> Result<Received> {
+    let mut scratch = Trace::default();
     for group in repeated(request, 1) {
         let group = group?;
         let resource = resource(group, &mut into)?;
@@ -21,7 +26,7 @@ pub(crate) fn read_protobuf(request: &[u8], mut into: Received) -> Result<Receiv
             let origin = origin(scope_spans, &resource, &mut into)?;
             let origin = into.origin(origin)?;
             for message in repeated(scope_spans, 2) {
-                let span = span(message?, &origin, &mut into)?;
+                let span = span(message?, &origin, &mut scratch, &mut into)?;
                 into.span(span.ok_or_else(|| import::BAD_IDS.into()))?;
             }
         }
@@ -44,10 +49,10 @@ fn resource(resource_spans: &[u8], into: &mut Received) -> Result<Resource> {
         match field? {
             (1, message) => {
                 for field in fields(message.bytes()?) {
-                    table_field(field?, 1, &mut resource.attributes, into)?;
+                    table_field(field?, 1, &mut resource.attributes.edit(), into)?;
                 }
             }
-            (3, url) => resource.schema = text(url, into)?,
+            (3, url) => resource.schema = text(url, into)?.into(),
             _ => {}
         }
     }
@@ -61,95 +66,101 @@ fn origin(scope_spans: &[u8], resource: &Arc<Resource>, into: &mut Received) -> 
             (1, message) => {
                 for field in fields(message.bytes()?) {
                     match field? {
-                        (1, name) => origin.scope_name = text(name, into)?,
-                        (2, version) => origin.scope_version = text(version, into)?,
-                        other => table_field(other, 3, &mut origin.scope, into)?,
+                        (1, name) => origin.scope_name = text(name, into)?.into(),
+                        (2, version) => origin.scope_version = text(version, into)?.into(),
+                        other => table_field(other, 3, &mut origin.scope.edit(), into)?,
                     }
                 }
             }
-            (3, url) => origin.scope_schema = text(url, into)?,
+            (3, url) => origin.scope_schema = text(url, into)?.into(),
             _ => {}
         }
     }
     Ok(origin)
 }
 
-/// There is none if its ids are not valid.
+/// A trace of that one span. There is none if its ids are not valid.
 fn span(
     message: &[u8],
     origin: &Arc<Origin>,
+    trace: &mut Trace,
     into: &mut Received,
-) -> Result<Option<(TraceId, Span)>> {
-    let mut span = Span::new(SpanId::nonzero(1), String::new(), 0, origin.clone());
+) -> Result<Option<Trace>> {
+    trace.clear();
+    trace.add_span(SpanId::nonzero(1), Text::default(), 0, origin);
     let (mut trace_id, mut span_id) = (&[][..], &[][..]);
     for field in fields(message) {
+        let span = trace.span_mut(0);
         match field? {
             (1, id) => trace_id = id.bytes()?,
             (2, id) => span_id = id.bytes()?,
-            (3, state) => span.trace_state = import::trace_state(&text(state, into)?),
+            (3, state) => trace.span_mut(0).trace_state = trace.store(&text(state, into)?),
             (4, id) => span.parent_id = import::span_id(id.bytes()?),
-            (5, name) => span.name = text(name, into)?,
+            (5, name) => trace.set_name(0, &text(name, into)?),
             (6, kind) => span.kind = import::kind(kind.varint()? as i32),
             (7, time) => span.start = time.fixed64()?,
             (8, time) => span.end = time.fixed64()?,
             (9, pair) => {
                 let (key, value) = key_value(pair.bytes()?, into)?;
-                import::add_attribute(&mut span, &key, value);
+                import::add_attribute(trace, &key, value);
             }
-            (10, count) => add_dropped(&mut span.attributes.dropped, count)?,
-            (11, message) => span.events.push(event(message.bytes()?, into)?),
+            (10, count) => trace
+                .attributes_mut(0)
+                .count_dropped(count.varint()? as u32),
+            (11, message) => event(message.bytes()?, trace, into)?,
             (12, count) => add_dropped(&mut span.dropped_events, count)?,
-            (13, message) => link(message.bytes()?, &mut span, into)?,
+            (13, message) => link(message.bytes()?, trace, into)?,
             (14, count) => add_dropped(&mut span.dropped_links, count)?,
-            (15, message) => status(message.bytes()?, &mut span, into)?,
-            (16, flags) => import::set_flags(&mut span, flags.fixed32()?),
+            (15, message) => status(message.bytes()?, trace, into)?,
+            (16, flags) => import::set_flags(span, flags.fixed32()?),
             _ => {}
         }
     }
-    let ids = import::ids(trace_id, span_id);
-    Ok(ids.map(|(trace_id, id)| (trace_id, Span { id, ..span })))
+    Ok(import::ids(trace_id, span_id).map(|(trace_id, span_id)| {
+        trace.id = trace_id;
+        trace.span_mut(0).id = span_id;
+        trace.take()
+    }))
 }
 
-fn event(message: &[u8], into: &mut Received) -> Result<Event> {
-    into.charge(2 * size_of::<Event>())?;
-    let mut event = Event::new("", 0);
+fn event(message: &[u8], trace: &mut Trace, into: &mut Received) -> Result<()> {
+    into.charge(RECORD_BYTES)?;
+    let index = trace.add_event(0, Text::default(), 0);
     for field in fields(message) {
         match field? {
-            (1, time) => event.time = time.fixed64()?,
-            (2, name) => event.name = text(name, into)?.into(),
-            other => table_field(other, 3, &mut event.attributes, into)?,
+            (1, time) => trace.events_mut(0)[index as usize].time = time.fixed64()?,
+            (2, name) => trace.events_mut(0)[index as usize].name = trace.store(&text(name, into)?),
+            other => table_field(other, 3, &mut trace.table_mut(Place::Event(0, index)), into)?,
         }
     }
-    event.attributes.entries.shrink_to_fit();
-    Ok(event)
+    Ok(())
 }
 
-fn link(message: &[u8], span: &mut Span, into: &mut Received) -> Result<()> {
-    into.charge(2 * size_of::<Link>())?;
+fn link(message: &[u8], trace: &mut Trace, into: &mut Received) -> Result<()> {
+    into.charge(RECORD_BYTES)?;
     let (mut trace_id, mut span_id) = (&[][..], &[][..]);
-    let (mut state, mut flags, mut attributes) = (String::new(), 0, Table::default());
+    let mut state = Cow::default();
+    let mut flags = 0;
     for field in fields(message) {
         match field? {
             (1, id) => trace_id = id.bytes()?,
             (2, id) => span_id = id.bytes()?,
             (3, found) => state = text(found, into)?,
             (6, found) => flags = found.fixed32()?,
-            other => table_field(other, 4, &mut attributes, into)?,
+            _ => {}
         }
     }
-    attributes.entries.shrink_to_fit();
-    import::add_link(
-        span,
-        import::ids(trace_id, span_id),
-        flags,
-        &state,
-        attributes,
-    );
+    if let Some(place) = import::add_link(trace, import::ids(trace_id, span_id), flags, &state) {
+        for field in fields(message) {
+            table_field(field?, 4, &mut trace.table_mut(place), into)?;
+        }
+    }
     Ok(())
 }
 
-fn status(message: &[u8], span: &mut Span, into: &mut Received) -> Result<()> {
-    let (mut code, mut description) = (0, String::new());
+fn status(message: &[u8], trace: &mut Trace, into: &mut Received) -> Result<()> {
+    let mut code = 0;
+    let mut description = Cow::default();
     for field in fields(message) {
         match field? {
             (2, found) => description = text(found, into)?,
@@ -157,7 +168,7 @@ fn status(message: &[u8], span: &mut Span, into: &mut Received) -> Result<()> {
             _ => {}
         }
     }
-    import::set_status(span, code, description);
+    import::set_status(trace, code, &description);
     Ok(())
 }
 
@@ -166,14 +177,14 @@ fn status(message: &[u8], span: &mut Span, into: &mut Received) -> Result<()> {
 fn table_field(
     (number, field): (u32, Field<'_>),
     attributes: u32,
-    table: &mut Table,
+    table: &mut TableMut<'_>,
     into: &mut Received,
 ) -> Result<()> {
     if number == attributes {
         let (key, value) = key_value(field.bytes()?, into)?;
         import::add(table, &key, value);
     } else if number == attributes + 1 {
-        add_dropped(&mut table.dropped, field)?;
+        table.count_dropped(field.varint()? as u32);
     }
     Ok(())
 }
@@ -183,8 +194,8 @@ fn add_dropped(dropped: &mut u32, count: Field<'_>) -> Result<()> {
     Ok(())
 }
 
-fn text(field: Field<'_>, into: &mut Received) -> Result<String> {
+fn text<'a>(field: Field<'a>, into: &mut Received) -> Result<Cow<'a, str>> {
     let text = field.text()?;
     into.charge(text.len())?;
-    Ok(text.into_owned())
+    Ok(text)
 }

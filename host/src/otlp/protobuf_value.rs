@@ -6,9 +6,10 @@ use opentelemetry_proto::tonic::common::v1::AnyValue;
 use prost::Message;
 
 use super::any_value::to_model;
+use super::import::Incoming;
 use super::protobuf_fields::{Field, fields, malformed};
 use super::received::{Received, Result};
-use crate::model::{Entry, Value};
+use crate::model::{OwnedValue, Value};
 
 const STRING: u32 = 1;
 const BOOL: u32 = 2;
@@ -18,6 +19,8 @@ const ARRAY: u32 = 5;
 const MAP: u32 = 6;
 const BYTES: u32 = 7;
 
+/// An entry of a table, with its share of the spare room.
+const ENTRY_BYTES: usize = 128;
 /// An element of an array, with its allocation and its share of the spare room.
 const ELEMENT_BYTES: usize = 64;
 /// A map or a mixed array is held as JSON, and passes through a tree on its way in and out. These
@@ -29,9 +32,9 @@ const MAX_DEPTH: usize = 32;
 pub(super) fn key_value<'a>(
     message: &'a [u8],
     into: &mut Received,
-) -> Result<(Cow<'a, str>, Value)> {
+) -> Result<(Cow<'a, str>, Incoming<'a>)> {
     let (key, any_value) = pair(message)?;
-    into.charge(2 * size_of::<Entry>() + key.len())?;
+    into.charge(ENTRY_BYTES + key.len() + any_value.len())?;
     Ok((key, value(any_value, into)?))
 }
 
@@ -62,22 +65,27 @@ fn elements(list: &[u8]) -> impl Iterator<Item = Result<&[u8]>> {
         .map(|field| field?.1.bytes())
 }
 
-fn value(any_value: &[u8], into: &mut Received) -> Result<Value> {
-    into.charge(any_value.len())?;
+fn value<'a>(any_value: &'a [u8], into: &mut Received) -> Result<Incoming<'a>> {
+    let borrowed = |value| Ok(Incoming::Borrowed(value));
     let plain = match case(any_value)? {
-        Some((STRING, field)) => Some(Value::Text(field.text()?.into_owned())),
-        Some((BOOL, field)) => Some(Value::Bool(field.varint()? != 0)),
-        Some((INT, field)) => Some(Value::Int(field.varint()? as i64)),
-        Some((DOUBLE, field)) => Some(Value::Double(f64::from_bits(field.fixed64()?))),
-        Some((BYTES, field)) => Some(Value::Bytes(field.bytes()?.into())),
+        Some((STRING, field)) => match field.text()? {
+            Cow::Borrowed(text) => return borrowed(Value::Text(text)),
+            Cow::Owned(mended) => Some(OwnedValue::Text(mended)),
+        },
+        Some((BOOL, field)) => return borrowed(Value::Bool(field.varint()? != 0)),
+        Some((INT, field)) => return borrowed(Value::Int(field.varint()? as i64)),
+        Some((DOUBLE, field)) => return borrowed(Value::Double(f64::from_bits(field.fixed64()?))),
+        Some((BYTES, field)) => return borrowed(Value::Bytes(field.bytes()?)),
         Some((ARRAY, field)) => plain_array(field.bytes()?, into)?,
         _ => None,
     };
-    plain.map_or_else(|| nested(any_value, into), Ok)
+    plain
+        .map_or_else(|| nested(any_value, into), Ok)
+        .map(Incoming::Owned)
 }
 
 /// An array whose elements are all texts, all booleans, all integers or all doubles.
-fn plain_array(array: &[u8], into: &mut Received) -> Result<Option<Value>> {
+fn plain_array(array: &[u8], into: &mut Received) -> Result<Option<OwnedValue>> {
     let mut list = None;
     for element in elements(array) {
         let Some((number, field)) = case(element?)? else {
@@ -85,23 +93,23 @@ fn plain_array(array: &[u8], into: &mut Received) -> Result<Option<Value>> {
         };
         into.charge(ELEMENT_BYTES)?;
         let list = list.get_or_insert(match number {
-            BOOL => Value::Bools(Vec::new()),
-            INT => Value::Ints(Vec::new()),
-            DOUBLE => Value::Doubles(Vec::new()),
-            _ => Value::Texts(Vec::new()),
+            BOOL => OwnedValue::Bools(Vec::new()),
+            INT => OwnedValue::Ints(Vec::new()),
+            DOUBLE => OwnedValue::Doubles(Vec::new()),
+            _ => OwnedValue::Texts(Vec::new()),
         });
         match (list, number) {
-            (Value::Texts(items), STRING) => items.push(field.text()?.into_owned()),
-            (Value::Bools(items), BOOL) => items.push(field.varint()? != 0),
-            (Value::Ints(items), INT) => items.push(field.varint()? as i64),
-            (Value::Doubles(items), DOUBLE) => items.push(f64::from_bits(field.fixed64()?)),
+            (OwnedValue::Texts(items), STRING) => items.push(field.text()?.into_owned()),
+            (OwnedValue::Bools(items), BOOL) => items.push(field.varint()? != 0),
+            (OwnedValue::Ints(items), INT) => items.push(field.varint()? as i64),
+            (OwnedValue::Doubles(items), DOUBLE) => items.push(f64::from_bits(field.fixed64()?)),
             _ => return Ok(None),
         }
     }
-    Ok(list.or(Some(Value::Texts(Vec::new()))))
+    Ok(list.or(Some(OwnedValue::Texts(Vec::new()))))
 }
 
-fn nested(any_value: &[u8], into: &mut Received) -> Result<Value> {
+fn nested(any_value: &[u8], into: &mut Received) -> Result<OwnedValue> {
     into.charge(any_value.len().saturating_mul(NESTED_BYTES_PER_BYTE))?;
     charge_nested(any_value, 1, into)?;
     let decoded = AnyValue::decode(any_value).map_err(|error| error.to_string())?;

@@ -3,69 +3,106 @@
 //!
 //! The numbers are those of the fields in `opentelemetry/proto/trace/v1/trace.proto`.
 
+use std::sync::Arc;
+
 use prost::Message;
 
-use super::any_value;
-use super::export::Group;
-use crate::model::{Event, Origin, Span, Table, Trace, Value};
+use super::group::Group;
+use super::{any_value, tensor_event};
+use crate::model::{SpanRef, TableRef, Value};
 
 /// Appends `span` as an element of `ScopeSpans.spans`.
-pub(super) fn span(trace: &Trace, span: &Span, out: &mut Vec<u8>) {
-    let event = |out: &mut Writer<'_>, event: &Event| {
+pub(super) fn span(span: SpanRef<'_>, out: &mut Vec<u8>) {
+    let trace = span.trace();
+    let event = |out: &mut Writer<'_>, name: &str, time: u64, attributes: TableRef<'_>| {
         out.message(11, |out| {
-            out.fixed64(1, trace.unix_nanos(event.time));
-            out.text(2, &event.name);
-            out.table(3, &event.attributes);
+            out.fixed64(1, trace.unix_nanos(time));
+            out.text(2, name);
+            out.table(3, attributes);
         });
     };
     Writer(out).message(2, |out| {
         out.bytes(1, &trace.id.to_bytes());
         out.bytes(2, &span.id.to_bytes());
-        out.text(3, span.trace_state.as_deref().unwrap_or_default());
+        out.text(3, span.trace_state());
         if let Some(parent) = span.parent_id {
             out.bytes(4, &parent.to_bytes());
         }
-        out.text(5, &span.name);
+        out.text(5, span.name());
         out.count(6, super::kind_number(span.kind));
         out.fixed64(7, trace.unix_nanos(span.start));
         out.fixed64(8, trace.unix_nanos(span.end));
-        out.table(9, &span.attributes);
-        span.events.iter().for_each(|one| event(out, one));
-        span.tensors.iter().for_each(|one| event(out, &one.event()));
+        out.table(9, span.attributes());
+        for one in span.events() {
+            event(out, one.name(), one.time, one.attributes());
+        }
+        for tensor in span.tensors() {
+            let attributes = tensor_event::attributes(tensor);
+            event(out, tensor_event::NAME, tensor.time, attributes.read());
+        }
         out.count(12, span.dropped_events);
-        for link in &span.links {
+        for link in span.links() {
             out.message(13, |out| {
-                out.bytes(1, &link.context.trace_id.to_bytes());
-                out.bytes(2, &link.context.span_id.to_bytes());
-                out.text(3, link.context.tracestate().unwrap_or_default());
-                out.table(4, &link.attributes);
-                out.fixed32(6, link.context.flags.into());
+                out.bytes(1, &link.trace_id.to_bytes());
+                out.bytes(2, &link.span_id.to_bytes());
+                out.text(3, link.trace_state());
+                out.table(4, link.attributes());
+                out.fixed32(6, link.flags.into());
             });
         }
         out.count(14, span.dropped_links);
         out.message(15, |out| {
-            out.text(2, span.status.message());
-            out.count(3, super::status_number(&span.status));
+            out.text(2, span.status_message());
+            out.count(3, super::status_number(span.status));
         });
-        out.fixed32(16, super::flags(span));
+        out.fixed32(16, super::flags(&span));
     });
 }
 
-/// An `ExportTraceServiceRequest` around what [`span`] wrote.
-pub(super) fn request(groups: &[Group<'_, &[u8]>]) -> Vec<u8> {
-    let runs = groups.iter().flatten().flat_map(|(_, runs)| runs);
-    let mut bytes = Vec::with_capacity(runs.map(|run| run.len()).sum::<usize>() + 1024);
+/// The parts of an `ExportTraceServiceRequest` around what [`span`] wrote.
+pub(super) fn request(groups: &[Group<'_, &Arc<[u8]>>]) -> Vec<Arc<[u8]>> {
+    let mut parts = Vec::new();
     for scopes in groups {
         let resource = &scopes[0].0.resource;
-        Writer(&mut bytes).message(1, |out| {
-            out.message(1, |out| out.table(1, &resource.attributes));
-            for (origin, runs) in scopes {
-                out.message(2, |out| out.scope_spans(origin, runs));
+        enclose(&mut parts, 1, |parts| {
+            parts.push(part(|out| {
+                out.message(1, |out| out.table(1, resource.attributes.read()))
+            }));
+            for (origin, spans) in scopes {
+                enclose(parts, 2, |parts| {
+                    parts.push(part(|out| {
+                        out.message(1, |out| {
+                            out.text(1, &origin.scope_name);
+                            out.text(2, &origin.scope_version);
+                            out.table(3, origin.scope.read());
+                        });
+                    }));
+                    parts.extend(spans.iter().map(|&bytes| bytes.clone()));
+                    parts.push(part(|out| out.text(3, &origin.scope_schema)));
+                });
             }
-            out.text(3, &resource.schema);
+            parts.push(part(|out| out.text(3, &resource.schema)));
         });
     }
-    bytes
+    parts
+}
+
+fn part(write: impl FnOnce(&mut Writer<'_>)) -> Arc<[u8]> {
+    let mut bytes = Vec::new();
+    write(&mut Writer(&mut bytes));
+    bytes.into()
+}
+
+/// Makes the parts that `add` adds a message in `field`.
+fn enclose(parts: &mut Vec<Arc<[u8]>>, field: u8, add: impl FnOnce(&mut Vec<Arc<[u8]>>)) {
+    let first = parts.len();
+    add(parts);
+    let length: usize = parts[first..].iter().map(|part| part.len()).sum();
+    let header = part(|out| {
+        out.tag(field, Wire::Delimited);
+        out.varint(length as u64);
+    });
+    parts.insert(first, header);
 }
 
 struct Writer<'a>(&'a mut Vec<u8>);
@@ -78,40 +115,36 @@ enum Wire {
 }
 
 impl Writer<'_> {
-    fn scope_spans(&mut self, origin: &Origin, runs: &[&[u8]]) {
-        self.message(1, |out| {
-            out.text(1, &origin.scope_name);
-            out.text(2, &origin.scope_version);
-            out.table(3, &origin.scope);
-        });
-        runs.iter().for_each(|run| self.0.extend_from_slice(run));
-        self.text(3, &origin.scope_schema);
-    }
-
     /// The entries as `field`. In every message, the count of dropped ones is the next field.
-    fn table(&mut self, field: u8, table: &Table) {
-        for entry in &table.entries {
-            self.message(field, |out| {
-                out.text(1, &entry.key);
-                out.message(2, |out| out.any_value(&entry.value));
-            });
+    #[inline]
+    fn table(&mut self, field: u8, table: TableRef<'_>) {
+        for entry in table.iter() {
+            self.key_value(field, entry.key().as_str(), entry.value());
         }
         self.count(field + 1, table.dropped);
     }
 
+    fn key_value(&mut self, field: u8, key: &str, value: Value<'_>) {
+        self.message(field, |out| {
+            out.text(1, key);
+            out.message(2, |out| out.any_value(value));
+        });
+    }
+
     /// A case of a `oneof` is written even if it is zero or empty.
-    fn any_value(&mut self, value: &Value) {
-        let text = |out: &mut Writer<'_>, text: &String| out.bytes(1, text.as_bytes());
+    #[inline]
+    fn any_value(&mut self, value: Value<'_>) {
+        let text = |out: &mut Writer<'_>, text: &str| out.bytes(1, text.as_bytes());
         let boolean = |out: &mut Writer<'_>, &boolean: &bool| out.number(2, boolean.into());
         let int = |out: &mut Writer<'_>, &number: &i64| out.number(3, number as u64);
         let double = |out: &mut Writer<'_>, number: &f64| out.fixed64(4, number.to_bits());
         match value {
             Value::Text(one) => text(self, one),
-            Value::Bool(one) => boolean(self, one),
-            Value::Int(one) => int(self, one),
-            Value::Double(one) => double(self, one),
+            Value::Bool(one) => boolean(self, &one),
+            Value::Int(one) => int(self, &one),
+            Value::Double(one) => double(self, &one),
             Value::Bytes(bytes) => self.bytes(7, bytes),
-            Value::Texts(items) => self.array(items, text),
+            Value::Texts(items) => self.array(items, |out, item| text(out, item)),
             Value::Bools(items) => self.array(items, boolean),
             Value::Ints(items) => self.array(items, int),
             Value::Doubles(items) => self.array(items, double),

@@ -5,14 +5,15 @@
 
 use std::sync::Arc;
 
-use crate::model::{Origin, Resource, Span, TraceId};
+use crate::model::{Origin, Resource, Trace};
 use crate::support::budget::{Budget, Lease};
 
 /// The budget is drawn on in steps of this, and not for every value.
 const STEP_BYTES: usize = 16 << 10;
 
 pub(crate) struct Received {
-    pub(crate) spans: Vec<(TraceId, Span)>,
+    /// Each as a trace of its own.
+    pub(crate) spans: Vec<Trace>,
     /// For the spans. Their origins carry leases of their own.
     pub(crate) lease: Lease,
     /// How many spans were left out, and why the first was.
@@ -24,7 +25,7 @@ pub(crate) struct Received {
     origin_bytes: usize,
     part_bytes: usize,
     max_bytes: usize,
-    /// The budget has run out. Reading goes on without keeping anything, to learn whether the
+    /// The budget has run out. Reading continues without keeping anything, to learn whether the
     /// request could ever fit.
     full: bool,
 }
@@ -62,6 +63,7 @@ impl Received {
     }
 
     /// Pays for memory that the current resource, scope or span is about to take.
+    #[inline]
     pub(super) fn charge(&mut self, bytes: usize) -> Result<()> {
         self.part_bytes = self.part_bytes.saturating_add(bytes);
         let needed = self.span_bytes.saturating_add(self.part_bytes);
@@ -95,28 +97,26 @@ impl Received {
     }
 
     pub(super) fn resource(&mut self, mut resource: Resource) -> Result<Arc<Resource>> {
-        resource.attributes.entries.shrink_to_fit();
+        resource.attributes.shrink_to_fit();
         resource.charge = self.keep_origin(resource.footprint())?.into();
         Ok(Arc::new(resource))
     }
 
     pub(super) fn origin(&mut self, mut origin: Origin) -> Result<Arc<Origin>> {
+        origin.scope.shrink_to_fit();
         origin.charge = self.keep_origin(origin.footprint())?.into();
         Ok(Arc::new(origin))
     }
 
     /// Takes a span, or the reason why it cannot be one.
-    pub(super) fn span(
-        &mut self,
-        read: std::result::Result<(TraceId, Span), String>,
-    ) -> Result<()> {
+    pub(super) fn span(&mut self, read: std::result::Result<Trace, String>) -> Result<()> {
         match read {
-            Ok((id, span)) => {
+            Ok(span) => {
                 let bytes = span.footprint() + self.overhead;
                 self.keep(bytes)?;
                 self.span_bytes += bytes;
                 if !self.full {
-                    self.spans.push((id, span));
+                    self.spans.push(span);
                 }
             }
             Err(problem) => {

@@ -1,17 +1,21 @@
-//! Property tests of the writers and the readers, with OpenTelemetry's own decoder as the oracle.
+//! Property tests of the writers and the readers, with OpenTelemetry's generated types as the oracle.
 
 use std::sync::Arc;
 
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
-use proptest::collection::vec;
+use opentelemetry_proto::tonic::common::v1::any_value::Value as Any;
+use opentelemetry_proto::tonic::common::v1::{
+    AnyValue, ArrayValue, InstrumentationScope, KeyValue, KeyValueList,
+};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry_proto::tonic::trace::v1::span::{Event, Link};
+use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, Status};
+use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use prost::Message;
 
 use super::{DecodeError, Encoding, Received, import, read_json, read_protobuf, write_json_line};
-use crate::model::{
-    Entry, Event, Link, Origin, Resource, Span, SpanContext, SpanId, SpanKind, Status, Table,
-    Trace, TraceId, Value,
-};
+use crate::model::Trace;
 use crate::support::budget::Budget;
 
 /// The lengths cross those at which a length takes one more byte.
@@ -20,83 +24,138 @@ fn text() -> impl Strategy<Value = String> {
     ("\\PC{0,3}", length).prop_map(|(head, length)| head + &"x".repeat(length))
 }
 
-fn table() -> impl Strategy<Value = Table> {
-    let map = r#"{"kvlistValue":{"values":[{"key":"k","value":{"intValue":"1"}}]}}"#;
+fn any_value() -> impl Strategy<Value = AnyValue> {
+    let wrap = |value| AnyValue { value };
+    let array = move |items: Vec<Any>| {
+        let values = items.into_iter().map(Some).map(wrap).collect();
+        Any::ArrayValue(ArrayValue { values })
+    };
+    let map = KeyValueList {
+        values: vec![pair(("k".into(), wrap(Some(Any::IntValue(1)))))],
+    };
     let value = prop_oneof![
-        text().prop_map(Value::Text),
-        any::<bool>().prop_map(Value::Bool),
-        any::<i64>().prop_map(Value::Int),
-        any::<f64>().prop_map(Value::Double),
-        any::<Vec<u8>>().prop_map(Value::Bytes),
-        vec(text(), 0..3).prop_map(Value::Texts),
-        vec(any::<bool>(), 1..3).prop_map(Value::Bools),
-        vec(-1..2i64, 1..3).prop_map(Value::Ints),
-        vec(any::<f64>(), 1..3).prop_map(Value::Doubles),
-        prop_oneof![Just(map), Just("{}")].prop_map(|json| Value::Other(json.into())),
+        text().prop_map(Any::StringValue),
+        any::<bool>().prop_map(Any::BoolValue),
+        any::<i64>().prop_map(Any::IntValue),
+        any::<f64>().prop_map(Any::DoubleValue),
+        any::<Vec<u8>>().prop_map(Any::BytesValue),
+        vec(text().prop_map(Any::StringValue), 0..3).prop_map(array),
+        vec(any::<bool>().prop_map(Any::BoolValue), 1..3).prop_map(array),
+        vec((-1..2i64).prop_map(Any::IntValue), 1..3).prop_map(array),
+        vec(any::<f64>().prop_map(Any::DoubleValue), 1..3).prop_map(array),
+        Just(Any::KvlistValue(map)),
     ];
-    (vec(("[a-c]{0,2}", value), 0..3), 0..300u32).prop_map(|(pairs, dropped)| {
-        let mut table = Table {
-            dropped,
-            ..Table::default()
-        };
-        for (key, value) in pairs {
-            table.put(Entry::new(key, value, false));
-        }
-        table
-    })
+    prop::option::weighted(0.95, value).prop_map(wrap)
 }
 
-prop_compose! {
-    fn origin()(resource in table(), scope in table(), texts in any::<[String; 4]>()) -> Origin {
-        let [schema, scope_name, scope_version, scope_schema] = texts;
-        let resource = Arc::new(Resource { attributes: resource, schema, ..Resource::default() });
-        Origin { resource, scope_name, scope_version, scope_schema, scope, ..Origin::default() }
+fn pair((key, value): (String, AnyValue)) -> KeyValue {
+    let value = Some(value);
+    KeyValue {
+        key,
+        value,
+        ..KeyValue::default()
     }
+}
+
+/// Attributes, and a count of dropped ones. A long key is not numbered.
+fn table() -> impl Strategy<Value = (Vec<KeyValue>, u32)> {
+    let pairs = btree_map("[a-c]{0,2}|[a-c]{130}", any_value(), 0..3);
+    (
+        pairs.prop_map(|pairs| pairs.into_iter().map(pair).collect()),
+        0..300u32,
+    )
 }
 
 prop_compose! {
     fn span()(
-        (id, parent, start, end) in any::<(u64, u64, u64, u64)>(),
-        (remote, dropped_events, dropped_links) in any::<(bool, u32, u32)>(),
-        (name, attributes) in (text(), table()),
-        kind in prop::sample::select(vec![SpanKind::Internal, SpanKind::Server, SpanKind::Client, SpanKind::Producer, SpanKind::Consumer]),
-        status in prop_oneof![Just(Status::Unset), Just(Status::Ok), text().prop_map(Status::Error)],
-        state in prop::option::of("[a-z]=[a-z]"),
+        (id, parent, start_time_unix_nano, end_time_unix_nano) in (1..u64::MAX, 0..3u64, any::<u64>(), any::<u64>()),
+        (remote, dropped_events_count, dropped_links_count) in any::<(bool, u32, u32)>(),
+        (name, (attributes, dropped_attributes_count)) in (text(), table()),
+        (kind, code, message) in (1..6, 0..3, text()),
+        trace_state in "([a-z]=[a-z])?",
         events in vec((text(), any::<u64>(), table()), 0..3),
         links in vec(table(), 0..2),
     ) -> Span {
-        let trace_state = state.map(Arc::from);
-        let context = SpanContext { state: trace_state.clone(), ..SpanContext::new(TraceId::nonzero(7), SpanId::nonzero(end), remote) };
-        let event = |(name, time, attributes): (String, _, _)| Event { attributes, ..Event::new(name, time) };
+        let event = |(name, time_unix_nano, (attributes, dropped_attributes_count))| {
+            Event { name, time_unix_nano, attributes, dropped_attributes_count }
+        };
+        let link = |(attributes, dropped_attributes_count)| Link {
+            trace_id: vec![7; 16], span_id: vec![8; 8], trace_state: trace_state.clone(), flags: remote.into(),
+            attributes, dropped_attributes_count,
+        };
         Span {
-            parent_id: SpanId::new(parent % 3),
-            remote_parent: remote,
-            sensitive_status: matches!(status, Status::Error(_)),
+            trace_id: vec![1; 16],
+            span_id: id.to_be_bytes().into(),
+            parent_span_id: if parent == 0 { Vec::new() } else { parent.to_be_bytes().into() },
+            flags: if remote { 0x301 } else { 0x101 },
             events: events.into_iter().map(event).collect(),
-            links: links.into_iter().map(|attributes| Link { context: context.clone(), attributes }).collect(),
-            trace_state, kind, end, status, attributes, dropped_events, dropped_links,
-            ..Span::new(SpanId::nonzero(id), name, start, Arc::default())
+            links: links.into_iter().map(link).collect(),
+            status: Some(Status { code, message: if code == 2 { message } else { String::new() } }),
+            trace_state, name, kind, start_time_unix_nano, end_time_unix_nano, attributes,
+            dropped_attributes_count, dropped_events_count, dropped_links_count,
         }
     }
 }
 
 prop_compose! {
-    /// Up to two resources with up to two scopes each, their spans in the order of a request.
-    fn trace()(resources in vec(vec((origin(), vec(span(), 1..3)), 1..3), 1..3)) -> Trace {
-        let mut spans = Vec::new();
-        for scopes in resources {
-            let resource = scopes[0].0.resource.clone();
-            for (origin, own) in scopes {
-                let origin = Arc::new(Origin { resource: resource.clone(), ..origin });
-                spans.extend(own.into_iter().map(|span| Span { origin: origin.clone(), ..span }));
-            }
-        }
-        Trace { spans: spans.clone(), ..import::assemble(TraceId::nonzero(1), spans) }
+    fn scope_spans()(
+        [name, version, schema_url] in any::<[String; 3]>(), (attributes, dropped_attributes_count) in table(), spans in vec(span(), 1..3),
+    ) -> ScopeSpans {
+        let scope = Some(InstrumentationScope { name, version, attributes, dropped_attributes_count });
+        ScopeSpans { scope, spans, schema_url }
     }
 }
 
+prop_compose! {
+    fn resource_spans()(
+        schema_url in any::<String>(), (attributes, dropped_attributes_count) in table(), scope_spans in vec(scope_spans(), 1..3),
+    ) -> ResourceSpans {
+        let resource = Some(Resource { attributes, dropped_attributes_count, ..Resource::default() });
+        ResourceSpans { resource, scope_spans, schema_url }
+    }
+}
+
+fn request() -> impl Strategy<Value = ExportTraceServiceRequest> {
+    vec(resource_spans(), 1..3)
+        .prop_map(|resource_spans| ExportTraceServiceRequest { resource_spans })
+}
+
+/// The spans stay in their order.
+fn merged(spans: Vec<Trace>) -> Trace {
+    let append = |mut all: Trace, one| {
+        all.append(one);
+        all
+    };
+    spans.into_iter().reduce(append).unwrap()
+}
+
+fn imported(request: ExportTraceServiceRequest) -> Trace {
+    let (mut spans, scratch) = (Vec::new(), &mut Trace::default());
+    for group in request.resource_spans {
+        let resource = Arc::new(import::resource(group.resource.unwrap(), group.schema_url));
+        for group in group.scope_spans {
+            let origin =
+                import::origin(resource.clone(), group.scope.unwrap(), group.schema_url).into();
+            spans.extend(
+                group
+                    .spans
+                    .into_iter()
+                    .map(|span| import::span(span, &origin, scratch).unwrap()),
+            );
+        }
+    }
+    merged(spans)
+}
+
+fn trace() -> impl Strategy<Value = Trace> {
+    request().prop_map(imported)
+}
+
 fn body(encoding: Encoding, trace: &Trace) -> Vec<u8> {
-    encoding.request(&*encoding.encode(trace))
+    let mut body = Vec::new();
+    let spans = encoding.encode(trace, &mut Vec::new());
+    encoding.request(&spans).write_to(&mut body);
+    body
 }
 
 fn read(encoding: Encoding, body: &[u8], budget: &Arc<Budget>) -> Result<Received, DecodeError> {
@@ -104,10 +163,6 @@ fn read(encoding: Encoding, body: &[u8], budget: &Arc<Budget>) -> Result<Receive
         Encoding::Protobuf => read_protobuf(body, Received::new(budget, 0)),
         Encoding::Json => read_json(body, Received::new(budget, 0)),
     }
-}
-
-fn shown<'a>(spans: impl Iterator<Item = (TraceId, &'a Span)>) -> String {
-    format!("{:?}", Vec::from_iter(spans))
 }
 
 fn encodings() -> impl Strategy<Value = Encoding> {
@@ -118,28 +173,23 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 96, ..crate::seeded() })]
 
     #[test]
-    fn opentelemetrys_own_decoder_reads_back_every_field(trace in trace()) {
-        let request = ExportTraceServiceRequest::decode(&*body(Encoding::Protobuf, &trace))?;
-        let mut spans = Vec::new();
-        for group in request.resource_spans {
-            let resource = Arc::new(import::resource(group.resource.unwrap(), group.schema_url));
-            for group in group.scope_spans {
-                let origin = import::origin(resource.clone(), group.scope.unwrap(), group.schema_url).into();
-                spans.extend(group.spans.into_iter().map(|span| import::span(span, &origin).unwrap()));
-            }
-        }
-        let sent = trace.spans.iter().map(|span| (trace.id, span));
-        prop_assert_eq!(shown(spans.iter().map(|(id, span)| (*id, span))), shown(sent));
+    fn opentelemetrys_own_decoder_reads_back_every_field(request in request()) {
+        let body = body(Encoding::Protobuf, &imported(request.clone()));
+        prop_assert_eq!(ExportTraceServiceRequest::decode(&*body)?, request);
     }
 
     #[test]
-    fn our_readers_read_back_every_field_and_give_back_every_byte(trace in trace(), encoding in encodings()) {
+    fn our_readers_read_every_field_and_give_back_every_byte(request in request(), encoding in encodings()) {
         let budget = Budget::new(64 << 20);
-        let received = read(encoding, &body(encoding, &trace), &budget).unwrap();
-        let sent = trace.spans.iter().map(|span| (trace.id, span));
-        prop_assert_eq!(shown(received.spans.iter().map(|(id, span)| (*id, span))), shown(sent));
-        prop_assert!(budget.used() >= received.spans.iter().map(|(_, span)| span.footprint()).sum());
-        drop(received);
+        let sent = match encoding {
+            Encoding::Protobuf => request.encode_to_vec(),
+            Encoding::Json => body(encoding, &imported(request.clone())),
+        };
+        let Received { spans, lease, .. } = read(encoding, &sent, &budget).unwrap();
+        prop_assert!(budget.used() >= spans.iter().map(Trace::footprint).sum());
+        let again = body(Encoding::Protobuf, &merged(spans));
+        prop_assert_eq!(ExportTraceServiceRequest::decode(&*again)?, request);
+        drop(lease);
         prop_assert_eq!(budget.used(), 0);
     }
 
@@ -155,17 +205,17 @@ proptest! {
     fn damage_is_an_error_or_other_spans(trace in trace(), encoding in encodings(), damage in vec(any::<(prop::sample::Index, u8)>(), 1..9), end in any::<prop::sample::Index>()) {
         let (budget, mut body) = (Budget::new(64 << 20), body(encoding, &trace));
         let cut_short = read(encoding, &body[..end.index(body.len())], &budget);
-        prop_assert!(cut_short.map_or(0, |received| received.spans.len()) < trace.spans.len());
+        prop_assert!(cut_short.map_or(0, |received| received.spans.len()) < trace.spans().len());
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut body) = *byte);
         let damaged = read(encoding, &body, &budget).err();
         prop_assert!(matches!(damaged, None | Some(DecodeError::Malformed(_))) && budget.used() == 0);
     }
 
     #[test]
-    fn a_request_in_json_is_a_line_of_the_file(mut trace in trace()) {
-        let first = trace.spans[0].origin.clone();
-        trace.spans.retain(|span| Arc::ptr_eq(&span.origin, &first));
-        let line = write_json_line(&trace, false);
+    fn a_request_in_json_is_a_line_of_the_file(mut request in request()) {
+        request.resource_spans.iter_mut().for_each(|group| group.scope_spans.truncate(1));
+        let (trace, mut line) = (imported(request), Vec::new());
+        write_json_line(&trace, false, &mut line);
         prop_assert_eq!(body(Encoding::Json, &trace), line.trim_ascii_end());
     }
 }

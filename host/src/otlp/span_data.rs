@@ -8,9 +8,9 @@ use opentelemetry::{Array, InstrumentationScope, KeyValue};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 
-use super::cut::{MAX_SPAN_WEIGHT, cut};
+use super::tensor_event;
 use crate::model::{
-    self, Event, Origin, Span, SpanContext, SpanId, SpanKind, Status, Table, Trace, TraceId, Value,
+    self, Origin, SpanContext, SpanId, SpanKind, SpanRef, StatusCode, TableRef, TraceId, Value,
     parse_state,
 };
 
@@ -22,7 +22,7 @@ pub(crate) struct Converter {
 impl Converter {
     pub(crate) fn new(origin: &Origin) -> Self {
         let mut scope = InstrumentationScope::builder(origin.scope_name.clone())
-            .with_attributes(pairs(&origin.scope));
+            .with_attributes(pairs(origin.scope.read()));
         if !origin.scope_version.is_empty() {
             scope = scope.with_version(origin.scope_version.clone());
         }
@@ -33,32 +33,34 @@ impl Converter {
         Self { scope }
     }
 
-    /// A span that is too heavy is cut and marked.
-    pub(crate) fn convert(&self, trace: &Trace, span: &Span) -> SpanData {
-        let span = &*cut(span, MAX_SPAN_WEIGHT);
+    pub(crate) fn convert(&self, span: SpanRef<'_>) -> SpanData {
+        let trace = span.trace();
         let time = |nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(nanos));
-        let event = |event: &Event| {
-            let (name, table) = (event.name.to_string(), &event.attributes);
-            otel::Event::new(name, time(event.time), pairs(table), table.dropped)
+        let event = |name: &str, nanos, table: TableRef<'_>| {
+            otel::Event::new(name.to_owned(), time(nanos), pairs(table), table.dropped)
         };
         let mut events = SpanEvents::default();
-        let tensors = span.tensors.iter().map(|tensor| event(&tensor.event()));
-        events.events = span.events.iter().map(event).chain(tensors).collect();
+        let own = (span.events()).map(|one| event(one.name(), one.time, one.attributes()));
+        let tensors = span.tensors().map(|tensor| {
+            let attributes = tensor_event::attributes(tensor);
+            event(tensor_event::NAME, tensor.time, attributes.read())
+        });
+        events.events = own.chain(tensors).collect();
         events.dropped_count = span.dropped_events;
         let mut links = SpanLinks::default();
-        links.links.extend(span.links.iter().map(|link| {
-            let (to, table) = (context_to_sdk(&link.context), &link.attributes);
-            otel::Link::new(to, pairs(table), table.dropped)
+        links.links.extend(span.links().map(|link| {
+            let to = sdk_context(
+                link.trace_id,
+                link.span_id,
+                link.flags,
+                link.trace_state(),
+                true,
+            );
+            otel::Link::new(to, pairs(link.attributes()), link.attributes().dropped)
         }));
         links.dropped_count = span.dropped_links;
         SpanData {
-            span_context: context_to_sdk(&SpanContext {
-                trace_id: trace.id,
-                span_id: span.id,
-                flags: span.flags,
-                state: span.trace_state.clone(),
-                remote: false,
-            }),
+            span_context: sdk_context(trace.id, span.id, span.flags, span.trace_state(), false),
             parent_span_id: span.parent_id.map_or(0, |id| id.0.get()).into(),
             parent_span_is_remote: span.remote_parent,
             span_kind: match span.kind {
@@ -68,17 +70,17 @@ impl Converter {
                 SpanKind::Producer => otel::SpanKind::Producer,
                 SpanKind::Consumer => otel::SpanKind::Consumer,
             },
-            name: span.name.clone().into(),
+            name: span.name().to_owned().into(),
             start_time: time(span.start),
             end_time: time(span.end),
-            attributes: pairs(&span.attributes),
-            dropped_attributes_count: span.attributes.dropped,
+            attributes: pairs(span.attributes()),
+            dropped_attributes_count: span.attributes().dropped,
             events,
             links,
-            status: match &span.status {
-                Status::Unset => otel::Status::Unset,
-                Status::Ok => otel::Status::Ok,
-                Status::Error(message) => otel::Status::error(message.clone()),
+            status: match span.status {
+                StatusCode::Unset => otel::Status::Unset,
+                StatusCode::Ok => otel::Status::Ok,
+                StatusCode::Error => otel::Status::error(span.status_message().to_owned()),
             },
             instrumentation_scope: self.scope.clone(),
         }
@@ -86,7 +88,7 @@ impl Converter {
 }
 
 pub(crate) fn resource_to_sdk(resource: &model::Resource) -> Resource {
-    let (builder, attributes) = (Resource::builder_empty(), pairs(&resource.attributes));
+    let (builder, attributes) = (Resource::builder_empty(), pairs(resource.attributes.read()));
     match resource.schema.is_empty() {
         true => builder.with_attributes(attributes).build(),
         false => builder
@@ -96,13 +98,29 @@ pub(crate) fn resource_to_sdk(resource: &model::Resource) -> Resource {
 }
 
 pub(crate) fn context_to_sdk(context: &SpanContext) -> otel::SpanContext {
-    let state = context.tracestate().and_then(|state| state.parse().ok());
-    otel::SpanContext::new(
-        context.trace_id.0.get().into(),
-        context.span_id.0.get().into(),
-        otel::TraceFlags::new(context.flags),
+    let state = context.tracestate().unwrap_or_default();
+    sdk_context(
+        context.trace_id,
+        context.span_id,
+        context.flags,
+        state,
         context.remote,
-        state.unwrap_or_default(),
+    )
+}
+
+fn sdk_context(
+    trace: TraceId,
+    span: SpanId,
+    flags: u8,
+    state: &str,
+    remote: bool,
+) -> otel::SpanContext {
+    otel::SpanContext::new(
+        trace.0.get().into(),
+        span.0.get().into(),
+        otel::TraceFlags::new(flags),
+        remote,
+        state.parse().unwrap_or_default(),
     )
 }
 
@@ -117,23 +135,23 @@ pub(crate) fn context_from_sdk(context: &otel::SpanContext) -> Option<SpanContex
 }
 
 /// The SDK's values have no bytes and no maps, so those become base64 and JSON text.
-fn pairs(table: &Table) -> Vec<KeyValue> {
-    let convert = |value: &Value| match value.clone() {
-        Value::Text(text) | Value::Other(text) => text.into(),
+fn pairs(table: TableRef<'_>) -> Vec<KeyValue> {
+    let convert = |value: Value<'_>| match value {
+        Value::Text(text) | Value::Other(text) => text.to_owned().into(),
         Value::Bool(boolean) => boolean.into(),
         Value::Int(number) => number.into(),
         Value::Double(number) => number.into(),
         Value::Bytes(bytes) => base64::engine::general_purpose::STANDARD
             .encode(bytes)
             .into(),
-        Value::Texts(items) => {
-            opentelemetry::Value::Array(Array::String(items.into_iter().map(Into::into).collect()))
-        }
-        Value::Bools(items) => opentelemetry::Value::Array(items.into()),
-        Value::Ints(items) => opentelemetry::Value::Array(items.into()),
-        Value::Doubles(items) => opentelemetry::Value::Array(items.into()),
+        Value::Texts(items) => opentelemetry::Value::Array(Array::String(
+            items.iter().cloned().map(Into::into).collect(),
+        )),
+        Value::Bools(items) => opentelemetry::Value::Array(items.to_vec().into()),
+        Value::Ints(items) => opentelemetry::Value::Array(items.to_vec().into()),
+        Value::Doubles(items) => opentelemetry::Value::Array(items.to_vec().into()),
     };
-    (table.entries.iter())
-        .map(|entry| KeyValue::new(entry.key.to_string(), convert(&entry.value)))
+    (table.iter())
+        .map(|entry| KeyValue::new(entry.key().as_str().to_owned(), convert(entry.value())))
         .collect()
 }

@@ -5,14 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::lane::Settlement;
-use super::parcel::{Form, Parcel};
-use super::series::Series;
-use super::{Lane, Outcome, Sink, loss};
-use crate::model::Trace;
+use super::file_set::FileSet;
+use super::ledger::{Completion, Outcome, loss};
+use super::queue::OutputQueue;
+use super::queued_trace::{QueuedTrace, Representation};
+use super::sink::Sink;
+use crate::model::{SamplingDecision, Trace};
 use crate::otlp;
 use crate::plugin::{Current, Framing, Runner, Terminal};
-use crate::sampling::Ticket;
 
 /// Tells a formatter's fresh instance, with its first trace, how many went to those before it.
 const FORGOTTEN_FACT: &str = "output.forgotten_traces";
@@ -24,7 +24,7 @@ pub(super) enum Encoder {
 
 pub(super) struct Document {
     encoder: Encoder,
-    files: Series,
+    files: FileSet,
     /// Traces that were given to the formatter, and how many of those its instance does not know.
     formatted: u64,
     forgotten: u64,
@@ -46,7 +46,7 @@ impl Document {
             separator: vec![],
             suffix: vec![],
         });
-        let files = Series::open(target, framing, log_frequency)?;
+        let files = FileSet::open(target, framing, log_frequency)?;
         Ok(Self {
             encoder,
             files,
@@ -55,19 +55,19 @@ impl Document {
         })
     }
 
-    /// After a reload, the old formatter has its last call and the new one goes on.
-    fn follow_reload(&mut self, lane: &Lane) {
+    /// After a reload, the old formatter has its last call and the new one continues.
+    fn follow_reload(&mut self, queue: &OutputQueue) {
         if let Encoder::Formatter(runner, plugins) = &self.encoder
-            && let Some(current) = plugins.load().get(&runner.plugin.profile.name)
+            && let Some(current) = plugins.load().get(&runner.plugin.context.name)
             && !Arc::ptr_eq(current, &runner.plugin)
         {
             let next = Encoder::Formatter(Runner::new(current.clone()).into(), plugins.clone());
-            self.finish_formatter(lane);
+            self.finish_formatter(queue);
             self.encoder = next;
         }
     }
 
-    fn finish_formatter(&mut self, lane: &Lane) {
+    fn finish_formatter(&mut self, queue: &OutputQueue) {
         let (formatted, forgotten) = (take(&mut self.formatted), take(&mut self.forgotten));
         if let Encoder::Formatter(runner, _) = &mut self.encoder
             && let Some(bytes) = runner.finish(self.files.terminal())
@@ -76,18 +76,20 @@ impl Document {
                 log::warn!(
                     "output {}: its formatter failed and started afresh, so what it wrote at the \
                      end leaves out the first {forgotten} of {formatted} traces",
-                    lane.name
+                    queue.name
                 );
             }
             // It has been logged, and no trace is left to count it against.
-            let _ = self.append(&bytes, None, lane);
+            let _ = self.append(&bytes, None, queue);
         }
     }
 
     fn encode(&mut self, trace: &Arc<Trace>, terminal: Terminal) -> Option<Vec<u8>> {
         let runner = match &mut self.encoder {
             Encoder::OtlpJson { with_facts } => {
-                return Some(otlp::write_json_line(trace, *with_facts));
+                let mut line = Vec::with_capacity(4 << 10);
+                otlp::write_json_line(trace, *with_facts, &mut line);
+                return Some(line);
             }
             Encoder::Formatter(runner, _) => runner,
         };
@@ -96,14 +98,17 @@ impl Document {
             return runner.format(trace, terminal);
         }
         let mut told = Trace::clone(trace);
-        told.spans[0]
-            .facts
-            .set(FORGOTTEN_FACT, self.forgotten as i64);
+        told.facts_mut(0).set(FORGOTTEN_FACT, self.forgotten as i64);
         runner.format(&Arc::new(told), terminal)
     }
 
-    fn deliver(&mut self, parcel: &Parcel, terminal: Terminal, lane: &Lane) -> Outcome {
-        let trace = parcel.trace().ok_or(loss::FORMATTER_FAILED)?;
+    fn deliver(
+        &mut self,
+        queued: &QueuedTrace,
+        terminal: Terminal,
+        queue: &OutputQueue,
+    ) -> Outcome {
+        let trace = queued.trace().ok_or(loss::FORMATTER_FAILED)?;
         let encoded = catch_unwind(AssertUnwindSafe(|| self.encode(trace, terminal)));
         if let Encoder::Formatter(runner, _) = &self.encoder
             && !runner.has_instance()
@@ -111,12 +116,17 @@ impl Document {
             self.forgotten = self.formatted;
         }
         let bytes = encoded.ok().flatten().ok_or(loss::FORMATTER_FAILED)?;
-        self.append(&bytes, Some(&trace.ticket), lane)
+        self.append(&bytes, Some(&trace.sampling), queue)
     }
 
-    fn append(&mut self, bytes: &[u8], ticket: Option<&Ticket>, lane: &Lane) -> Outcome {
-        self.files.append(bytes, ticket).map_err(|error| {
-            lane.warn(format_args!(
+    fn append(
+        &mut self,
+        bytes: &[u8],
+        sampling: Option<&SamplingDecision>,
+        queue: &OutputQueue,
+    ) -> Outcome {
+        self.files.append(bytes, sampling).map_err(|error| {
+            queue.log.warn(format_args!(
                 "cannot write to {}: {error}; traces are dropped",
                 self.files.name()
             ));
@@ -126,36 +136,38 @@ impl Document {
 }
 
 impl Sink for Document {
-    fn form(&self) -> Form {
+    fn representation(&self) -> Representation {
         match self.encoder {
-            Encoder::OtlpJson { .. } => Form::WithoutTensorData,
-            Encoder::Formatter(..) => Form::Whole,
+            Encoder::OtlpJson { .. } => Representation::WithoutTensorData,
+            Encoder::Formatter(..) => Representation::Whole,
         }
     }
 
-    fn run(mut self: Box<Self>, lane: &Arc<Lane>) {
+    fn run(mut self: Box<Self>, queue: &Arc<OutputQueue>) {
         loop {
-            let urgency = lane.urgency();
-            if (urgency.close_by).is_some_and(|by| urgency.is_empty || by <= Instant::now()) {
+            let status = queue.status();
+            if (status.close_by).is_some_and(|by| status.is_empty || by <= Instant::now()) {
                 break;
             }
-            let Some(batch) = lane.take() else {
-                lane.wait(true, None);
+            let Some(batch) = queue.take() else {
+                queue.wait(true, None);
                 continue;
             };
-            self.follow_reload(lane);
+            self.follow_reload(queue);
             let terminal = self.files.terminal();
-            let settle = |parcel: Parcel| Settlement {
+            let complete = |queued: QueuedTrace| Completion {
                 batch: batch.id,
-                weight: parcel.weight,
-                outcome: self.deliver(&parcel, terminal, lane),
+                bytes: queued.bytes,
+                outcome: self.deliver(&queued, terminal, queue),
             };
-            lane.settle(batch.parcels.into_iter().map(settle).collect::<Vec<_>>());
+            queue.complete(batch.traces.into_iter().map(complete).collect::<Vec<_>>());
         }
-        lane.abandon();
-        self.finish_formatter(lane);
+        queue.abandon();
+        self.finish_formatter(queue);
         if let Err(error) = self.files.close() {
-            lane.warn(format_args!("cannot finish {}: {error}", self.files.name()));
+            queue
+                .log
+                .warn(format_args!("cannot finish {}: {error}", self.files.name()));
         }
     }
 }

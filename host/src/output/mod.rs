@@ -1,57 +1,33 @@
 //! Outputs. Each has its own queue and thread, so one that is slow or broken holds up no other.
 
+mod batcher;
 mod document;
 mod exporter;
+mod fan_out;
 mod file;
-mod lane;
-mod parcel;
-mod series;
+mod file_set;
+mod ledger;
+mod logger;
+mod queue;
+mod queued_trace;
+mod sink;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use exporter::Custom;
+pub(crate) use exporter::EmbeddedExporter;
 #[cfg(feature = "otel-0_33")]
 pub(crate) use exporter::custom;
-pub(crate) use lane::Lane;
-pub(crate) use parcel::distribute;
+pub(crate) use fan_out::FanOut;
+pub(crate) use ledger::loss;
+pub(crate) use queue::OutputQueue;
 
 use self::document::{Document, Encoder};
-use self::parcel::Form;
+use self::sink::Sink;
 use crate::Error;
 use crate::config::{self, Config};
 use crate::plugin::{Current, Runner};
 use crate::support::{text, thread};
-
-/// Why an output did not deliver a trace. These are the keys of [`OutputStats::dropped`].
-///
-/// [`OutputStats::dropped`]: crate::OutputStats::dropped
-pub(crate) mod loss {
-    pub(super) const QUEUE_FULL: &str = "queue_full";
-    pub(super) const REJECTED: &str = "rejected";
-    pub(super) const FORMATTER_FAILED: &str = "formatter_failed";
-    pub(super) const WRITE_FAILED: &str = "write_failed";
-    pub(super) const SHUTDOWN: &str = "shutdown";
-
-    pub(crate) const ALL: [&str; 5] = [
-        QUEUE_FULL,
-        REJECTED,
-        FORMATTER_FAILED,
-        WRITE_FAILED,
-        SHUTDOWN,
-    ];
-}
-
-/// What became of a trace.
-type Outcome = Result<(), &'static str>;
-
-/// Where an output's thread puts traces.
-trait Sink: Send {
-    fn form(&self) -> Form;
-
-    /// Takes batches from `lane` and settles each of their traces, until it is closed and empty.
-    fn run(self: Box<Self>, lane: &Arc<Lane>);
-}
 
 /// An output that has been checked, and has touched no file yet.
 enum Plan<'a> {
@@ -63,8 +39,8 @@ enum Plan<'a> {
 pub(crate) fn start(
     config: &Config,
     plugins: &Current,
-    custom: Vec<(String, Custom)>,
-) -> Result<Vec<Arc<Lane>>, Error> {
+    custom: Vec<(String, EmbeddedExporter)>,
+) -> Result<Vec<Arc<OutputQueue>>, Error> {
     let failed = |name: &str, problem| Error::Output {
         output: name.into(),
         problem,
@@ -92,19 +68,24 @@ pub(crate) fn start(
             Plan::Document(encoder, target) => {
                 // A person may be watching, and a write costs little.
                 settings.batch_delay.0 = Duration::ZERO;
-                let indexed =
-                    (settings.kind(&name) == "triton").then_some(config.sampling.log_frequency);
+                let kind = settings.kind(&name);
+                let indexed = (plugins.load().get(kind))
+                    .is_some_and(|formatter| formatter.has_indexed_files(kind))
+                    .then_some(config.sampling.log_frequency);
                 Box::new(
                     Document::open(encoder, target, indexed)
                         .map_err(|problem| failed(&name, problem))?,
                 )
             }
         };
-        opened.push((Arc::new(Lane::new(name, settings, sink.form())), sink));
+        opened.push((
+            Arc::new(OutputQueue::new(name, &settings, sink.representation())),
+            sink,
+        ));
     }
-    let start = |(lane, sink): (Arc<Lane>, _)| {
-        let own = lane.clone();
-        thread::spawn("output", move || own.run(sink)).map(|_| lane)
+    let start = |(queue, sink): (Arc<OutputQueue>, _)| {
+        let own = queue.clone();
+        thread::spawn("output", move || sink::run(sink, &own)).map(|_| queue)
     };
     opened.into_iter().map(start).collect()
 }

@@ -1,10 +1,10 @@
 //! The WIT's generated types, and their conversions to and from the model's.
 
-pub(super) use self::spanloom::plugin::{host, logging, types};
+pub(super) use self::spanloom::plugin::{declarations, host, logging, packed, types};
 pub(crate) use exports::spanloom::plugin::formatting::Framing;
 pub(crate) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
 
-use crate::model::{SpanKind, Status, TraceId, Value};
+use crate::model::{OwnedValue, Span, SpanKind, StatusCode, TraceId};
 
 // No plugin needs to have this world: each of its exports is looked up by itself.
 wasmtime::component::bindgen!({
@@ -12,9 +12,9 @@ wasmtime::component::bindgen!({
     inline: "
         package spanloom:host;
         world everything {
-            include spanloom:plugin/enricher@1.0.0;
-            include spanloom:plugin/namer@1.0.0;
-            include spanloom:plugin/formatter@1.0.0;
+            include spanloom:plugin/enricher@1.1.0;
+            include spanloom:plugin/namer@1.1.0;
+            include spanloom:plugin/formatter@1.1.0;
         }
     ",
     world: "spanloom:host/everything",
@@ -41,7 +41,7 @@ macro_rules! mirror {
     };
 }
 
-mirror!(Value, types::Value {
+mirror!(OwnedValue, types::Value {
     Text = Text(v), Bool = Boolean(v), Int = Int(v), Double = Double(v), Bytes = Bytes(v),
     Texts = Texts(v), Bools = Booleans(v), Ints = Ints(v), Doubles = Doubles(v), Other = Other(v)
 });
@@ -50,12 +50,18 @@ mirror!(SpanKind, types::SpanKind {
     Internal = Internal, Server = Server, Client = Client, Producer = Producer, Consumer = Consumer
 });
 
-impl From<&Status> for types::StatusCode {
-    fn from(status: &Status) -> Self {
-        match status {
-            Status::Unset => Self::Unset,
-            Status::Ok => Self::Ok,
-            Status::Error(_) => Self::Error,
+mirror!(StatusCode, types::StatusCode { Unset = Unset, Ok = Ok, Error = Error });
+
+impl From<&Span> for types::SpanInfo {
+    fn from(span: &Span) -> Self {
+        Self {
+            id: span.id.0.get(),
+            parent_id: span.parent_id.map(|id| id.0.get()),
+            parent: span.parent,
+            kind: span.kind.into(),
+            status: span.status.into(),
+            start: span.start,
+            end: span.end,
         }
     }
 }

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use super::{PluginSet, Runner};
+use super::runner::Runner;
+use super::set::PluginSet;
 use crate::config::OnError;
-use crate::model::{Trace, mark};
+use crate::model::{OwnedValue, Trace, mark};
 
 pub(crate) struct Chain {
     set: Arc<PluginSet>,
     runners: Vec<Runner>,
 }
+
+/// A plugin with `on_error = "drop"` failed, so the trace must reach no output.
+pub(crate) struct Withheld;
 
 impl Chain {
     pub(crate) fn new(set: Arc<PluginSet>) -> Self {
@@ -37,23 +41,20 @@ impl Chain {
         self.set = set.clone();
     }
 
-    /// Returns nothing if the trace must be withheld.
-    pub(crate) fn run(&mut self, mut trace: Trace) -> Option<Trace> {
+    pub(crate) fn run(&mut self, trace: &mut Trace) -> Result<(), Withheld> {
         let mut failed = Vec::new();
         for runner in &mut self.runners {
-            let guards = runner.plugin.profile.settings.on_error == OnError::Drop;
-            if !runner.plugin.wants(&trace) {
-                continue;
-            }
-            let (edited, done) = runner.edit(trace);
-            trace = edited.filter(|_| done || !guards)?;
-            if !done {
-                failed.push(runner.plugin.profile.name.clone());
+            if runner.plugin.wants(trace) && !runner.edit(trace) {
+                let context = &runner.plugin.context;
+                if context.settings.on_error == OnError::Drop {
+                    return Err(Withheld);
+                }
+                failed.push(context.name.clone());
             }
         }
         if !failed.is_empty() {
-            trace.spans[0].attributes.set(mark::FAILED_PLUGINS, failed);
+            (trace.attributes_mut(0)).set(mark::FAILED_PLUGINS, OwnedValue::Texts(failed));
         }
-        Some(trace)
+        Ok(())
     }
 }

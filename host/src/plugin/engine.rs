@@ -1,48 +1,25 @@
-//! The compiler, what plugins may import, and the clock that interrupts them.
+//! The compiler, and what plugins may import.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
-use std::time::Duration;
 
 use tokio::runtime::{EnterGuard, Runtime};
 use wasmtime::component::{HasSelf, Linker};
 
 use super::bindings::Everything;
 use super::cache::Cache;
-use super::call::Sandbox;
+use super::sandbox::Sandbox;
+use super::ticker::{TickGuard, Ticker};
 use crate::support::thread;
 use crate::{Error, config};
-
-/// A deadline is a number of these that the call was running at. Counting them, instead of
-/// comparing times, does not blame a plugin for a machine that is too busy to run it.
-pub(super) const TICK: Duration = Duration::from_millis(10);
-
-/// Ticks without a call after which the clock stops, so that an idle host uses no CPU.
-const IDLE_TICKS: u32 = 20;
 
 pub(crate) struct Engine {
     pub(super) wasm: wasmtime::Engine,
     pub(super) linker: Linker<Sandbox>,
     pub(super) cache: Option<Cache>,
-    activity: Arc<Activity>,
-    ticker: Thread,
+    ticker: Ticker,
     /// For the timers of WASI, once a plugin imports it. Otherwise wasmtime-wasi would start a
     /// runtime of its own for the whole process.
     runtime: OnceLock<Runtime>,
-}
-
-#[derive(Default)]
-struct Activity {
-    calls: AtomicUsize,
-    asleep: AtomicBool,
-    stopped: AtomicBool,
-}
-
-/// Keeps the clock running while a plugin does.
-pub(super) struct Ticking<'a> {
-    activity: &'a Activity,
-    _runtime: Option<EnterGuard<'a>>,
 }
 
 impl Engine {
@@ -64,16 +41,13 @@ impl Engine {
 
         super::wasi::add_to(&mut linker).map_err(system)?;
 
-        let activity = Arc::<Activity>::default();
-        let (engine, seen) = (wasm.clone(), activity.clone());
-        let ticker = thread::spawn("epoch", move || tick(&engine, &seen))?;
+        let ticker = Ticker::start(wasm.clone())?;
         let cache_dir = cache.dir.as_deref().filter(|_| cache.enabled);
         Ok(Arc::new(Self {
             cache: cache_dir.and_then(|dir| Cache::open(dir, &wasm)),
             wasm,
             linker,
-            activity,
-            ticker: ticker.thread().clone(),
+            ticker,
             runtime: OnceLock::new(),
         }))
     }
@@ -85,54 +59,17 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn ticking(&self) -> Ticking<'_> {
-        self.activity.calls.fetch_add(1, SeqCst);
-        if self.activity.asleep.load(SeqCst) {
-            self.ticker.unpark();
-        }
-        Ticking {
-            activity: &self.activity,
-            _runtime: self.runtime.get().map(Runtime::enter),
-        }
-    }
-}
-
-fn tick(engine: &wasmtime::Engine, activity: &Activity) {
-    let mut idle = 0;
-    while !activity.stopped.load(SeqCst) {
-        std::thread::sleep(TICK);
-        engine.increment_epoch();
-        idle = if activity.calls.load(SeqCst) == 0 {
-            idle + 1
-        } else {
-            0
-        };
-        if idle == IDLE_TICKS {
-            // A call either is seen here, or sees `asleep` and wakes this thread.
-            activity.asleep.store(true, SeqCst);
-            if activity.calls.load(SeqCst) == 0 {
-                std::thread::park();
-            }
-            activity.asleep.store(false, SeqCst);
-            idle = 0;
-        }
-    }
-}
-
-impl Drop for Ticking<'_> {
-    fn drop(&mut self) {
-        self.activity.calls.fetch_sub(1, SeqCst);
+    /// Hold this while a plugin runs.
+    pub(super) fn enter(&self) -> (TickGuard<'_>, Option<EnterGuard<'_>>) {
+        (self.ticker.guard(), self.runtime.get().map(Runtime::enter))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
         // The last owner may be in a runtime of its own, where waiting is not allowed.
-        self.runtime
-            .take()
-            .into_iter()
-            .for_each(Runtime::shutdown_background);
-        self.activity.stopped.store(true, SeqCst);
-        self.ticker.unpark();
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

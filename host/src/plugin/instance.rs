@@ -6,11 +6,13 @@ use wasmtime::component::Resource;
 use wasmtime::{Store, Trap, UpdateDeadline};
 
 use super::bindings::{Framing, enrichment, formatting, naming, plugin};
-use super::call::{Call, Sandbox, Subject};
-use super::engine::TICK;
+use super::call::{Call, CallTrace};
+use super::code::Code;
+use super::context::PluginContext;
+use super::declared::Declared;
 use super::limiter::Limiter;
-use super::load::Code;
-use super::profile::Profile;
+use super::sandbox::Sandbox;
+use super::ticker::TICK;
 use crate::support::text;
 
 /// Starting may mean starting an interpreter, so it gets this many times a call's timeout.
@@ -48,8 +50,8 @@ impl From<wasmtime::Error> for Failure {
     }
 }
 
-fn answer<T>(answer: wasmtime::Result<Result<T, String>>) -> Result<T, Failure> {
-    answer?.map_err(|error| Failure::Refused(text::printable(&error)))
+fn returned<T>(returned: wasmtime::Result<Result<T, String>>) -> Result<T, Failure> {
+    returned?.map_err(|error| Failure::Refused(text::printable(&error)))
 }
 
 /// A store has one call at a time, so a handle needs to identify nothing.
@@ -58,11 +60,12 @@ fn lent<T: 'static>() -> Resource<T> {
 }
 
 impl Instance {
-    /// The caller keeps the engine ticking, here and in every other call.
-    pub(super) fn new(code: &Code, profile: &Arc<Profile>) -> Result<Self, Failure> {
+    /// The caller has entered the engine, here and in every other call.
+    pub(super) fn new(code: &Code, context: &Arc<PluginContext>) -> Result<Self, Failure> {
         let sandbox = Sandbox {
-            profile: profile.clone(),
-            limiter: Limiter::new(profile.settings.max_memory.0),
+            context: context.clone(),
+            limiter: Limiter::new(context.settings.max_memory.0),
+            declared: Declared::default(),
             call: Call::default(),
             wasi: None,
         };
@@ -72,7 +75,7 @@ impl Instance {
             store.data_mut().call.spend_time(TICK)?;
             Ok(UpdateDeadline::Continue(1))
         });
-        let mut call = Call::new(profile, Subject::None);
+        let mut call = Call::new(context, CallTrace::None);
         call.timeout *= START_TIMEOUTS;
         begin(&mut store, call);
 
@@ -100,10 +103,10 @@ impl Instance {
     }
 
     pub(super) fn configure(&mut self, json: &str) -> Result<(), Failure> {
-        answer(self.plugin.call_configure(&mut self.store, json))
+        returned(self.plugin.call_configure(&mut self.store, json))
     }
 
-    /// Runs `hook` with `call` as its subject and limits, and hands `call` back.
+    /// Runs `hook` with the trace and limits of `call`, and hands `call` back.
     pub(super) fn run<T>(
         &mut self,
         call: &mut Call,
@@ -117,11 +120,11 @@ impl Instance {
 
     pub(super) fn enrich_and_name(&mut self) -> Result<(), Failure> {
         if let Some(hook) = &self.enrichment {
-            answer(hook.call_enrich(&mut self.store, lent(), lent()))?;
+            returned(hook.call_enrich(&mut self.store, lent(), lent()))?;
         }
         if let Some(hook) = &self.naming {
-            for (span, name) in answer(hook.call_name(&mut self.store, lent()))? {
-                self.store.data_mut().call.rename(span, name)?;
+            for (span, name) in returned(hook.call_name(&mut self.store, lent()))? {
+                self.store.data_mut().editor().set_name(span, &name)?;
             }
         }
         Ok(())
@@ -131,12 +134,16 @@ impl Instance {
         Ok(formatter(&self.formatting)?.call_frame(&mut self.store)?)
     }
 
+    pub(super) fn wants_indexed_files(&self) -> bool {
+        self.store.data().declared.indexed_files
+    }
+
     pub(super) fn format(&mut self) -> Result<(), Failure> {
-        answer(formatter(&self.formatting)?.call_format(&mut self.store, lent(), lent()))
+        returned(formatter(&self.formatting)?.call_format(&mut self.store, lent(), lent()))
     }
 
     pub(super) fn finish(&mut self) -> Result<(), Failure> {
-        answer(formatter(&self.formatting)?.call_finish(&mut self.store, lent()))
+        returned(formatter(&self.formatting)?.call_finish(&mut self.store, lent()))
     }
 }
 

@@ -1,26 +1,45 @@
 //! Loading plugins, and running them in their sandbox.
 
+// Imports point up this list.
 mod bindings;
 mod builtin;
 mod cache;
-mod call;
-mod chain;
-mod edits;
-mod engine;
-mod instance;
+mod context;
 mod limiter;
-mod load;
-mod profile;
+mod ticker;
+
+mod bounds;
+mod call;
+mod declared;
+mod wasi_context;
+
+mod editor;
+mod sandbox;
+mod snapshot;
+
+mod edits;
 mod reads;
+mod wasi;
+
+mod engine;
+
+mod code;
+
+mod instance;
+
+mod loaded;
+
 mod runner;
 mod set;
-mod wasi;
+
+mod chain;
 
 pub(crate) use bindings::Framing;
 pub(crate) use call::Terminal;
 pub(crate) use chain::Chain;
+pub(crate) use code::{Code, Source};
 pub(crate) use engine::Engine;
-pub(crate) use load::{Code, Plugin, Source};
+pub(crate) use loaded::Plugin;
 pub(crate) use runner::Runner;
 pub(crate) use set::{PluginSet, failed};
 

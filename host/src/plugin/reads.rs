@@ -1,64 +1,46 @@
 //! The `trace` resource: what a plugin can read.
 
 use wasmtime::component::Resource;
-use wasmtime::{Result, bail, format_err};
+use wasmtime::{Result, format_err};
 
 use super::bindings::host::{self, HostTrace};
+use super::bindings::packed;
 use super::bindings::types::{self, Place};
-use super::call::Sandbox;
-use crate::model::{Entry, OVERHEAD, Span, Table, Trace};
+use super::sandbox::Sandbox;
+use super::{bounds, snapshot};
+use crate::model::{EntryRef, OVERHEAD, SpanRef, TableRef, Trace, tensor_weight};
 use crate::tensor::Tensor;
 
 type This = Resource<host::Trace>;
 
-/// Fails unless `index` is one of `count`.
-pub(super) fn checked(what: &str, index: u32, count: usize) -> Result<usize> {
-    match index as usize {
-        index if index < count => Ok(index),
-        _ => bail!("it asked for {what} {index}, and there are {count}"),
-    }
-}
-
-fn nth<'a, T>(what: &str, items: &'a [T], index: u32) -> Result<&'a T> {
-    Ok(&items[checked(what, index, items.len())?])
-}
-
-pub(super) fn table(trace: &Trace, place: Place) -> Result<&Table> {
-    let span = |index| nth("span", &trace.spans, index);
-    Ok(match place {
-        Place::Attributes(index) => &span(index)?.attributes,
-        Place::Facts(index) => &span(index)?.facts,
-        Place::Event((index, event)) => &nth("event", &span(index)?.events, event)?.attributes,
-        Place::Link((index, link)) => &nth("link", &span(index)?.links, link)?.attributes,
-        Place::Resource(index) => &span(index)?.origin.resource.attributes,
-        Place::Scope(index) => &span(index)?.origin.scope,
-    })
-}
-
 impl Sandbox {
     fn trace(&self) -> Result<&Trace> {
-        self.call.subject.trace()
+        self.call.trace.get()
     }
 
-    fn span_at(&self, index: u32) -> Result<&Span> {
-        nth("span", &self.trace()?.spans, index)
+    fn span_at(&self, index: u32) -> Result<SpanRef<'_>> {
+        bounds::span(self.trace()?, index)
     }
 
     fn tensor_at(&self, span: u32, tensor: u32) -> Result<&Tensor> {
-        nth("tensor", &self.span_at(span)?.tensors, tensor)
+        bounds::tensor(self.trace()?, span, tensor)
     }
 
     /// A tensor's data is content.
     fn data<'a>(&self, tensor: &'a Tensor) -> &'a [u8] {
-        if self.profile.content {
+        if self.context.content {
             tensor.bytes()
         } else {
             &[]
         }
     }
 
-    fn visible<'a>(&'a self, table: &'a Table, prefix: &'a str) -> impl Iterator<Item = &'a Entry> {
-        (table.entries.iter()).filter(move |e| e.has_prefix(prefix) && self.profile.may_see(e))
+    fn visible<'a>(
+        &'a self,
+        table: TableRef<'a>,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = EntryRef<'a>> {
+        (table.iter()).filter(move |&entry| entry.has_prefix(prefix) && self.context.may_see(entry))
     }
 
     /// Counts a reply that is no larger than its part of the trace, so that making it first is safe.
@@ -86,13 +68,13 @@ impl HostTrace for Sandbox {
     }
 
     fn span_count(&mut self, _: This) -> Result<u32> {
-        Ok(self.trace()?.spans.len() as u32)
+        Ok(self.trace()?.span_count())
     }
 
     fn spans_with(&mut self, _: This, prefix: String) -> Result<Vec<u32>> {
         let has = |table| self.visible(table, &prefix).next().is_some();
-        let found: Vec<_> = (self.trace()?.spans.iter().zip(0..))
-            .filter(|(span, _)| has(&span.facts) || has(&span.attributes))
+        let found: Vec<_> = (self.trace()?.spans().zip(0..))
+            .filter(|(span, _)| has(span.facts()) || has(span.attributes()))
             .map(|(_, index)| index)
             .collect();
         let bytes = size_of_val(&*found);
@@ -100,59 +82,52 @@ impl HostTrace for Sandbox {
     }
 
     fn span(&mut self, _: This, span: u32) -> Result<types::SpanInfo> {
-        let span = self.span_at(span)?;
-        Ok(types::SpanInfo {
-            id: span.id.0.get(),
-            parent_id: span.parent_id.map(|id| id.0.get()),
-            parent: span.parent,
-            kind: span.kind.into(),
-            status: (&span.status).into(),
-            start: span.start,
-            end: span.end,
-        })
+        Ok((&*self.span_at(span)?).into())
     }
 
     fn span_name(&mut self, _: This, span: u32) -> Result<String> {
-        self.reply_text(self.span_at(span)?.name.clone())
+        self.reply_text(self.span_at(span)?.name().into())
     }
 
     fn status_message(&mut self, _: This, span: u32) -> Result<String> {
         let span = self.span_at(span)?;
-        let hidden = span.sensitive_status && !self.profile.content;
-        self.reply_text(if hidden { "" } else { span.status.message() }.into())
+        let hidden = span.sensitive_status && !self.context.content;
+        self.reply_text(if hidden { "" } else { span.status_message() }.into())
     }
 
     fn scope(&mut self, _: This, span: u32) -> Result<(String, String)> {
-        let origin = self.span_at(span)?.origin.clone();
+        let origin = self.span_at(span)?.origin().clone();
         let name = self.reply_text(origin.scope_name.clone())?;
         Ok((name, self.reply_text(origin.scope_version.clone())?))
     }
 
     fn get(&mut self, _: This, place: Place, key: String) -> Result<Option<types::Value>> {
-        let table = table(self.trace()?, place)?;
-        let found = (table.position(&key).map(|at| &table.entries[at]))
-            .filter(|entry| self.profile.may_see(entry));
-        let bytes = found.map_or(0, |entry| entry.value.weight());
-        self.reply(found.map(|entry| entry.value.clone().into()), bytes)
+        let table = bounds::table(self.trace()?, place)?;
+        let entry = table.find(&key).map(|index| table.at(index));
+        let value = entry
+            .filter(|&entry| self.context.may_see(entry))
+            .map(EntryRef::value);
+        let bytes = value.map_or(0, |value| value.weight());
+        self.reply(value.map(|value| value.into_owned().into()), bytes)
     }
 
     fn entries(&mut self, _: This, place: Place, prefix: String) -> Result<Vec<types::Entry>> {
         let mut bytes = 0;
-        let entries = (self.visible(table(self.trace()?, place)?, &prefix))
+        let entries = (self.visible(bounds::table(self.trace()?, place)?, &prefix))
             .inspect(|entry| bytes += entry.weight())
             .map(|entry| types::Entry {
-                key: entry.key.as_str().into(),
-                value: entry.value.clone().into(),
-                sensitive: entry.sensitive,
+                key: entry.key().as_str().into(),
+                value: entry.value().into_owned().into(),
+                sensitive: entry.is_sensitive(),
             })
             .collect();
         self.reply(entries, bytes)
     }
 
     fn events(&mut self, _: This, span: u32) -> Result<Vec<types::Event>> {
-        let events: Vec<_> = (self.span_at(span)?.events.iter())
+        let events: Vec<_> = (self.span_at(span)?.events())
             .map(|event| types::Event {
-                name: event.name.as_str().into(),
+                name: event.name().into(),
                 time: event.time,
             })
             .collect();
@@ -161,10 +136,10 @@ impl HostTrace for Sandbox {
     }
 
     fn links(&mut self, _: This, span: u32) -> Result<Vec<types::Link>> {
-        let links: Vec<_> = (self.span_at(span)?.links.iter())
+        let links: Vec<_> = (self.span_at(span)?.links())
             .map(|link| types::Link {
-                trace_id: link.context.trace_id.into(),
-                span_id: link.context.span_id.0.get(),
+                trace_id: link.trace_id.into(),
+                span_id: link.span_id.0.get(),
             })
             .collect();
         let bytes = size_of_val(&*links);
@@ -172,10 +147,10 @@ impl HostTrace for Sandbox {
     }
 
     fn tensors(&mut self, _: This, span: u32) -> Result<Vec<types::Tensor>> {
-        let tensors = &self.span_at(span)?.tensors;
-        let bytes = tensors.iter().map(Tensor::weight).sum();
-        let hidden = (!self.profile.content).then_some("not_granted");
-        let tensors = (tensors.iter())
+        let span = self.span_at(span)?;
+        let bytes = span.tensors().map(tensor_weight).sum();
+        let hidden = (!self.context.content).then_some("not_granted");
+        let tensors = (span.tensors())
             .map(|tensor| types::Tensor {
                 name: tensor.name.clone(),
                 role: tensor.role.name().into(),
@@ -199,7 +174,7 @@ impl HostTrace for Sandbox {
         let stats = self
             .tensor_at(span, tensor)?
             .stats
-            .filter(|_| self.profile.content);
+            .filter(|_| self.context.content);
         Ok(stats.map(|stats| types::TensorStats {
             count: stats.count,
             nan_count: stats.nans,
@@ -228,6 +203,13 @@ impl HostTrace for Sandbox {
             let size = data.len();
             format_err!("it asked for {length} bytes at {offset} of a tensor that has {size}")
         })
+    }
+
+    fn snapshot(&mut self, _: This, selection: u32) -> Result<packed::Snapshot> {
+        let selection = self.declared.selection(selection)?;
+        let (snapshot, weight) =
+            snapshot::pack(self.trace()?, selection, &self.context, &self.declared);
+        self.reply(snapshot, weight)
     }
 
     fn drop(&mut self, _: This) -> Result<()> {

@@ -3,20 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::call::{Call, Subject, Terminal};
+use super::call::{Call, CallTrace, Editing, Terminal};
 use super::instance::{Failure, Instance};
-use super::load::Plugin;
+use super::loaded::Plugin;
 use crate::config::OnError;
 use crate::model::Trace;
 
 /// Traps in a row after which a plugin is left alone for a while. One bad trace costs only itself.
-const PATIENCE: u32 = 3;
+const TRAPS_BEFORE_PAUSE: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Runner {
     pub(crate) plugin: Arc<Plugin>,
     instance: Option<Instance>,
+    /// Its buffers are kept from call to call.
+    editing: Option<Box<Editing>>,
     traps_in_a_row: u32,
     paused_until: Option<Instant>,
 }
@@ -26,22 +28,32 @@ impl Runner {
         Self {
             plugin,
             instance: None,
+            editing: None,
             traps_in_a_row: 0,
             paused_until: None,
         }
     }
 
-    /// Returns the trace with all of the plugin's edits and `true`, or with none and `false`.
-    pub(crate) fn edit(&mut self, trace: Trace) -> (Option<Trace>, bool) {
-        let mut call = Call::new(&self.plugin.profile, Subject::Editable(trace));
-        let consequence = match self.plugin.profile.settings.on_error {
+    /// Makes all of the plugin's edits and returns `true`, or makes none.
+    pub(crate) fn edit(&mut self, trace: &mut Trace) -> bool {
+        // The store must own what its host functions use, so the trace moves there for the call.
+        let mut editing = self.editing.take().unwrap_or_default();
+        editing.transaction.begin(trace);
+        std::mem::swap(&mut editing.trace, trace);
+        let mut call = Call::new(&self.plugin.context, CallTrace::Editable(editing));
+        let consequence = match self.plugin.context.settings.on_error {
             OnError::Skip => "the trace goes on without its edits",
             OnError::Drop => "the trace is withheld",
         };
-        let done = self
+        let succeeded = self
             .run(&mut call, consequence, Instance::enrich_and_name)
             .is_some();
-        (call.into_trace(done), done)
+        if let CallTrace::Editable(mut editing) = call.trace {
+            std::mem::swap(&mut editing.trace, trace);
+            editing.transaction.end(trace, succeeded);
+            self.editing = Some(editing);
+        }
+        succeeded
     }
 
     /// Ends a pause.
@@ -55,14 +67,14 @@ impl Runner {
     }
 
     pub(crate) fn format(&mut self, trace: &Arc<Trace>, terminal: Terminal) -> Option<Vec<u8>> {
-        let mut call = Call::new(&self.plugin.profile, Subject::Frozen(trace.clone()));
+        let mut call = Call::new(&self.plugin.context, CallTrace::Frozen(trace.clone()));
         call.terminal = terminal;
         self.run(&mut call, "the trace is not written", Instance::format)?;
         Some(call.output)
     }
 
     pub(crate) fn finish(&mut self, terminal: Terminal) -> Option<Vec<u8>> {
-        let mut call = Call::new(&self.plugin.profile, Subject::None);
+        let mut call = Call::new(&self.plugin.context, CallTrace::None);
         call.terminal = terminal;
         self.run(&mut call, "its output has no ending", Instance::finish)?;
         Some(call.output)
@@ -74,18 +86,16 @@ impl Runner {
         consequence: &str,
         hook: impl FnOnce(&mut Instance) -> Result<T, Failure>,
     ) -> Option<T> {
-        let (plugin, mut started) = (&*self.plugin, Instant::now());
-        let record = &plugin.profile.record;
+        let plugin = &*self.plugin;
+        let mut started = Instant::now();
+        let counters = &plugin.context.counters;
         // A pause protects live traffic from a plugin that wastes time. A file can wait.
-        let may_pause = call
-            .subject
-            .trace()
-            .is_ok_and(|trace| !trace.ticket.offline);
+        let may_pause = call.trace.get().is_ok_and(|trace| !trace.sampling.offline);
         if may_pause && self.paused_until.is_some_and(|until| started < until) {
-            record.skipped.increment();
+            counters.skipped.increment();
             return None;
         }
-        let ticking = plugin.code.engine.ticking();
+        let entered = plugin.code.engine.enter();
         // It is put back after the call, so that a panic in the host leaves no broken one behind.
         let instance = match self.instance.take() {
             Some(instance) => Ok(instance),
@@ -100,9 +110,9 @@ impl Runner {
             }
             result
         });
-        drop(ticking);
-        record.calls.increment();
-        record.nanos.add(started.elapsed().as_nanos() as u64);
+        drop(entered);
+        counters.calls.increment();
+        counters.nanos.add(started.elapsed().as_nanos() as u64);
 
         (self.traps_in_a_row, self.paused_until) = match result {
             Err(Failure::Trapped(_)) => {
@@ -113,13 +123,13 @@ impl Runner {
         };
         result
             .inspect_err(|failure| {
-                record.failures.increment();
+                counters.failures.increment();
 
                 let paused = pause(self.traps_in_a_row).map_or(String::new(), |pause| {
                     format!(", and it is paused for {pause:?}")
                 });
                 plugin
-                    .profile
+                    .context
                     .log_failure(failure.cause(), &format!("{consequence}{paused}"));
             })
             .ok()
@@ -127,7 +137,7 @@ impl Runner {
 }
 
 fn pause(traps_in_a_row: u32) -> Option<Duration> {
-    let doublings = traps_in_a_row.checked_sub(PATIENCE)?.min(16);
+    let doublings = traps_in_a_row.checked_sub(TRAPS_BEFORE_PAUSE)?.min(16);
     Some((FIRST_PAUSE * (1 << doublings)).min(LONGEST_PAUSE))
 }
 

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::builtin::BUILTINS;
-use super::load::{Code, Source};
-use super::profile::Profile;
-use super::{Engine, Plugin};
+use super::code::{Code, Source};
+use super::context::PluginContext;
+use super::engine::Engine;
+use super::loaded::Plugin;
 use crate::Error;
 use crate::config::{self, Config};
 use crate::support::text;
@@ -84,14 +85,14 @@ impl PluginSet {
             )));
         }
         let mut plugins = loader.plugins;
-        plugins.sort_by_key(|plugin| plugin.profile.settings.order);
+        plugins.sort_by_key(|plugin| plugin.context.settings.order);
         Ok(Self { plugins })
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<Plugin>> {
         self.plugins
             .iter()
-            .find(|plugin| plugin.profile.name == name)
+            .find(|plugin| plugin.context.name == name)
     }
 
     /// What `--output` could name.
@@ -101,7 +102,7 @@ impl PluginSet {
             .iter()
             .filter(|plugin| plugin.framing.is_some());
         let builtin = BUILTINS.iter().filter(|builtin| builtin.only_formats);
-        let mut names: Vec<_> = (loaded.map(|plugin| &*plugin.profile.name))
+        let mut names: Vec<_> = (loaded.map(|plugin| &*plugin.context.name))
             .chain(builtin.map(|builtin| builtin.name))
             .collect();
         names.sort_unstable();
@@ -114,7 +115,7 @@ impl PluginSet {
         let granted = self
             .plugins
             .iter()
-            .flat_map(|plugin| &plugin.profile.headers);
+            .flat_map(|plugin| &plugin.context.headers);
         let mut headers: Vec<_> = granted.cloned().collect();
         headers.sort_unstable();
         headers.dedup();
@@ -209,14 +210,15 @@ impl Loader<'_> {
     fn add(&mut self, name: &str, code: Arc<Code>, path: Option<&Path>) -> Result<(), String> {
         let (settings, before) = (self.settings(name), self.running.get(name));
         let unchanged =
-            |old: &&Arc<Plugin>| Arc::ptr_eq(&old.code, &code) && old.profile.settings == settings;
+            |old: &&Arc<Plugin>| Arc::ptr_eq(&old.code, &code) && old.context.settings == settings;
         let plugin = match before.filter(unchanged) {
             Some(old) => old.clone(),
             None => {
-                let mut profile = Profile::new(name, settings, path)?;
+                let mut context = PluginContext::new(name, settings, path)?;
                 // Counters never go back, whatever is loaded under the name.
-                profile.record = before.map_or(profile.record, |old| old.profile.record.clone());
-                Arc::new(Plugin::new(code, profile)?)
+                context.counters =
+                    before.map_or(context.counters, |old| old.context.counters.clone());
+                Arc::new(Plugin::new(code, context)?)
             }
         };
         self.plugins.push(plugin);

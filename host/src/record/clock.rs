@@ -38,6 +38,8 @@ pub(crate) struct Anchor {
     /// Unix time less monotonic time.
     pub(crate) wall_offset: i64,
     history: Arc<Vec<Reading>>,
+    /// The last reading's ticks, and the nanoseconds of a tick since then. Most moments lie there.
+    recent: (u64, f64),
 }
 
 impl Timestamp {
@@ -111,6 +113,20 @@ fn extended(history: &[Reading], now: Reading) -> Vec<Reading> {
 }
 
 impl Anchor {
+    fn new(now: Reading, wall_offset: i64, history: Arc<Vec<Reading>>) -> Self {
+        let last = history.last().filter(|last| last.ticks < now.ticks);
+        let recent = last.map_or((now.ticks, 0.0), |last| {
+            let nanos = now.nanos.saturating_sub(last.nanos);
+            (last.ticks, nanos as f64 / (now.ticks - last.ticks) as f64)
+        });
+        Self {
+            now,
+            wall_offset,
+            history,
+            recent,
+        }
+    }
+
     pub(crate) fn now() -> Self {
         let history = HISTORY.load_full();
         // Being descheduled between the readings would shift a whole trace.
@@ -121,11 +137,8 @@ impl Anchor {
             tries += 1;
             if tries == 4 || COUNTER.delta_as_nanos(ticks, Timestamp::now().0) < 10_000 {
                 let unix = wall.duration_since(SystemTime::UNIX_EPOCH);
-                return Self {
-                    now: Reading { ticks, nanos },
-                    wall_offset: unix.unwrap_or_default().as_nanos() as i64 - nanos as i64,
-                    history,
-                };
+                let wall_offset = unix.unwrap_or_default().as_nanos() as i64 - nanos as i64;
+                return Self::new(Reading { ticks, nanos }, wall_offset, history);
             }
         }
     }
@@ -134,19 +147,26 @@ impl Anchor {
         self.now.nanos
     }
 
+    #[inline]
     pub(crate) fn nanos_of(&self, Timestamp(ticks): Timestamp) -> u64 {
+        let (since, nanos_per_tick) = self.recent;
+        if !(since..self.now.ticks).contains(&ticks) {
+            return self.nanos_of_any(ticks);
+        }
+        // Signed numbers convert to and from floats in one instruction.
+        let ago = (self.now.ticks - ticks) as i64 as f64 * nanos_per_tick;
+        self.now.nanos.saturating_sub(ago as i64 as u64)
+    }
+
+    fn nanos_of_any(&self, ticks: u64) -> u64 {
         if ticks & IN_NANOS != 0 {
             return ticks & !IN_NANOS;
         }
         if ticks >= self.now.ticks {
             return self.now.nanos + COUNTER.delta_as_nanos(self.now.ticks, ticks);
         }
-        let (earlier, later) = self.history.split_at(match self.history.last() {
-            Some(last) if last.ticks <= ticks => self.history.len(),
-            _ => self
-                .history
-                .partition_point(|reading| reading.ticks <= ticks),
-        });
+        let split = (self.history).partition_point(|reading| reading.ticks <= ticks);
+        let (earlier, later) = self.history.split_at(split);
         let after = later.first().filter(|next| next.ticks < self.now.ticks);
         let after = after.unwrap_or(&self.now);
         after.nanos.saturating_sub(match earlier.last() {
@@ -189,11 +209,7 @@ mod tests {
             extended(&history, reading(3 * SECOND * second))
         });
         assert!(history.len() <= MAX_HISTORY);
-        let anchor = Anchor {
-            now: reading(3 * SECOND * 4200 + 1234),
-            wall_offset: 0,
-            history: Arc::new(history),
-        };
+        let anchor = Anchor::new(reading(3 * SECOND * 4200 + 1234), 0, Arc::new(history));
         for second in [1, 100, 3000, 3599, 3601, 4199, 4200] {
             let ticks = 3 * SECOND * second + 999;
             let error = anchor.nanos_of(Timestamp(ticks)).abs_diff(nanos_at(ticks));

@@ -1,103 +1,99 @@
-//! Turns a sealed log into a trace, on a worker.
+//! Turns a sealed buffer into a trace, on a worker.
 
 use std::sync::Arc;
 use std::vec::Drain;
 
+use super::buffer::{BufferedValue, Op, Target, TraceBuffer, YIELDING};
 use super::clock::Anchor;
-use super::log::{Log, Logged, Place, Step, YIELDING};
 use super::slot::{Header, Slot};
-use super::span::{Live, SpanHandle};
+use super::span::{Recording, SpanHandle};
 use super::value::{Kind, Scalar};
 use super::{Recorder, Timestamp};
-use crate::model::{Entry, Event, Link, Span, SpanContext, Status, Table, Trace, Value, mark};
-use crate::sampling::Level;
+use crate::config::Level;
+use crate::model::{Key, OwnedValue, Place, SpanContext, StatusCode, Trace, mark};
 use crate::tensor::Tensor;
 
-/// There is no trace only after a panic, which leaves the slot fit for the next.
-pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder) -> Option<Trace> {
-    let recorded_steps = run_deferred(slot, recorder);
+/// The end of a span that has not ended. No timestamp comes to this.
+const NOT_ENDED: u64 = u64::MAX;
+
+/// Replaces `trace`. It fails only after a panic, which leaves the slot fit for the next.
+pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder, trace: &mut Trace) -> Option<()> {
+    let recorded_ops = run_deferred(slot, recorder);
     let mut state = slot.state.lock();
-    let (header, count) = (state.header.take()?, state.spans as usize);
-    // A handle that has outlived the trace takes the latch to learn that, and must not wait.
-    let mut log = std::mem::take(&mut state.log);
+    let header = state.header.take()?;
+    // A handle that has outlived the trace takes the lock to learn that, and must not wait.
+    let mut buffer = std::mem::take(&mut state.buffer);
     drop(state);
-    let read = || read(&mut log, &header, count, recorded_steps, recorder);
-    let trace = recorder.intake.contain(read);
-    log.clear();
-    slot.state.lock().log = log;
-    trace
+    let read = || read(&mut buffer, header, recorded_ops, recorder, trace);
+    let result = recorder.intake.contain(read);
+    buffer.clear();
+    slot.state.lock().buffer = buffer;
+    result
 }
 
 fn read(
-    log: &mut Log,
-    header: &Header,
-    count: usize,
-    recorded_steps: usize,
+    buffer: &mut TraceBuffer,
+    header: Header,
+    recorded_ops: usize,
     recorder: &Recorder,
-) -> Trace {
+    trace: &mut Trace,
+) {
     let anchor = Anchor::now();
-    let wall_offset = anchor.wall_offset;
+    trace.clear();
+    // The operations' ranges of this text now hold in the trace too.
+    trace.store(&buffer.text);
     let mut decoder = Decoder {
-        spans: Vec::with_capacity(count),
-        ended: Vec::with_capacity(count),
-        values: log.values.drain(..),
-        links: log.links.drain(..),
-        tensors: log.tensors.drain(..),
-        header,
+        trace,
+        text: &buffer.text,
+        values: buffer.values.drain(..),
+        links: buffer.links.drain(..),
+        tensors: buffer.tensors.drain(..),
+        header: &header,
         recorder,
-        anchor,
+        anchor: &anchor,
     };
+    for (number, &(span, op)) in buffer.ops.iter().enumerate() {
+        let replaces = number < recorded_ops && span & YIELDING == 0;
+        decoder.apply(span & !YIELDING, op, replaces);
+    }
+    drop(decoder);
 
-    for (number, &(span, step)) in log.steps.iter().enumerate() {
-        let recorded = number < recorded_steps && span & YIELDING == 0;
-        decoder.apply(span & !YIELDING, step, &log.text, recorded);
+    // Deferred work may add an input after the outputs.
+    trace.sort_tensors();
+    let sealed_at = (header.sealed_early).map_or(anchor.nanos(), |(_, time)| anchor.nanos_of(time));
+    for index in 0..trace.span_count() {
+        let span = trace.span_mut(index);
+        if span.end == NOT_ENDED {
+            span.end = sealed_at.max(span.start);
+            trace.attributes_mut(index).set(mark::UNFINISHED, true);
+        }
     }
-
-    let Decoder {
-        mut spans,
-        ended,
-        anchor,
-        ..
-    } = decoder;
-    let cut_at = (header.cut).map_or(anchor.nanos(), |(_, time)| anchor.nanos_of(time));
-    for (span, _) in spans.iter_mut().zip(ended).filter(|(_, ended)| !ended) {
-        span.end = cut_at.max(span.start);
-        span.attributes.set(mark::UNFINISHED, true);
+    if !header.sampling.level.contains(Level::TIMESTAMPS) {
+        trace.facts_mut(0).set("sampling.timestamps", false);
     }
-    if !header.ticket.level.contains(Level::TIMESTAMPS) {
-        spans[0].facts.set("sampling.timestamps", false);
-    }
-    let mut trace = Trace {
-        id: header.context.trace_id,
-        spans,
-        wall_offset,
-        partial: None,
-        ticket: header.ticket.clone(),
-    };
-    if let Some(reason) = header
-        .cut
-        .map(|cut| cut.0)
-        .or(log.overflowed.then_some("size"))
-    {
+    trace.id = header.context.trace_id;
+    trace.wall_offset = anchor.wall_offset;
+    trace.sampling = header.sampling;
+    let sealed_early = header.sealed_early.map(|(reason, _)| reason);
+    if let Some(reason) = sealed_early.or(buffer.overflowed.then_some("size")) {
         trace.mark_partial(reason);
     }
-    trace
 }
 
-/// Does the work that was put off until now, and returns how many steps there were before it.
+/// Does the work that was put off until now, and returns how many operations there were before it.
 fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
     let mut state = slot.state.lock();
-    let steps = state.log.steps.len();
-    let deferred = std::mem::take(&mut state.log.deferred);
+    let ops = state.buffer.ops.len();
+    let deferred = std::mem::take(&mut state.buffer.deferred);
     let Some(header) = state.header.as_ref().filter(|_| !deferred.is_empty()) else {
-        return steps;
+        return ops;
     };
     let mut handle = SpanHandle {
         context: Some(header.context.clone()),
-        live: Some(Live::new(
+        live: Some(Recording::new(
             slot.clone(),
             state.generation,
-            header.ticket.level,
+            header.sampling.level,
             u8::MAX,
             recorder,
         )),
@@ -112,115 +108,121 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
             handle.mark_truncated();
         }
     }
-    steps
+    ops
 }
 
 struct Decoder<'a> {
-    spans: Vec<Span>,
-    ended: Vec<bool>,
-    values: Drain<'a, Value>,
+    trace: &'a mut Trace,
+    text: &'a str,
+    values: Drain<'a, OwnedValue>,
     links: Drain<'a, SpanContext>,
     tensors: Drain<'a, Tensor>,
     header: &'a Header,
     recorder: &'a Recorder,
-    anchor: Anchor,
+    anchor: &'a Anchor,
 }
 
 impl Decoder<'_> {
-    /// What the program recorded itself (`recorded`) wins over what deferred work adds.
-    fn apply(&mut self, index: u32, step: Step, text: &str, recorded: bool) {
-        if let Step::Start {
-            id,
-            name,
-            kind,
-            time,
-        } = step
-        {
-            let (name, start) = (name.of(text).into(), self.anchor.nanos_of(time));
-            let span = match self.spans.get(index as usize) {
-                Some(parent) => parent.child(index, id, name, start),
-                None => Span {
-                    parent_id: self.header.parent_id,
-                    remote_parent: self.header.remote_parent,
-                    // A tentative trace that gets this far is exported as a sampled one.
-                    flags: self.header.context.flags | SpanContext::SAMPLED,
-                    trace_state: self.header.context.state.clone(),
-                    ..Span::new(id, name, start, self.recorder.origin.load_full())
-                },
-            };
-            self.spans.push(Span { kind, ..span });
-            self.ended.push(false);
-            return;
-        }
-        let mut set = |place, key: &str, value, sensitive| {
-            let Some(value) = self.value(value, text) else {
-                return;
-            };
-            let span = &mut self.spans[index as usize];
-            let table = match (place, span.events.last_mut()) {
-                (Place::Fact, _) => &mut span.facts,
-                (Place::Event, Some(event)) => &mut event.attributes,
-                _ => &mut span.attributes,
-            };
-            if recorded || table.get(key).is_none() {
-                table.put(Entry::new(key, value, sensitive));
+    /// What the program recorded itself `replaces` a value. What deferred work adds does not.
+    fn apply(&mut self, span: u32, op: Op, replaces: bool) {
+        let (trace, anchor) = (&mut *self.trace, self.anchor);
+        match op {
+            Op::Start {
+                id,
+                name,
+                kind,
+                time,
+            } => {
+                let start = anchor.nanos_of(time);
+                let index = match trace.span_count() {
+                    0 => trace.add_span(id, name, start, &self.recorder.origin.load()),
+                    _ => trace.add_child(span, id, name, start),
+                };
+                trace.span_mut(index).kind = kind;
+                trace.span_mut(index).end = NOT_ENDED;
+                if index == 0 {
+                    self.describe_root();
+                }
             }
-        };
-        match step {
-            Step::Known(key, value) => set(Place::Fact, key, value, false),
-            Step::Set {
+            Op::End(time) => {
+                let span = trace.span_mut(span);
+                span.end = anchor.nanos_of(time).max(span.start);
+            }
+            Op::Known(key, value) => self.set(Place::Facts(span), key, value, false, replaces),
+            Op::Set {
                 place,
                 key,
                 value,
                 sensitive,
-            } => set(place, key.of(text), value, sensitive),
-            other => self.change(index, other, text),
+            } => {
+                let place = match (place, trace.span(span).events().len() as u32) {
+                    (Target::Fact, _) => Place::Facts(span),
+                    (Target::Event, count @ 1..) => Place::Event(span, count - 1),
+                    _ => Place::Attributes(span),
+                };
+                self.set(place, key.of(self.text), value, sensitive, replaces);
+            }
+            Op::Event { name, time } => _ = trace.add_event(span, name, anchor.nanos_of(time)),
+            Op::Name(name) => trace.span_mut(span).name = name,
+            Op::Error(message) => trace.set_status(span, StatusCode::Error, message.of(self.text)),
+            Op::Link => {
+                if let Some(to) = self.links.next() {
+                    let state = to.tracestate().unwrap_or_default();
+                    trace.add_link(span, (to.trace_id, to.span_id), to.flags, state);
+                }
+            }
+            Op::Tensor(time) => {
+                if let Some(mut tensor) = self.tensors.next() {
+                    tensor.time = anchor.nanos_of(time);
+                    trace.add_tensor(span, tensor);
+                }
+            }
+            Op::Truncated => trace.attributes_mut(span).set(mark::TRUNCATED, true),
         }
     }
 
-    fn value(&mut self, logged: Logged, text: &str) -> Option<Value> {
-        Some(match logged {
-            Logged::Text(range) => range.of(text).into(),
-            Logged::Scalar(Scalar(Kind::Bool, bits)) => Value::Bool(bits != 0),
-            Logged::Scalar(Scalar(Kind::Int, bits)) => Value::Int(bits as i64),
-            Logged::Scalar(Scalar(Kind::Double, bits)) => Value::Double(f64::from_bits(bits)),
-            Logged::Scalar(Scalar(Kind::Time, bits)) => {
-                Value::Int(self.anchor.nanos_of(Timestamp(bits)) as i64)
-            }
-            Logged::Owned => self.values.next()?,
-        })
+    fn describe_root(&mut self) {
+        let context = &self.header.context;
+        let trace_state = self.trace.store(context.tracestate().unwrap_or_default());
+        let root = self.trace.span_mut(0);
+        root.parent_id = self.header.parent_id;
+        root.remote_parent = self.header.remote_parent;
+        // A tentative trace that gets this far is exported as a sampled one.
+        root.flags = context.flags | SpanContext::SAMPLED;
+        root.trace_state = trace_state;
     }
 
-    fn change(&mut self, index: u32, step: Step, text: &str) {
-        let span = &mut self.spans[index as usize];
-        match step {
-            Step::Start { .. } | Step::Known(..) | Step::Set { .. } => {}
-            Step::End(time) => {
-                span.end = self.anchor.nanos_of(time).max(span.start);
-                self.ended[index as usize] = true;
+    fn set(
+        &mut self,
+        place: Place,
+        key: &str,
+        value: BufferedValue,
+        sensitive: bool,
+        replaces: bool,
+    ) {
+        let key = Key::new(key);
+        let mut table = self.trace.table_mut(place);
+        if !replaces && table.read().position(key).is_some() {
+            if let BufferedValue::Owned = value {
+                self.values.next();
             }
-            Step::Event { name, time } => {
-                (span.events).push(Event::new(name.of(text), self.anchor.nanos_of(time)));
+            return;
+        }
+        match value {
+            BufferedValue::Text(text) => table.put(key, text, sensitive),
+            BufferedValue::Scalar(Scalar(kind, bits)) => match kind {
+                Kind::Bool => table.put(key, bits != 0, sensitive),
+                Kind::Int => table.put(key, bits as i64, sensitive),
+                Kind::Double => table.put(key, f64::from_bits(bits), sensitive),
+                Kind::Time => {
+                    table.put(key, self.anchor.nanos_of(Timestamp(bits)) as i64, sensitive)
+                }
+            },
+            BufferedValue::Owned => {
+                if let Some(value) = self.values.next() {
+                    table.put(key, value, sensitive);
+                }
             }
-            Step::Name(name) => span.name = name.of(text).into(),
-            Step::Error(message) => span.status = Status::Error(message.of(text).into()),
-            Step::Link => span.links.extend(self.links.next().map(|context| Link {
-                context,
-                attributes: Table::default(),
-            })),
-            Step::Tensor(time) => {
-                let Some(mut tensor) = self.tensors.next() else {
-                    return;
-                };
-                tensor.time = self.anchor.nanos_of(time);
-                // Deferred work may add an input after the outputs.
-                let at = span
-                    .tensors
-                    .iter()
-                    .rposition(|earlier| earlier.time <= tensor.time);
-                span.tensors.insert(at.map_or(0, |at| at + 1), tensor);
-            }
-            Step::Truncated => span.attributes.set(mark::TRUNCATED, true),
         }
     }
 }

@@ -19,9 +19,9 @@
 
 use bytes::Bytes;
 
-use super::log::MAX_NAME_BYTES;
+use super::buffer::MAX_NAME_BYTES;
 use super::{SpanHandle, Timestamp};
-use crate::sampling::Level;
+use crate::config::Level;
 use crate::support::budget::Lease;
 use crate::support::text;
 use crate::tensor::Tensor;
@@ -184,7 +184,7 @@ impl SpanHandle {
         }
     }
 
-    /// Returns its index among the log's tensors.
+    /// Returns its index among the buffer's tensors.
     fn push_tensor(
         &self,
         tensor: Described<'_>,
@@ -200,7 +200,7 @@ impl SpanHandle {
             data: data.ok(),
             stats: None,
         };
-        self.write(|log, span| log.tensor(span, made, tensor.time))?
+        self.write(|buffer, span| buffer.tensor(span, made, tensor.time))?
     }
 }
 
@@ -218,8 +218,8 @@ impl Awaited {
     pub(crate) fn fill(&self, data: Result<&[u8], &'static str>) -> Result<(), &'static str> {
         let data = data.and_then(|data| self.span.keep(data));
         let problem = data.as_ref().err().copied();
-        self.span.write(|log, _| {
-            if let Some(tensor) = log.tensors.get_mut(self.index) {
+        self.span.write(|buffer, _| {
+            if let Some(tensor) = buffer.tensors.get_mut(self.index) {
                 (tensor.data, tensor.problem) = (data.ok(), problem);
             }
         });

@@ -8,9 +8,10 @@ use crossbeam_channel::Sender;
 
 use super::Recorder;
 use super::slot::{Sealed, Slot};
-use crate::model::{Span, Trace, TraceId};
+use crate::model::{Trace, TraceId};
 use crate::support::budget::Budget;
 use crate::support::counter::{ByReason, Counter};
+use crate::support::polled_queue::PolledQueue;
 
 /// What workers take from the queue. A number is the weight that it has taken of the budget.
 pub(crate) enum Job {
@@ -20,7 +21,6 @@ pub(crate) enum Job {
     Whole(Box<Trace>, usize),
     /// Work on a trace that is still open.
     Early(Box<dyn FnOnce() + Send>),
-    Stop,
 }
 
 /// Which of an exchange's two bodies.
@@ -41,29 +41,31 @@ pub(crate) const UNREAD_REASONS: [&str; 6] = [
 ];
 
 /// What the joiner is told. A number is a weight, as in a [`Job`].
-pub(crate) enum Part {
+pub(crate) enum JoinMessage {
     /// One of the next two will follow for this trace.
     Started(TraceId),
     Recorded(Arc<Slot>, usize),
-    Foreign(Foreign, usize),
-    /// With a reason, incomplete traces go on too. The sender is dropped when that is done, or at
+    SdkSpan(SdkSpan, usize),
+    /// With a reason, incomplete traces are released too. The sender is dropped when that is done, or at
     /// the deadline.
     Flush(Option<&'static str>, Instant, Sender<()>),
 }
 
 /// A span that an SDK in this process has ended.
-pub(crate) struct Foreign {
+pub(crate) struct SdkSpan {
     pub(crate) trace_id: TraceId,
     pub(crate) sampled: bool,
-    /// Converts it, which is too much work for the request's thread.
-    pub(crate) span: Box<dyn FnOnce() -> Option<Span> + Send>,
+    pub(crate) convert: Box<Convert>,
 }
+
+/// Makes a span a trace of its own, given a scratch one. That is too much work for a request's thread.
+type Convert = dyn FnOnce(&mut Trace) -> Option<Trace> + Send;
 
 /// The part of the recorder that slots refer to.
 pub(crate) struct Intake {
-    pub(crate) queue: Sender<Job>,
+    pub(crate) queue: PolledQueue<Job>,
     /// Present once an SDK's spans are joined with ours.
-    pub(crate) joiner: OnceLock<Sender<Part>>,
+    pub(crate) joiner: OnceLock<PolledQueue<JoinMessage>>,
     /// For the queue and the joiner's together.
     pub(crate) queue_budget: Arc<Budget>,
     pub(crate) tensor_budget: Arc<Budget>,
@@ -82,7 +84,7 @@ pub(crate) struct Counters {
     pub(crate) too_many_open: Counter,
     pub(crate) queued: Counter,
     pub(crate) queue_full: Counter,
-    /// Joined traces that had to go on before any span of theirs had ended.
+    /// Joined traces that had to be released before any span of theirs had ended.
     pub(crate) unfinished: Counter,
     pub(crate) late_spans: Counter,
     /// Spans for which the joiner had no room.
@@ -107,7 +109,7 @@ impl Intake {
     /// It leaves half of the queue to the traces, which have no second chance.
     pub(super) fn run_early(&self, work: Box<dyn FnOnce() + Send>) {
         if quarters_full(&self.queue) < 2 {
-            drop(self.queue.try_send(Job::Early(work)));
+            drop(self.queue.push(Job::Early(work)));
         }
     }
 
@@ -122,8 +124,8 @@ impl Intake {
                 Err(_) => {}
             },
             Some(((id, spans), joiner)) => {
-                let sent = self.send_end(joiner, Part::Recorded(slot, weight), weight);
-                if let Err(Part::Recorded(slot, _)) = sent {
+                let sent = self.send_end(joiner, JoinMessage::Recorded(slot, weight), weight);
+                if let Err(JoinMessage::Recorded(slot, _)) = sent {
                     self.refuse(slot, &self.counters.dropped_spans, spans);
                     self.withdraw(id);
                 }
@@ -132,12 +134,7 @@ impl Intake {
     }
 
     /// Queues a trace that has been counted as sampled, or drops it.
-    pub(crate) fn submit_whole(&self, trace: Trace) {
-        let weight = trace.weight();
-        self.queue_whole(trace, weight);
-    }
-
-    pub(super) fn queue_whole(&self, trace: Trace, weight: usize) {
+    pub(crate) fn submit_whole(&self, trace: Trace, weight: usize) {
         match self.send(&self.queue, Job::Whole(trace.into(), weight), weight) {
             Ok(()) => self.counters.queued.increment(),
             Err(_) => self.counters.queue_full.increment(),
@@ -148,12 +145,12 @@ impl Intake {
     #[inline]
     pub(crate) fn announce(&self, id: TraceId) -> bool {
         (self.joiner.get()).is_some_and(|joiner| {
-            quarters_full(joiner) < 2 && joiner.try_send(Part::Started(id)).is_ok()
+            quarters_full(joiner) < 2 && joiner.push(JoinMessage::Started(id)).is_ok()
         })
     }
 
-    pub(crate) fn submit_foreign(&self, foreign: Foreign, weight: usize) {
-        let (id, part) = (foreign.trace_id, Part::Foreign(foreign, weight));
+    pub(crate) fn submit_sdk_span(&self, sdk_span: SdkSpan, weight: usize) {
+        let (id, part) = (sdk_span.trace_id, JoinMessage::SdkSpan(sdk_span, weight));
         if (self.joiner.get()).is_none_or(|joiner| self.send_end(joiner, part, weight).is_err()) {
             self.counters.dropped_spans.increment();
             self.withdraw(id);
@@ -163,17 +160,22 @@ impl Intake {
     /// Tells the joiner not to wait for a part that was lost. Failing that, the trace ages out.
     #[cold]
     fn withdraw(&self, trace_id: TraceId) {
-        let nothing = Foreign {
+        let nothing = SdkSpan {
             trace_id,
             sampled: false,
-            span: Box::new(|| None),
+            convert: Box::new(|_| None),
         };
         if let Some(joiner) = self.joiner.get() {
-            drop(joiner.try_send(Part::Foreign(nothing, 0)));
+            drop(joiner.push(JoinMessage::SdkSpan(nothing, 0)));
         }
     }
 
-    fn send_end(&self, joiner: &Sender<Part>, part: Part, weight: usize) -> Result<(), Part> {
+    fn send_end(
+        &self,
+        joiner: &PolledQueue<JoinMessage>,
+        part: JoinMessage,
+        weight: usize,
+    ) -> Result<(), JoinMessage> {
         match quarters_full(joiner) {
             ..3 => self.send(joiner, part, weight),
             _ => Err(part),
@@ -181,14 +183,12 @@ impl Intake {
     }
 
     #[inline]
-    fn send<T>(&self, to: &Sender<T>, message: T, weight: usize) -> Result<(), T> {
+    fn send<T>(&self, to: &PolledQueue<T>, message: T, weight: usize) -> Result<(), T> {
         if !self.queue_budget.take(weight) {
             return Err(message);
         }
-        to.try_send(message).map_err(|refused| {
-            self.queue_budget.give_back(weight);
-            refused.into_inner()
-        })
+        to.push(message)
+            .inspect_err(|_| self.queue_budget.give_back(weight))
     }
 
     #[cold]
@@ -200,8 +200,8 @@ impl Intake {
     }
 }
 
-/// A trace waits for every part that has started. So starts are the first to be refused, then ends,
-/// and there is room to the last for word that an end was.
-fn quarters_full<T>(queue: &Sender<T>) -> usize {
-    4 * queue.len() / queue.capacity().unwrap_or(usize::MAX)
+/// A trace waits for every part that has announced its start. So the joiner's queue refuses starts
+/// when it is half full and ends at three quarters, which leaves room to withdraw a refused end.
+fn quarters_full<T>(queue: &PolledQueue<T>) -> usize {
+    4 * queue.len() / queue.capacity()
 }

@@ -258,7 +258,7 @@ impl SpanHandle {
 
     /// The most bytes of one value, if content is recorded.
     pub(crate) fn content_limit(&self) -> Option<usize> {
-        self.write(|log, _| log.max_value)
+        self.write(|buffer, _| buffer.max_value)
             .filter(|_| self.records_content())
     }
 

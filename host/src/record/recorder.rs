@@ -5,20 +5,20 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use crossbeam_channel::Receiver;
 use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 
 use super::Timestamp;
+use super::buffer::TraceBuffer;
 use super::clock::Anchor;
-use super::intake::{Counters, Intake, Job};
-use super::latch::Latch;
-use super::log::Log;
+use super::intake::{Counters, Intake};
 use super::slot::{Slot, State};
+use super::spin_lock::SpinLock;
 use crate::config::{self, Config};
 use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
 use crate::support::budget::Budget;
+use crate::support::polled_queue::PolledQueue;
 
 pub(crate) struct Recorder {
     pub(crate) sampler: Sampler,
@@ -27,7 +27,7 @@ pub(crate) struct Recorder {
     pub(crate) origin: ArcSwap<Origin>,
     /// The request headers that plugins are granted, in lower case.
     pub(crate) request_headers: ArcSwap<Vec<String>>,
-    /// For the logs of all traces together.
+    /// For the buffers of all traces together.
     open_budget: Arc<Budget>,
     free: ArrayQueue<Arc<Slot>>,
     /// Every slot there is, free or not: how traces that never end are found.
@@ -38,19 +38,15 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(
-        config: &Config,
-        sampler: Sampler,
-        origin: Origin,
-    ) -> (Arc<Self>, Receiver<Job>) {
+    pub(crate) fn new(config: &Config, sampler: Sampler, origin: Origin) -> Arc<Self> {
         // The first reading calibrates the clock, which no request should wait for.
         super::synchronize();
-        let (queue, jobs) = crossbeam_channel::bounded(config.queue.max_traces);
+        super::random::seed();
         let slots = config.record.max_open_traces + config.queue.max_traces + config.queue.workers;
-        let recorder = Arc::new_cyclic(|recorder| Self {
+        Arc::new_cyclic(|recorder| Self {
             sampler,
             intake: Arc::new(Intake {
-                queue,
+                queue: PolledQueue::new(config.queue.max_traces),
                 joiner: OnceLock::new(),
                 queue_budget: Budget::new(config.queue.max_size.0),
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),
@@ -67,8 +63,7 @@ impl Recorder {
             all: Mutex::default(),
             closed: AtomicBool::new(false),
             ignored_context: AtomicBool::new(false),
-        });
-        (recorder, jobs)
+        })
     }
 
     /// A free slot, unless too many traces are open.
@@ -86,9 +81,9 @@ impl Recorder {
             self.intake.counters.too_many_open.increment();
             return None;
         }
-        let log = Log::new(&self.limits, self.open_budget.lease());
+        let buffer = TraceBuffer::new(&self.limits, self.open_budget.lease());
         let slot = Arc::new(Slot {
-            state: Latch::new(State::new(log)),
+            state: SpinLock::new(State::new(buffer)),
             intake: self.intake.clone(),
         });
         all.push(slot.clone());
@@ -101,35 +96,35 @@ impl Recorder {
         drop(self.free.push(slot));
     }
 
-    /// Turns a queued slot into a trace, and frees it.
-    pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize) -> Option<Trace> {
+    /// Decodes a queued slot into `trace`, and frees the slot. It fails only after a panic.
+    pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize, trace: &mut Trace) -> Option<()> {
         self.intake.queue_budget.give_back(weight);
-        let trace = super::decode::decode(&slot, self);
+        let result = super::decode::decode(&slot, self, trace);
         self.release(slot);
-        trace
+        result
     }
 
     /// Queues a trace that was recorded elsewhere. Its source sees to it that there is room.
     pub(crate) fn import(&self, mut trace: Trace) {
-        trace.ticket.tentative = self.sampler.keep.is_set();
-        trace.ticket.log_frequency = self.sampler.settings(None).log_frequency;
+        trace.sampling.tentative = self.sampler.keep.is_set();
+        trace.sampling.log_frequency = self.sampler.settings(None).log_frequency;
         self.intake.counters.sampled.increment();
-        self.intake.queue_whole(trace, 0);
+        self.intake.submit_whole(trace, 0);
     }
 
-    /// Sends on the traces that have been open for too long.
+    /// Seals and queues the traces that have been open for too long.
     pub(crate) fn expire(&self) {
-        self.cut(self.limits.max_trace_age.0, "age", || ());
+        self.seal_older_than(self.limits.max_trace_age.0, "age", || ());
     }
 
-    /// Records nothing more, and sends on the traces that are open. `make_room` is called before
+    /// Records nothing more, and queues the traces that are open. `make_room` is called before
     /// each of them is queued.
     pub(crate) fn close(&self, make_room: impl Fn()) {
         self.closed.store(true, Relaxed);
-        self.cut(Duration::ZERO, "shutdown", make_room);
+        self.seal_older_than(Duration::ZERO, "shutdown", make_room);
     }
 
-    fn cut(&self, age: Duration, reason: &'static str, make_room: impl Fn()) {
+    fn seal_older_than(&self, age: Duration, reason: &'static str, make_room: impl Fn()) {
         let slots = match &*self.all.lock() {
             all if all.len() == self.free.len() => return,
             all => all.clone(),
@@ -145,7 +140,7 @@ impl Recorder {
                 .nanos()
                 .saturating_sub(anchor.nanos_of(header.opened));
             if Duration::from_nanos(open_for) >= age {
-                header.cut = Some((reason, Timestamp::now()));
+                header.sealed_early = Some((reason, Timestamp::now()));
                 let sealed = state.seal();
                 drop(guard);
                 make_room();

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use super::Timestamp;
+use super::buffer::TraceBuffer;
 use super::intake::Intake;
-use super::latch::Latch;
-use super::log::Log;
-use crate::model::{SpanContext, SpanId, TraceId};
-use crate::sampling::Ticket;
+use super::spin_lock::SpinLock;
+use crate::model::{SamplingDecision, SpanContext, SpanId, TraceId};
 
 pub(crate) struct Slot {
     /// Held for a few instructions at a time, and only the spans of one request compete for it.
-    pub(super) state: Latch<State>,
+    pub(super) state: SpinLock<State>,
     pub(super) intake: Arc<Intake>,
 }
 
@@ -27,7 +26,7 @@ pub(super) struct State {
     pub(super) spans: u32,
     /// The outermost stage that began last, here or in the process before.
     pub(super) last_stage: Option<SpanId>,
-    pub(super) log: Log,
+    pub(super) buffer: TraceBuffer,
 }
 
 pub(super) struct Header {
@@ -37,11 +36,11 @@ pub(super) struct Header {
     pub(super) remote_parent: bool,
     /// It has been announced to the joiner, and goes there.
     pub(super) joins: bool,
-    pub(super) ticket: Ticket,
+    pub(super) sampling: SamplingDecision,
     /// When recording began, whatever start the caller gave.
     pub(super) opened: Timestamp,
     /// Why and when it was sealed with spans still open.
-    pub(super) cut: Option<(&'static str, Timestamp)>,
+    pub(super) sealed_early: Option<(&'static str, Timestamp)>,
 }
 
 /// What is needed of a sealed slot to queue it.
@@ -52,7 +51,7 @@ pub(super) struct Sealed {
 }
 
 impl State {
-    pub(super) fn new(log: Log) -> Self {
+    pub(super) fn new(buffer: TraceBuffer) -> Self {
         Self {
             generation: 0,
             header: None,
@@ -60,7 +59,7 @@ impl State {
             open: 0,
             spans: 0,
             last_stage: None,
-            log,
+            buffer,
         }
     }
 
@@ -71,7 +70,7 @@ impl State {
         self.sealed = true;
         let joining = self.header.as_ref().filter(|header| header.joins);
         Sealed {
-            weight: self.log.weight(),
+            weight: self.buffer.weight(),
             joins: joining.map(|header| (header.context.trace_id, self.spans)),
         }
     }
@@ -82,6 +81,6 @@ impl State {
         self.sealed = false;
         self.open = 0;
         self.spans = 0;
-        self.log.clear();
+        self.buffer.clear();
     }
 }

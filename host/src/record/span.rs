@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::buffer::{Op, Target, TraceBuffer, YIELDING};
 use super::intake::Direction;
-use super::log::{Log, Place, Step, YIELDING};
 use super::slot::Slot;
 use super::{Recorder, Timestamp, Value};
+use crate::config::Level;
 use crate::model::SpanContext;
-use crate::sampling::Level;
 
 /// A span that ends when it is dropped. It derefs to a [`SpanHandle`], which does the recording.
 ///
@@ -26,11 +26,11 @@ pub struct Span(pub(super) SpanHandle);
 #[derive(Clone, Default)]
 pub struct SpanHandle {
     pub(super) context: Option<SpanContext>,
-    pub(super) live: Option<Live>,
+    pub(super) live: Option<Recording>,
 }
 
 #[derive(Clone)]
-pub(super) struct Live {
+pub(super) struct Recording {
     pub(super) slot: Arc<Slot>,
     pub(super) generation: u64,
     pub(super) index: u32,
@@ -43,7 +43,7 @@ pub(super) struct Live {
     pub(super) content: bool,
 }
 
-impl Live {
+impl Recording {
     /// For a trace's first span.
     #[inline]
     pub(super) fn new(
@@ -95,13 +95,13 @@ impl Span {
 }
 
 #[inline]
-fn end(live: &Live, time: Timestamp) {
+fn end(live: &Recording, time: Timestamp) {
     let mut state = live.slot.state.lock();
     if state.generation != live.generation {
         return;
     }
     if !live.skipped {
-        state.log.push(live.index, Step::End(time));
+        state.buffer.push(live.index, Op::End(time));
     }
     state.open -= 1;
     if state.open == 0 && !state.sealed {
@@ -152,10 +152,10 @@ impl SpanHandle {
 
     /// Renames the span. Plugins may rename it again.
     pub fn set_name(&self, name: &str) {
-        self.write(|log, span| {
-            if log.has_room(0) {
-                let name = log.name(span, name);
-                log.push(span, Step::Name(name));
+        self.write(|buffer, span| {
+            if buffer.has_room(0) {
+                let name = buffer.name(span, name);
+                buffer.push(span, Op::Name(name));
             }
         });
     }
@@ -163,20 +163,20 @@ impl SpanHandle {
     /// Sets an attribute, which is exported as it is.
     #[inline]
     pub fn set_attribute<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
-        self.set(Place::Attribute, key, value, false);
+        self.set(Target::Attribute, key, value, false);
     }
 
     /// Sets a fact, which plugins can read and which is not exported.
     #[inline]
     pub fn set_fact<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
-        self.set(Place::Fact, key, value, false);
+        self.set(Target::Fact, key, value, false);
     }
 
     /// Sets a fact that holds content. It is recorded only if `record.content` is on, and only
     /// plugins granted content can read it.
     pub fn set_content_fact<'v>(&self, key: &str, value: impl Into<Value<'v>>) {
         if self.records_content() {
-            self.set(Place::Fact, key, value, true);
+            self.set(Target::Fact, key, value, true);
         }
     }
 
@@ -210,12 +210,12 @@ impl SpanHandle {
             return;
         }
         let (time, attributes) = (time.into(), attributes.as_ref());
-        self.write(|log, span| {
-            if log.has_room_to_grow() {
-                let name = log.name(span, name);
-                log.push(span, Step::Event { name, time });
+        self.write(|buffer, span| {
+            if buffer.has_room_to_grow() {
+                let name = buffer.name(span, name);
+                buffer.push(span, Op::Event { name, time });
                 for (key, value) in attributes {
-                    log.set(span, Place::Event, key, value.clone(), false);
+                    buffer.set(span, Target::Event, key, value.clone(), false);
                 }
             }
         });
@@ -223,7 +223,7 @@ impl SpanHandle {
 
     /// Links the span to another one, of any trace.
     pub fn add_link(&self, context: &SpanContext) {
-        self.write(|log, span| log.link(span, context));
+        self.write(|buffer, span| buffer.link(span, context));
     }
 
     /// Marks the span as failed, with an `exception` event.
@@ -250,20 +250,20 @@ impl SpanHandle {
         time: Option<Timestamp>,
     ) {
         let content = content.filter(|_| self.records_content());
-        self.write(|log, span| {
-            if !log.has_room(0) {
+        self.write(|buffer, span| {
+            if !buffer.has_room(0) {
                 return;
             }
-            let (status, name) = (log.name(span, summary), log.name(span, "exception"));
-            log.push(span, Step::Error(status));
-            log.set(span, Place::Attribute, "error.type", kind.into(), false);
+            let (status, name) = (buffer.name(span, summary), buffer.name(span, "exception"));
+            buffer.push(span, Op::Error(status));
+            buffer.set(span, Target::Attribute, "error.type", kind.into(), false);
             let time = time.unwrap_or_else(Timestamp::now);
-            log.push(span, Step::Event { name, time });
-            log.set(span, Place::Event, "exception.type", kind.into(), false);
+            buffer.push(span, Op::Event { name, time });
+            buffer.set(span, Target::Event, "exception.type", kind.into(), false);
             let message = content.unwrap_or(summary).into();
-            log.set(
+            buffer.set(
                 span,
-                Place::Event,
+                Target::Event,
                 "exception.message",
                 message,
                 content.is_some(),
@@ -276,7 +276,7 @@ impl SpanHandle {
     pub(crate) fn defer(&self, work: impl FnOnce(&SpanHandle) + Send + 'static) {
         if self.is_recording() {
             let work = Box::new(work);
-            self.write(|log, span| log.defer(span, work));
+            self.write(|buffer, span| buffer.defer(span, work));
         }
     }
 
@@ -286,7 +286,7 @@ impl SpanHandle {
         let Some(live) = self.recording() else { return };
         let handle = Self {
             context: None,
-            live: Some(Live {
+            live: Some(Recording {
                 index: live.index | YIELDING,
                 ..live.clone()
             }),
@@ -320,18 +320,18 @@ impl SpanHandle {
         }
     }
 
-    /// This reads the whole log, so it is for deferred work.
+    /// This reads the whole buffer, so it is for deferred work.
     pub(crate) fn has_failed(&self) -> bool {
-        let failed = |log: &mut Log, span| {
-            (log.steps.iter()).any(|step| matches!(step, (of, Step::Error(_)) if *of == span))
+        let failed = |buffer: &mut TraceBuffer, span| {
+            (buffer.ops.iter()).any(|op| matches!(op, (of, Op::Error(_)) if *of == span))
         };
         self.write(failed).unwrap_or(false)
     }
 
     pub(crate) fn mark_truncated(&self) {
-        self.write(|log, span| {
-            if log.has_room(0) {
-                log.push(span, Step::Truncated);
+        self.write(|buffer, span| {
+            if buffer.has_room(0) {
+                buffer.push(span, Op::Truncated);
             }
         });
     }

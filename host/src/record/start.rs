@@ -1,17 +1,16 @@
 //! Starting spans.
 
-use std::cell::Cell;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::log::Step;
+use super::buffer::Op;
+use super::random::random;
 use super::slot::{Header, State};
-use super::span::Live;
+use super::span::Recording;
 use super::{Recorder, Span, SpanHandle, Timestamp};
 use crate::model::{SpanContext, SpanId, SpanKind, TraceId};
-use crate::sampling::Decision;
+use crate::sampling::SamplingResult;
 
 /// Starts traces. It comes from [`Host::tracer`](crate::Host::tracer), and cloning it is cheap.
 #[derive(Clone)]
@@ -103,7 +102,7 @@ impl<'a> RequestBuilder<'a> {
             |parent| parent.trace_id,
         );
         let decision = match recorder.closed.load(Relaxed) {
-            true => Decision::NotChosen,
+            true => SamplingResult::NotSampled,
             false => recorder
                 .sampler
                 .decide(trace_id, parent.as_ref(), self.model),
@@ -112,13 +111,13 @@ impl<'a> RequestBuilder<'a> {
             let context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
             not_recorded(Some(context))
         };
-        let (ticket, detail) = match decision {
-            Decision::Record { ticket, detail } => (ticket, detail),
-            Decision::NotChosen => {
+        let (sampling, detail) = match decision {
+            SamplingResult::Record { sampling, detail } => (sampling, detail),
+            SamplingResult::NotSampled => {
                 recorder.intake.counters.not_sampled.increment();
                 return unrecorded(parent);
             }
-            Decision::Off => {
+            SamplingResult::Off => {
                 recorder.intake.counters.not_sampled.increment();
                 if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
                     recorder.ignored_context.store(true, Relaxed);
@@ -140,18 +139,18 @@ impl<'a> RequestBuilder<'a> {
         let (detail, last_stage) =
             super::stage::take_handoff(&mut context).unwrap_or((detail, None));
         (context.span_id, context.remote) = (span_id, false);
-        context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!ticket.tentative);
-        let (opened, level) = (Timestamp::now(), ticket.level);
+        context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!sampling.tentative);
+        let (opened, level) = (Timestamp::now(), sampling.level);
         let mut state = slot.state.lock();
-        state.log.warm();
+        state.buffer.warm();
         state.header = Some(Header {
             context: context.clone(),
             parent_id,
             remote_parent,
             joins,
-            ticket,
+            sampling,
             opened,
-            cut: None,
+            sealed_early: None,
         });
         state.open = 1;
         state.last_stage = last_stage;
@@ -167,7 +166,7 @@ impl<'a> RequestBuilder<'a> {
         drop(state);
         Span(SpanHandle {
             context: Some(context),
-            live: Some(Live::new(slot, generation, level, detail, recorder)),
+            live: Some(Recording::new(slot, generation, level, detail, recorder)),
         })
     }
 }
@@ -224,7 +223,7 @@ impl SpanBuilder<'_> {
     }
 
     #[inline]
-    fn record(self, parent: &Live) -> Span {
+    fn record(self, parent: &Recording) -> Span {
         let context = self.parent.context.as_ref();
         let Some(started) = self.push(parent) else {
             return not_recorded(context.cloned());
@@ -234,7 +233,7 @@ impl SpanBuilder<'_> {
                 span_id: started.map_or(context.span_id, |(_, id)| id),
                 ..context.clone()
             }),
-            live: Some(Live {
+            live: Some(Recording {
                 index: started.map_or(parent.index, |(index, _)| index),
                 skipped: started.is_none(),
                 ..parent.clone()
@@ -242,8 +241,8 @@ impl SpanBuilder<'_> {
         })
     }
 
-    /// Returns nothing if the trace has gone on, and no index and id if the span is left out.
-    fn push(&self, parent: &Live) -> Option<Option<(u32, SpanId)>> {
+    /// Returns nothing if the trace has been sealed, and no index and id if the span is left out.
+    fn push(&self, parent: &Recording) -> Option<Option<(u32, SpanId)>> {
         let mut state = parent.slot.state.lock();
         if state.generation != parent.generation {
             parent.slot.intake.counters.late_spans.increment();
@@ -251,7 +250,7 @@ impl SpanBuilder<'_> {
         }
         // A span that is left out still holds the trace open, for the sake of its children.
         state.open += 1;
-        let wanted = self.wanted && self.detail <= parent.detail && state.log.has_room_to_grow();
+        let wanted = self.wanted && self.detail <= parent.detail && state.buffer.has_room_to_grow();
         Some(wanted.then(|| {
             let (id, start) = (
                 SpanId::nonzero(random()),
@@ -282,14 +281,14 @@ fn push_start(
 ) -> u32 {
     let index = state.spans;
     state.spans += 1;
-    // Cut here, since the log would mark a span that does not exist yet.
-    let name = state.log.name(
+    // Truncated here, since the buffer would mark a span that does not exist yet.
+    let name = state.buffer.name(
         index,
-        crate::support::text::head(name, super::log::MAX_NAME_BYTES),
+        crate::support::text::head(name, super::buffer::MAX_NAME_BYTES),
     );
-    state.log.push(
+    state.buffer.push(
         parent,
-        Step::Start {
+        Op::Start {
             id,
             name,
             kind,
@@ -297,21 +296,6 @@ fn push_start(
         },
     );
     index
-}
-
-/// Ids must differ between replicas that start at the same moment, so each thread's generator is
-/// seeded by the system, and not from the clock as fastrand's own is.
-#[inline]
-fn random() -> u64 {
-    thread_local! {
-        static SEED: Cell<u64> = Cell::new(RandomState::new().hash_one(0));
-    }
-    SEED.with(|seed| {
-        let mut generator = fastrand::Rng::with_seed(seed.get());
-        let number = generator.u64(..);
-        seed.set(generator.get_seed());
-        number
-    })
 }
 
 impl fmt::Debug for Tracer {

@@ -1,22 +1,22 @@
 //! The values that callers give.
 
-use self::Given::Owned;
+use self::Repr::Owned;
 use super::Timestamp;
-use crate::model;
+use crate::model::OwnedValue;
 
 /// The value of an attribute or a fact: text, a number, a boolean, bytes, or a slice of text,
 /// numbers or booleans. It converts from all of those, and borrows until it is recorded.
 #[derive(Clone, Debug)]
-pub struct Value<'a>(pub(super) Given<'a>);
+pub struct Value<'a>(pub(super) Repr<'a>);
 
 #[derive(Clone, Debug)]
-pub(super) enum Given<'a> {
+pub(super) enum Repr<'a> {
     Text(&'a str),
     Scalar(Scalar),
-    Owned(model::Value),
+    Owned(OwnedValue),
 }
 
-/// The usual values, which have nothing to weigh, cut or free. As a pair of integers it travels in
+/// The usual values, which have nothing to weigh, truncate or free. As a pair of integers it travels in
 /// registers, which an enum of these types would not.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Scalar(pub(super) Kind, pub(super) u64);
@@ -33,14 +33,14 @@ pub(super) enum Kind {
 impl<'a> From<&'a str> for Value<'a> {
     #[inline]
     fn from(text: &'a str) -> Self {
-        Self(Given::Text(text))
+        Self(Repr::Text(text))
     }
 }
 
 impl<'a> From<&'a String> for Value<'a> {
     #[inline]
     fn from(text: &'a String) -> Self {
-        Self(Given::Text(text))
+        Self(Repr::Text(text))
     }
 }
 
@@ -56,8 +56,8 @@ macro_rules! from {
 }
 
 #[inline]
-fn scalar(kind: Kind, bits: u64) -> Given<'static> {
-    Given::Scalar(Scalar(kind, bits))
+fn scalar(kind: Kind, bits: u64) -> Repr<'static> {
+    Repr::Scalar(Scalar(kind, bits))
 }
 
 from! {
@@ -68,12 +68,12 @@ from! {
     f64 => |number| scalar(Kind::Double, number.to_bits());
     f32 => |number| scalar(Kind::Double, f64::from(number).to_bits());
     Timestamp => |time| scalar(Kind::Time, time.0);
-    String => |text| Owned(model::Value::Text(text));
-    &[u8] => |bytes| Owned(model::Value::Bytes(bytes.into()));
-    Vec<String> => |texts| Owned(model::Value::Texts(texts));
-    &[String] => |texts| Owned(model::Value::Texts(texts.into()));
-    &[&str] => |texts| Owned(model::Value::Texts(texts.iter().map(|&text| text.into()).collect()));
-    &[bool] => |booleans| Owned(model::Value::Bools(booleans.into()));
-    &[i64] => |numbers| Owned(model::Value::Ints(numbers.into()));
-    &[f64] => |numbers| Owned(model::Value::Doubles(numbers.into()));
+    String => |text| Owned(OwnedValue::Text(text));
+    &[u8] => |bytes| Owned(OwnedValue::Bytes(bytes.into()));
+    Vec<String> => |texts| Owned(OwnedValue::Texts(texts));
+    &[String] => |texts| Owned(OwnedValue::Texts(texts.into()));
+    &[&str] => |texts| Owned(OwnedValue::Texts(texts.iter().map(|&text| text.into()).collect()));
+    &[bool] => |booleans| Owned(OwnedValue::Bools(booleans.into()));
+    &[i64] => |numbers| Owned(OwnedValue::Ints(numbers.into()));
+    &[f64] => |numbers| Owned(OwnedValue::Doubles(numbers.into()));
 }

@@ -1,38 +1,38 @@
-//! The way from a handle to its trace's log. Every setter of a request passes here.
+//! The way from a handle to its trace's buffer. Every setter of a request passes here.
 
 use parking_lot::lock_api::{MappedMutexGuard, MutexGuard};
 
-use super::latch::Flag;
-use super::log::{Key, Log, Logged, Place, Step};
-use super::span::Live;
-use super::value::{Given, Scalar};
+use super::buffer::{BufferedValue, Op, StaticKey, Target, TraceBuffer};
+use super::span::Recording;
+use super::spin_lock::RawSpinLock;
+use super::value::{Repr, Scalar};
 use super::{SpanHandle, Value};
 
 impl SpanHandle {
     /// For the typed setters, whose keys need no copy.
     #[inline]
-    pub(super) fn set_known_fact<'v>(&self, key: Key, value: impl Into<Value<'v>>) {
+    pub(super) fn set_known_fact<'v>(&self, key: StaticKey, value: impl Into<Value<'v>>) {
         if self.is_recording() {
             match value.into().0 {
-                Given::Scalar(scalar) => self.set_known_scalar(key, scalar),
-                Given::Text(text) => self.set_known_text(key, text),
-                Given::Owned(owned) => self.set_fact(key, Value(Given::Owned(owned))),
+                Repr::Scalar(scalar) => self.set_known_scalar(key, scalar),
+                Repr::Text(text) => self.set_known_text(key, text),
+                Repr::Owned(owned) => self.set_fact(key, Value(Repr::Owned(owned))),
             }
         }
     }
 
-    fn set_known_scalar(&self, key: Key, scalar: Scalar) {
-        self.write(|log, span| {
-            if log.has_room(0) {
-                log.push(span, Step::Known(key, Logged::Scalar(scalar)))
+    fn set_known_scalar(&self, key: StaticKey, scalar: Scalar) {
+        self.write(|buffer, span| {
+            if buffer.has_room(0) {
+                buffer.push(span, Op::Known(key, BufferedValue::Scalar(scalar)))
             }
         });
     }
 
-    fn set_known_text(&self, key: Key, text: &str) {
-        self.write(|log, span| {
-            if let Some(text) = log.text_value(span, text) {
-                log.push(span, Step::Known(key, text))
+    fn set_known_text(&self, key: StaticKey, text: &str) {
+        self.write(|buffer, span| {
+            if let Some(text) = buffer.text_value(span, text) {
+                buffer.push(span, Op::Known(key, text))
             }
         });
     }
@@ -40,7 +40,7 @@ impl SpanHandle {
     #[inline]
     pub(super) fn set<'v>(
         &self,
-        place: Place,
+        place: Target,
         key: &str,
         value: impl Into<Value<'v>>,
         sensitive: bool,
@@ -49,47 +49,52 @@ impl SpanHandle {
             // The caller's conversion runs before the lock is taken.
             let to = (place, sensitive);
             match value.into().0 {
-                Given::Scalar(scalar) => self.set_scalar(to, key, scalar),
-                Given::Text(text) => self.set_text(to, key, text),
-                Given::Owned(owned) => self.set_any(to, key, Value(Given::Owned(owned))),
+                Repr::Scalar(scalar) => self.set_scalar(to, key, scalar),
+                Repr::Text(text) => self.set_text(to, key, text),
+                Repr::Owned(owned) => self.set_any(to, key, Value(Repr::Owned(owned))),
             }
         }
     }
 
     // These two take their values in registers, which halves the cost of a call.
     #[inline(never)]
-    fn set_scalar(&self, to: (Place, bool), key: &str, scalar: Scalar) {
-        self.set_any(to, key, Value(Given::Scalar(scalar)));
+    fn set_scalar(&self, to: (Target, bool), key: &str, scalar: Scalar) {
+        self.set_any(to, key, Value(Repr::Scalar(scalar)));
     }
 
     #[inline(never)]
-    fn set_text(&self, to: (Place, bool), key: &str, text: &str) {
+    fn set_text(&self, to: (Target, bool), key: &str, text: &str) {
         self.set_any(to, key, text.into());
     }
 
     #[inline(always)]
-    fn set_any(&self, (place, sensitive): (Place, bool), key: &str, value: Value<'_>) {
-        if let Some((mut log, span)) = self.log() {
-            log.set(span, place, key, value, sensitive);
+    fn set_any(&self, (place, sensitive): (Target, bool), key: &str, value: Value<'_>) {
+        if let Some((mut buffer, span)) = self.buffer() {
+            buffer.set(span, place, key, value, sensitive);
         }
     }
 
     #[inline]
-    pub(super) fn recording(&self) -> Option<&Live> {
+    pub(super) fn recording(&self) -> Option<&Recording> {
         self.live.as_ref().filter(|live| !live.skipped)
     }
 
     #[inline]
-    pub(super) fn write<T>(&self, edit: impl FnOnce(&mut Log, u32) -> T) -> Option<T> {
-        self.log().map(|(mut log, span)| edit(&mut log, span))
+    pub(super) fn write<T>(&self, edit: impl FnOnce(&mut TraceBuffer, u32) -> T) -> Option<T> {
+        self.buffer()
+            .map(|(mut buffer, span)| edit(&mut buffer, span))
     }
 
-    /// The trace's log and the span's index, while it is recorded.
+    /// The trace's buffer and the span's index, while it is recorded.
     #[inline]
-    fn log(&self) -> Option<(MappedMutexGuard<'_, Flag, Log>, u32)> {
+    fn buffer(&self) -> Option<(MappedMutexGuard<'_, RawSpinLock, TraceBuffer>, u32)> {
         let live = self.recording()?;
         let state = live.slot.state.lock();
-        (state.generation == live.generation)
-            .then(|| (MutexGuard::map(state, |state| &mut state.log), live.index))
+        (state.generation == live.generation).then(|| {
+            (
+                MutexGuard::map(state, |state| &mut state.buffer),
+                live.index,
+            )
+        })
     }
 }

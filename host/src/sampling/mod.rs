@@ -1,43 +1,27 @@
 //! Which requests are recorded, and which of those are kept.
 
 mod keep;
-pub(crate) mod level;
 mod rules;
 mod settings;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
-pub use level::Level;
 use parking_lot::Mutex;
-pub(crate) use rules::Quota;
 use rules::{Layers, Rule, Rules};
 
 pub use self::settings::{TraceSettings, TraceUpdate};
 use crate::Error;
-use crate::config::{self, Parent};
-use crate::model::{SpanContext, TraceId};
+use crate::config::{self, Level, Parent};
+use crate::model::{SamplingDecision, SpanContext, TraceId};
 
-/// What a trace keeps of the settings that it began with.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Ticket {
-    pub(crate) level: Level,
-    /// Not chosen: it is exported only if a keep rule says so.
-    pub(crate) tentative: bool,
-    pub(crate) log_frequency: u32,
-    /// Changes with every update of the trace's settings.
-    pub(crate) edition: u64,
-    /// The count that it was drawn from, if that is limited.
-    pub(crate) quota: Option<Arc<Quota>>,
-    /// It is read from a file, so no traffic waits behind it.
-    pub(crate) offline: bool,
-}
-
-pub(crate) enum Decision {
+pub(crate) enum SamplingResult {
     Off,
-    NotChosen,
-    Record { ticket: Ticket, detail: u8 },
+    NotSampled,
+    Record {
+        sampling: SamplingDecision,
+        detail: u8,
+    },
 }
 
 pub(crate) struct Sampler {
@@ -46,15 +30,6 @@ pub(crate) struct Sampler {
     layers: Mutex<Layers>,
     parent: Parent,
     pub(crate) keep: config::Keep,
-}
-
-impl Ticket {
-    /// For a trace of two parts. It is chosen if either was, and the later edition's settings stand.
-    pub(crate) fn merge(self, other: Self) -> Self {
-        let tentative = self.tentative && other.tentative;
-        let later = std::cmp::max_by_key(self, other, |ticket| ticket.edition);
-        Self { tentative, ..later }
-    }
 }
 
 impl Sampler {
@@ -84,13 +59,13 @@ impl Sampler {
         trace_id: TraceId,
         parent: Option<&SpanContext>,
         model: Option<&str>,
-    ) -> Decision {
+    ) -> SamplingResult {
         let rules = self.rules.load();
         let rule = rules.of(model);
         if rule.level == Level::OFF || rules.detail == 0 {
-            return Decision::Off;
+            return SamplingResult::Off;
         }
-        let (chosen, drawn) = match (parent, self.parent) {
+        let (sampled, drawn) = match (parent, self.parent) {
             (Some(parent), Parent::Follow) => (parent.is_sampled(), false),
             _ => {
                 let drawn = draw(rule, trace_id);
@@ -100,19 +75,19 @@ impl Sampler {
                 )
             }
         };
-        if !chosen && !self.keep.is_set() {
-            return Decision::NotChosen;
+        if !sampled && !self.keep.is_set() {
+            return SamplingResult::NotSampled;
         }
-        let ticket = Ticket {
+        let sampling = SamplingDecision {
             offline: false,
             level: rule.level,
-            tentative: !chosen,
+            tentative: !sampled,
             log_frequency: rule.log_frequency,
-            edition: rule.edition,
+            settings_version: rule.version,
             quota: rule.quota.as_ref().filter(|_| drawn).cloned(),
         };
         let detail = rules.detail;
-        Decision::Record { ticket, detail }
+        SamplingResult::Record { sampling, detail }
     }
 }
 

@@ -2,21 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 
-use super::Level;
-use crate::config;
+use crate::config::{self, Level};
+use crate::model::Quota;
 
 /// Model names come from clients, so their table is bounded.
 const MAX_MODELS: usize = 1024;
 const MAX_MODEL_BYTES: usize = 256;
-
-/// A limited count. Every rule that inherits it spends from the same one.
-#[derive(Debug)]
-pub(crate) struct Quota {
-    pub(crate) initial: u64,
-    left: AtomicU64,
-}
 
 /// The settings in force for some requests.
 #[derive(Clone)]
@@ -27,7 +20,7 @@ pub(super) struct Rule {
     pub(super) ratio: Option<f64>,
     pub(super) quota: Option<Arc<Quota>>,
     pub(super) log_frequency: u32,
-    pub(super) edition: u64,
+    pub(super) version: u64,
     /// Requests so far: the rate's phase.
     pub(super) seen: Arc<AtomicU64>,
 }
@@ -47,8 +40,8 @@ pub(super) struct Layer {
     /// `Some(None)` is a count without limit.
     pub(super) quota: Option<Option<Arc<Quota>>>,
     pub(super) log_frequency: Option<u32>,
-    /// The edition and the phase, until an update restarts them.
-    pub(super) run: Option<(u64, Arc<AtomicU64>)>,
+    /// The settings' version and the rate's phase, until an update restarts them.
+    pub(super) phase: Option<(u64, Arc<AtomicU64>)>,
 }
 
 #[derive(Clone)]
@@ -57,32 +50,7 @@ pub(super) struct Layers {
     pub(super) global: Layer,
     pub(super) models: HashMap<String, Layer>,
     pub(super) detail: u8,
-    editions: u64,
-}
-
-impl Quota {
-    /// Triton's count: -1 is no limit.
-    pub(super) fn of(count: i64) -> Result<Option<Arc<Self>>, String> {
-        match u64::try_from(count) {
-            Ok(initial) => {
-                let left = initial.into();
-                Ok(Some(Arc::new(Self { initial, left })))
-            }
-            Err(_) if count == -1 => Ok(None),
-            Err(_) => Err(format!("the trace count is {count}; use -1 for no limit")),
-        }
-    }
-
-    pub(super) fn left(&self) -> u64 {
-        self.left.load(Relaxed)
-    }
-
-    pub(super) fn spend(&self) -> bool {
-        let spent = self
-            .left
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-        spent.is_ok()
-    }
+    versions: u64,
 }
 
 impl Rules {
@@ -99,7 +67,7 @@ impl Layer {
             rate: config.rate,
             quota: config.count.map(Quota::of).transpose()?,
             log_frequency: config.log_frequency,
-            run: None,
+            phase: None,
         })
     }
 
@@ -110,10 +78,10 @@ impl Layer {
             && self.log_frequency.is_none()
     }
 
-    fn over(&mut self, below: &Rule, editions: &mut u64) -> Rule {
-        let (edition, seen) = self.run.get_or_insert_with(|| {
-            *editions += 1;
-            (*editions, Arc::default())
+    fn over(&mut self, below: &Rule, versions: &mut u64) -> Rule {
+        let (version, seen) = self.phase.get_or_insert_with(|| {
+            *versions += 1;
+            (*versions, Arc::default())
         });
         Rule {
             level: self.level.unwrap_or(below.level),
@@ -121,7 +89,7 @@ impl Layer {
             ratio: below.ratio.filter(|_| self.rate.is_none()),
             quota: self.quota.as_ref().unwrap_or(&below.quota).clone(),
             log_frequency: self.log_frequency.unwrap_or(below.log_frequency),
-            edition: *edition,
+            version: *version,
             seen: seen.clone(),
         }
     }
@@ -140,13 +108,13 @@ impl Layers {
                 ratio: config.ratio.filter(|_| config.rate.is_none()),
                 quota: Quota::of(config.count)?,
                 log_frequency: config.log_frequency,
-                edition: 0,
+                version: 0,
                 seen: Arc::default(),
             },
             global: Layer::default(),
             models: HashMap::new(),
             detail: config.detail,
-            editions: 0,
+            versions: 0,
         };
         for (model, rule) in &config.models {
             *layers.model(model)? = Layer::new(rule)?;
@@ -170,9 +138,9 @@ impl Layers {
     }
 
     pub(super) fn resolve(&mut self) -> Rules {
-        let global = self.global.over(&self.start_up, &mut self.editions);
+        let global = self.global.over(&self.start_up, &mut self.versions);
         let models: HashMap<_, _> = (self.models.iter_mut())
-            .map(|(name, layer)| (name.clone(), layer.over(&global, &mut self.editions)))
+            .map(|(name, layer)| (name.clone(), layer.over(&global, &mut self.versions)))
             .collect();
         let any_tensors = models
             .values()

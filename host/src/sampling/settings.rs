@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::rules::{Layer, Layers, Quota, Rule};
-use super::{Level, Sampler};
+use super::Sampler;
+use super::rules::{Layer, Layers, Rule};
 use crate::Error;
+use crate::config::Level;
+use crate::model::Quota;
 
 /// The sampling settings in force, for all requests or for one model's.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,7 +86,7 @@ impl TraceUpdate {
                 .count
                 .map_or(Ok(old.quota), |count| count.map(Quota::of).transpose())?,
             log_frequency: self.log_frequency.unwrap_or(old.log_frequency),
-            run: None,
+            phase: None,
         };
         match model {
             Some(model) if layer.is_empty() => drop(layers.models.remove(model)),
@@ -94,7 +96,7 @@ impl TraceUpdate {
                 layers
                     .models
                     .values_mut()
-                    .for_each(|layer| layer.run = None);
+                    .for_each(|layer| layer.phase = None);
             }
         }
         Ok(())

@@ -3,8 +3,10 @@
 pub(crate) mod budget;
 pub(crate) mod counter;
 pub(crate) mod credentials;
+pub(crate) mod footprint;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod keep_alive;
+pub(crate) mod polled_queue;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod server;
 #[cfg(test)]

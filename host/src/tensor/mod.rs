@@ -5,8 +5,6 @@ mod stats;
 use bytes::Bytes;
 pub(crate) use stats::Stats;
 
-use crate::model::{Event, OVERHEAD};
-
 /// The type of a tensor's elements, as KServe and Triton name them. Numbers are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -123,11 +121,6 @@ impl Tensor {
         self.data.as_deref().unwrap_or_default()
     }
 
-    /// At least the size of [`Tensor::event`].
-    pub(crate) fn weight(&self) -> usize {
-        self.name.len() + 24 * self.shape.len() + 11 * (OVERHEAD + 32)
-    }
-
     /// Checks the data against the shape, and computes the statistics. This reads every element,
     /// so it belongs on a worker.
     pub(crate) fn examine(&mut self) {
@@ -142,29 +135,6 @@ impl Tensor {
             self.problem.get_or_insert("shape_mismatch");
         }
         self.stats = Stats::of(self.dtype, data);
-    }
-
-    /// The tensor as OTLP can carry it.
-    pub(crate) fn event(&self) -> Event {
-        let mut event = Event::new("tensor", self.time);
-        let table = &mut event.attributes;
-        table.set("tensor.name", &*self.name);
-        table.set("tensor.role", self.role.name());
-        table.set("tensor.dtype", self.dtype.name());
-        table.set("tensor.shape", self.shape.clone());
-        if let Some(problem) = self.problem {
-            table.set("tensor.problem", problem);
-        }
-        if let Some(stats) = self.stats {
-            if let Some(finite) = stats.finite {
-                table.set("tensor.min", finite.min);
-                table.set("tensor.max", finite.max);
-                table.set("tensor.mean", finite.mean);
-            }
-            table.set("tensor.nan_count", stats.nans as i64);
-            table.set("tensor.infinity_count", stats.infinities as i64);
-        }
-        event
     }
 }
 

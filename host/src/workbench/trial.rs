@@ -10,6 +10,7 @@ use crate::convert::{ConvertError, Reader};
 use crate::model::Trace;
 use crate::plugin::{Chain, Engine, Plugin, PluginSet, Runner, Terminal, failed};
 use crate::support::{text, thread};
+use crate::tensor::Tensor;
 use crate::{Builder, Error};
 
 /// What a plugin did with one trace. All but `output` is safe to print.
@@ -71,39 +72,43 @@ pub fn trial(
         let at = set
             .plugins
             .iter()
-            .position(|plugin| plugin.profile.path.as_deref().is_some_and(same_file));
+            .position(|plugin| plugin.context.path.as_deref().is_some_and(same_file));
         let at = at.ok_or_else(|| {
             failed(
                 path.display().to_string(),
                 "the settings turn it off; turn it on".into(),
             )
         })?;
-        let mut bench = Bench::new(set.plugins.split_off(at).swap_remove(0), set);
+        let mut harness = Harness::new(set.plugins.split_off(at).swap_remove(0), set);
 
         let mut reader = Reader::new(Arc::default());
         let mut feed = |trace| {
-            bench.run(trace).into_iter().for_each(&mut report);
+            if let Some(trial) = harness.run(trace) {
+                report(trial);
+            }
             Ok::<_, ConvertError>(())
         };
         for (name, input) in inputs {
             let read = reader.read(input, &mut feed).and(reader.finish(&mut feed));
             read.map_err(|error| Error::config(format!("{name}: {error}")))?;
         }
-        bench.finish().into_iter().for_each(report);
+        if let Some(trial) = harness.finish() {
+            report(trial);
+        }
         Ok(())
     })
 }
 
-struct Bench {
+struct Harness {
     before: Chain,
     editor: Runner,
     formatter: Runner,
     requests: u64,
 }
 
-impl Bench {
+impl Harness {
     fn new(plugin: Arc<Plugin>, before: PluginSet) -> Self {
-        plugin.profile.record.keep_transcript();
+        plugin.context.counters.keep_transcript();
         Self {
             before: Chain::new(Arc::new(before)),
             editor: Runner::new(plugin.clone()),
@@ -114,26 +119,25 @@ impl Bench {
 
     /// Nothing, if an earlier plugin withheld the trace.
     fn run(&mut self, mut trace: Trace) -> Option<Trial> {
-        trace.examine_tensors();
+        trace.tensors_mut().iter_mut().for_each(Tensor::examine);
         trace.number_requests(|| {
             self.requests += 1;
             self.requests
         });
-        let before = self.before.run(trace)?;
-        let (plugin, name) = (
-            self.editor.plugin.clone(),
-            text::printable(&before.spans[0].name),
-        );
-        Some(self.observe(Some(name), |bench, trial| {
+        self.before.run(&mut trace).ok()?;
+        let before = trace;
+        let plugin = self.editor.plugin.clone();
+        let name = text::printable(before.span(0).name());
+        Some(self.observe(Some(name), |harness, trial| {
             let mut after = before.clone();
             if plugin.edits() && plugin.wants(&before) {
-                bench.editor.resume();
-                after = bench.editor.edit(after).0.unwrap_or_else(|| before.clone());
+                harness.editor.resume();
+                harness.editor.edit(&mut after);
                 trial.changes = changes::between(&before, &after);
             }
             if plugin.framing.is_some() {
-                bench.formatter.resume();
-                trial.output = bench
+                harness.formatter.resume();
+                trial.output = harness
                     .formatter
                     .format(&Arc::new(after), Terminal::default())
                     .unwrap_or_default();
@@ -143,8 +147,8 @@ impl Bench {
 
     fn finish(&mut self) -> Option<Trial> {
         self.formatter.plugin.framing.as_ref()?;
-        Some(self.observe(None, |bench, trial| {
-            trial.output = bench
+        Some(self.observe(None, |harness, trial| {
+            trial.output = harness
                 .formatter
                 .finish(Terminal::default())
                 .unwrap_or_default()
@@ -152,11 +156,11 @@ impl Bench {
     }
 
     fn observe(&mut self, trace: Option<String>, run: impl FnOnce(&mut Self, &mut Trial)) -> Trial {
-        let record = self.editor.plugin.profile.record.clone();
+        let counters = self.editor.plugin.context.counters.clone();
         let (calls, failures, nanos) = (
-            record.calls.get(),
-            record.failures.get(),
-            record.nanos.get(),
+            counters.calls.get(),
+            counters.failures.get(),
+            counters.nanos.get(),
         );
         let mut trial = Trial {
             trace,
@@ -164,10 +168,10 @@ impl Bench {
         };
         run(self, &mut trial);
         Trial {
-            called: record.calls.get() > calls,
-            failed: record.failures.get() > failures,
-            time: Duration::from_nanos(record.nanos.get() - nanos),
-            log: record.take_transcript(),
+            called: counters.calls.get() > calls,
+            failed: counters.failures.get() > failures,
+            time: Duration::from_nanos(counters.nanos.get() - nanos),
+            log: counters.take_transcript(),
             ..trial
         }
     }

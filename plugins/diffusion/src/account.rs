@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spanloom_plugin::{Entry, SpanMut};
+use spanloom_plugin::{Batch, Entry, SpanView};
 
 use crate::stage::Stage;
 
@@ -12,7 +12,7 @@ const MAX_STAGES: usize = 64;
 /// The parts of a server's `Server-Timing` that do not overlap.
 const REPORTED: [&str; 3] = ["pre_denoise", "denoise", "post_denoise"];
 
-pub(crate) fn write(request: SpanMut<'_>, stages: &[Stage<'_>]) {
+pub(crate) fn write(request: SpanView<'_>, stages: &[Stage<'_>], batch: &mut Batch<'_>) {
     let whole = request.end().saturating_sub(request.start());
     let times = if stages.is_empty() {
         reported(request)
@@ -30,13 +30,10 @@ pub(crate) fn write(request: SpanMut<'_>, stages: &[Stage<'_>]) {
         .keys()
         .map(|name| format!("{STAGE_TIME}{name}"))
         .collect();
-    for stale in request
-        .attributes()
-        .entries(STAGE_TIME)
-        .iter()
-        .filter(|old| !keys.contains(&old.key))
-    {
-        request.attributes().remove(&stale.key);
+    for old in request.attributes().iter() {
+        if old.key.as_str().starts_with(STAGE_TIME) && !keys.contains(old.key.as_str()) {
+            batch.remove_attribute(request.index(), old.key);
+        }
     }
     let mut out: Vec<_> = keys
         .into_iter()
@@ -50,7 +47,7 @@ pub(crate) fn write(request: SpanMut<'_>, stages: &[Stage<'_>]) {
         .filter_map(|stage| Some((stage.nan()?, stage)))
         .min_by_key(|found| found.0.0)
     {
-        out.push(Entry::new("diffusion.first_nan.stage", &*stage.name));
+        out.push(Entry::new("diffusion.first_nan.stage", stage.name));
         out.extend(
             stage
                 .step
@@ -58,14 +55,16 @@ pub(crate) fn write(request: SpanMut<'_>, stages: &[Stage<'_>]) {
         );
         out.push(Entry::new("diffusion.first_nan.tensor", tensor));
     }
-    request.attributes().set_all(&out);
+    for entry in &out {
+        batch.set_attribute(request.index(), &entry.key, &entry.value);
+    }
 }
 
 fn seconds(nanos: u64) -> f64 {
     nanos as f64 / 1e9
 }
 
-fn reported(request: SpanMut<'_>) -> BTreeMap<String, u64> {
+fn reported(request: SpanView<'_>) -> BTreeMap<String, u64> {
     let nanos = |name| {
         Some(
             (request
@@ -84,12 +83,12 @@ fn reported(request: SpanMut<'_>) -> BTreeMap<String, u64> {
 
 /// Gives each moment of the request to one stage: the innermost that is open then, and among
 /// equals the one that began last. So nothing counts twice, however the stages nest or overlap.
-fn exclusive(request: SpanMut<'_>, stages: &[Stage<'_>]) -> BTreeMap<String, u64> {
+fn exclusive(request: SpanView<'_>, stages: &[Stage<'_>]) -> BTreeMap<String, u64> {
     let (first, last) = (request.start(), request.end().max(request.start()));
     let (mut times, mut keys, mut edges) = (BTreeMap::new(), Vec::new(), Vec::new());
     for (index, stage) in stages.iter().enumerate() {
-        let key = Some(key(&stage.name))
-            .filter(|key| times.len() < MAX_STAGES || times.contains_key(key));
+        let key =
+            Some(key(stage.name)).filter(|key| times.len() < MAX_STAGES || times.contains_key(key));
         keys.push(key.unwrap_or("other".into()));
         times.insert(keys[index].clone(), 0);
         let (start, end) = (stage.span.start(), stage.span.end());

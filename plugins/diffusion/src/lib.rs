@@ -9,7 +9,7 @@ mod stage;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use spanloom_plugin::{Enrich, Result, TraceMut, export};
+use spanloom_plugin::{Enrich, Result, Selection, TraceMut, export};
 
 use crate::role::{Role, Roles};
 use crate::stage::Stage;
@@ -17,6 +17,17 @@ use crate::stage::Stage;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Diffusion {}
+
+static SELECTION: Selection = Selection::new(
+    &["stage.module", "image."],
+    &[
+        "diffusion.",
+        "gen_ai.request.model",
+        "module",
+        "thread_label",
+    ],
+)
+.every_span();
 
 // SGLang's slices have no attributes. Its root has `module`, and its threads `thread_label`.
 export!(Diffusion: Enrich; prefixes = ["stage.", "image.", "diffusion.", "module", "thread_label"]);
@@ -26,35 +37,37 @@ impl Enrich for Diffusion {
         let mut requests = BTreeMap::<u32, (_, Vec<_>)>::new();
         let mut whole = trace.partial().is_none();
         let mut roles = Roles::default();
-        for span in trace.spans() {
-            match roles.next(*span) {
+        let snapshot = trace.snapshot(&SELECTION);
+        let mut batch = trace.batch();
+        for span in snapshot.spans() {
+            match roles.next(span) {
                 Role::Stage { request, depth } => {
                     let stage = Stage::new(span, depth);
-                    stage.describe();
+                    stage.describe(&mut batch);
                     match request {
                         Some(request) => {
-                            let new = (trace.edit(request), Vec::new());
+                            let new = (request, Vec::new());
                             requests.entry(request.index()).or_insert(new).1.push(stage);
                         }
                         // Its parent is missing, and other stages may be too.
                         None => whole = false,
                     }
                 }
-                _ if request::is_marked(*span) => {
+                _ if request::is_marked(span) => {
                     requests.entry(span.index()).or_insert((span, Vec::new()));
                 }
                 // SGLang's name has the host and the process in it, and so do its attributes.
-                Role::Thread(label) => span.set_name(&label),
+                Role::Thread(label) => batch.set_name(span.index(), label),
                 Role::Other => {}
             }
         }
         for (span, stages) in requests.into_values() {
-            request::describe(span);
+            request::describe(span, &mut batch);
             // A trace that is read back from a file no longer knows why it was partial.
             if whole && span.attributes().get("diffusion.partial").is_none() {
-                account::write(span, &stages);
+                account::write(span, &stages, &mut batch);
             } else {
-                span.set_attribute("diffusion.partial", true);
+                batch.set_attribute(span.index(), "diffusion.partial", true);
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The request's span: which it is, and what was asked.
 
-use spanloom_plugin::{Entry, Span, SpanMut};
+use spanloom_plugin::{Batch, SpanView};
 
 /// The conventions have no operation for images. This is their one for any other content.
 const OPERATION: &str = "generate_content";
@@ -21,37 +21,36 @@ const RENAMED: [(&str, &str); 13] = [
     ("image.time.total", "diffusion.server_time"),
 ];
 
-pub(crate) fn is_sglang_root(span: Span<'_>) -> bool {
+pub(crate) fn is_sglang_root(span: SpanView<'_>) -> bool {
     span.attributes()
         .text("module")
         .is_some_and(|module| module == "sglang::diffusion")
 }
 
 /// Whether a span says itself that it is a request for images.
-pub(crate) fn is_marked(span: Span<'_>) -> bool {
+pub(crate) fn is_marked(span: SpanView<'_>) -> bool {
     span.facts().get("image.operation").is_some()
         || is_sglang_root(span)
         || span.attributes().get("diffusion.request").is_some()
 }
 
-pub(crate) fn describe(span: SpanMut<'_>) {
-    let renamed = span
-        .facts()
-        .entries("image.")
-        .into_iter()
-        .filter_map(|fact| {
-            let key = RENAMED.iter().find(|row| row.0 == fact.key)?.1.into();
-            Some(Entry { key, ..fact })
-        });
-    span.attributes().set_all(&renamed.collect::<Vec<_>>());
+pub(crate) fn describe(span: SpanView<'_>, batch: &mut Batch<'_>) {
+    let index = span.index();
+    for fact in span.facts().iter() {
+        if let Some((_, key)) = RENAMED.iter().find(|row| row.0 == fact.key.as_str()) {
+            batch.set_marked_attribute(index, *key, fact.value, fact.sensitive);
+        }
+    }
     // A span that merely has stages under it keeps the name that its program gave it.
-    if is_marked(*span) {
-        span.attributes().set_all(&[
-            Entry::new("diffusion.request", true),
-            Entry::new("gen_ai.operation.name", OPERATION),
-            Entry::new("gen_ai.output.type", "image"),
-        ]);
-        let model = span.attributes().text("gen_ai.request.model");
-        span.set_name(&model.map_or(OPERATION.into(), |model| format!("{OPERATION} {model}")));
+    if is_marked(span) {
+        batch.set_attribute(index, "diffusion.request", true);
+        batch.set_attribute(index, "gen_ai.operation.name", OPERATION);
+        batch.set_attribute(index, "gen_ai.output.type", "image");
+        let model = (span.facts().get("image.request.model"))
+            .or_else(|| span.attributes().get("gen_ai.request.model"));
+        match model.and_then(|model| model.as_text()) {
+            Some(model) => batch.set_name(index, &format!("{OPERATION} {model}")),
+            None => batch.set_name(index, OPERATION),
+        }
     }
 }

@@ -1,45 +1,45 @@
 //! What each span of a trace is. That depends on the spans above it, so one pass from the top
 //! hands down what they have said.
 
-use spanloom_plugin::{Span, SpanKind};
+use spanloom_plugin::{SpanKind, SpanView};
 
 use crate::request::{is_marked, is_sglang_root};
 
 pub(crate) enum Role<'a> {
     Stage {
         /// The request that it is part of, unless that span is missing.
-        request: Option<Span<'a>>,
+        request: Option<SpanView<'a>>,
         depth: u32,
     },
     /// The span that SGLang makes for each thread, with its label.
-    Thread(String),
+    Thread(&'a str),
     Other,
 }
 
 /// What a span and its ancestors mean for its children.
 #[derive(Clone, Copy, Default)]
-struct Line<'a> {
+struct Ancestry<'a> {
     depth: u32,
     in_sglang: bool,
     in_thread: bool,
     /// The outermost marked span, the outermost server span and the outermost of any kind, in the
     /// order in which they count as the request. A process further in may have seen only its own part.
-    requests: [Option<Span<'a>>; 3],
+    requests: [Option<SpanView<'a>>; 3],
 }
 
 #[derive(Default)]
-pub(crate) struct Roles<'a>(Vec<Line<'a>>);
+pub(crate) struct Roles<'a>(Vec<Ancestry<'a>>);
 
 impl<'a> Roles<'a> {
     /// Takes every span, in the trace's order.
-    pub(crate) fn next(&mut self, span: Span<'a>) -> Role<'a> {
+    pub(crate) fn next(&mut self, span: SpanView<'a>) -> Role<'a> {
         let parent = span
-            .parent()
-            .and_then(|parent| self.0.get(parent.index() as usize));
-        let mut line = parent.copied().unwrap_or_default();
+            .parent_index()
+            .and_then(|parent| self.0.get(parent as usize));
+        let mut ancestry = parent.copied().unwrap_or_default();
         let is_sglang = || {
-            let service = span.resource().text("service.name");
-            line.in_sglang || service.is_some_and(|name| name == "sglang-diffusion")
+            let service = span.live().resource().text("service.name");
+            ancestry.in_sglang || service.is_some_and(|name| name == "sglang-diffusion")
         };
         let label = span
             .attributes()
@@ -48,28 +48,28 @@ impl<'a> Roles<'a> {
         let is_stage = match span.facts().text("stage.module") {
             Some(module) => module == "diffusion",
             None => {
-                let is_slice = line.in_thread && label.is_none();
+                let is_slice = ancestry.in_thread && label.is_none();
                 is_slice || span.attributes().get("diffusion.stage").is_some()
             }
         };
-        line.in_sglang = line.in_sglang || is_sglang_root(span);
-        line.in_thread |= label.is_some();
+        ancestry.in_sglang = ancestry.in_sglang || is_sglang_root(span);
+        ancestry.in_thread |= label.is_some();
         let role = match label {
             _ if is_stage => Role::Stage {
-                request: line.requests.into_iter().flatten().next(),
-                depth: line.depth,
+                request: ancestry.requests.into_iter().flatten().next(),
+                depth: ancestry.depth,
             },
             Some(label) => Role::Thread(label),
             None => {
-                let [marked, server, any] = &mut line.requests;
+                let [marked, server, any] = &mut ancestry.requests;
                 *marked = marked.or_else(|| is_marked(span).then_some(span));
                 *server = server.or_else(|| (span.kind() == SpanKind::Server).then_some(span));
                 any.get_or_insert(span);
                 Role::Other
             }
         };
-        line.depth += 1;
-        self.0.push(line);
+        ancestry.depth += 1;
+        self.0.push(ancestry);
         role
     }
 }

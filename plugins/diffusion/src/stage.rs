@@ -1,6 +1,6 @@
 //! What each stage is called.
 
-use spanloom_plugin::SpanMut;
+use spanloom_plugin::{Batch, SpanView, key};
 
 pub(crate) const DENOISING: &str = "denoising";
 const STEP: &str = "denoising_step";
@@ -21,16 +21,16 @@ const KNOWN: [(&str, &str); 11] = [
 ];
 
 pub(crate) struct Stage<'a> {
-    pub(crate) span: SpanMut<'a>,
+    pub(crate) span: SpanView<'a>,
     /// A step's is `denoising`.
-    pub(crate) name: String,
+    pub(crate) name: &'a str,
     pub(crate) step: Option<i64>,
     /// How many spans are above it.
     pub(crate) depth: u32,
 }
 
 impl<'a> Stage<'a> {
-    pub(crate) fn new(span: SpanMut<'a>, depth: u32) -> Self {
+    pub(crate) fn new(span: SpanView<'a>, depth: u32) -> Self {
         if let Some(name) = span.attributes().text("diffusion.stage") {
             let step = span.attributes().int("diffusion.step");
             return Self {
@@ -48,10 +48,7 @@ impl<'a> Stage<'a> {
             .iter()
             .find(|known| known.0 == given)
             .map(|known| known.1);
-        let name = step
-            .map(|_| DENOISING)
-            .or(known)
-            .map_or(given, String::from);
+        let name = step.map(|_| DENOISING).or(known).unwrap_or(given);
         Self {
             span,
             name,
@@ -60,15 +57,12 @@ impl<'a> Stage<'a> {
         }
     }
 
-    pub(crate) fn describe(&self) {
-        self.span.set_attribute("diffusion.stage", &*self.name);
-        self.span.set_name(if self.step.is_some() {
-            STEP
-        } else {
-            &self.name
-        });
+    pub(crate) fn describe(&self, batch: &mut Batch<'_>) {
+        let index = self.span.index();
+        batch.set_attribute(index, key!("diffusion.stage"), self.name);
+        batch.set_name(index, self.step.map_or(self.name, |_| STEP));
         if let Some(step) = self.step {
-            self.span.set_attribute("diffusion.step", step);
+            batch.set_attribute(index, key!("diffusion.step"), step);
         }
     }
 
@@ -76,11 +70,13 @@ impl<'a> Stage<'a> {
     pub(crate) fn nan(&self) -> Option<(u64, String)> {
         let tensors = self
             .span
+            .live()
             .tensors()
             .into_iter()
             .filter(|t| t.stats().is_some_and(|stats| stats.nan_count > 0));
         let events = self
             .span
+            .live()
             .events()
             .into_iter()
             .filter(|e| e.attributes.int("tensor.nan_count").is_some_and(|n| n > 0));

@@ -1,123 +1,130 @@
 //! Which attribute each fact becomes.
 
-use spanloom_plugin::{Entry, Span, Value};
+use spanloom_plugin::{Batch, Key, SpanView, ValueRef, key};
 
-use crate::{Facts, Genai};
+use crate::Genai;
 
 /// The conventions define no provider for an engine that you run yourself.
 const SELF_HOSTED: &str = "self_hosted";
 
-pub(crate) fn operation(fact: &str) -> &str {
-    match fact {
+/// There is one if the span is a request's.
+pub(crate) fn operation(span: SpanView<'_>) -> Option<&str> {
+    Some(match span.facts().text(key!("llm.operation"))? {
         "completion" => "text_completion",
         same => same,
-    }
+    })
 }
 
 /// What every request's span has, whatever else is known.
-pub(crate) fn of_request(
-    span: Span<'_>,
-    operation_fact: &str,
-    facts: &Facts,
-    options: &Genai,
-    out: &mut Vec<Entry>,
-) {
-    let address = span.facts().text("upstream.address");
-    let provider = (facts.text("llm.provider"))
+pub(crate) fn of_request(span: SpanView<'_>, options: &Genai, batch: &mut Batch<'_>) {
+    let Some(operation) = operation(span) else {
+        return;
+    };
+    let (index, facts) = (span.index(), span.facts());
+    let address = facts.text(key!("upstream.address"));
+    let provider = (facts.text(key!("llm.provider")))
         .or(options.provider.as_deref())
-        .unwrap_or(match address.as_deref() {
+        .unwrap_or(match address {
             Some("api.openai.com") => "openai",
             Some("api.anthropic.com") => "anthropic",
             _ => SELF_HOSTED,
         });
-    out.push(Entry::new(
-        "gen_ai.operation.name",
-        operation(operation_fact),
-    ));
-    out.push(Entry::new("gen_ai.provider.name", provider));
+    batch.set_attribute(index, key!("gen_ai.operation.name"), operation);
+    batch.set_attribute(index, key!("gen_ai.provider.name"), provider);
     if let Some(address) = address {
-        out.push(Entry::new("server.address", address));
-        let port = span.facts().get("upstream.port");
-        out.extend(port.map(|port| Entry::new("server.port", port)));
+        batch.set_attribute(index, key!("server.address"), address);
+        if let Some(port) = facts.get(key!("upstream.port")) {
+            batch.set_attribute(index, key!("server.port"), port);
+        }
     }
-    if span.attributes().get("spanloom.unfinished").is_none() {
-        out.push(Entry::new("gen_ai.latency.e2e", span.seconds()));
+    if span.attributes().get(key!("spanloom.unfinished")).is_none() {
+        batch.set_attribute(index, key!("gen_ai.latency.e2e"), span.seconds());
     }
     // Where the engine does not report its first token, the first chunk on the wire stands in.
-    if let (None, Some(seconds)) = (
-        facts.get("llm.time.first_token"),
-        facts.get("llm.time.first_chunk"),
-    ) {
-        let key = "gen_ai.latency.time_to_first_token";
-        out.push(Entry::new(key, seconds.clone()));
+    if let Some(seconds) = facts.get(key!("llm.time.first_chunk"))
+        && facts.get(key!("llm.time.first_token")).is_none()
+    {
+        batch.set_attribute(index, key!("gen_ai.latency.time_to_first_token"), seconds);
     }
 }
 
-/// The facts whose value is an attribute's as it stands.
-pub(crate) fn renamed(facts: Facts, usage: bool, options: &Genai, out: &mut Vec<Entry>) {
-    for fact in facts.0 {
-        let key = &fact.key["llm.".len()..];
-        if (key.starts_with("usage.") && !usage) || (fact.sensitive && !options.content) {
+/// Copies the facts whose value is an attribute's as it stands. Says whether usage was among them.
+pub(crate) fn renamed(
+    span: SpanView<'_>,
+    usage: bool,
+    options: &Genai,
+    batch: &mut Batch<'_>,
+) -> bool {
+    let mut has_written_usage = false;
+    for fact in span.facts().iter() {
+        let Some(key) = fact.key.as_str().strip_prefix("llm.") else {
+            continue;
+        };
+        let is_usage = key.starts_with("usage.");
+        if (is_usage && !usage) || (fact.sensitive && !options.content) {
             continue;
         }
-        if let Some(legacy) = legacy_name(key).filter(|_| options.legacy_names) {
-            out.push(Entry::new(legacy, fact.value.clone()));
+        if options.legacy_names
+            && let Some(legacy) = legacy_name(key)
+        {
+            batch.set_attribute(span.index(), legacy, fact.value);
         }
         // The conventions leave these two out when they have their usual value.
         if matches!(
-            (key, &fact.value),
-            ("request.choices", Value::Int(1)) | ("request.stream", Value::Boolean(false))
+            (fact.value, key),
+            (ValueRef::Int(1), "request.choices") | (ValueRef::Boolean(false), "request.stream")
         ) {
             continue;
         }
         if let Some(name) = name(key) {
-            let key = name.into();
-            out.push(Entry { key, ..fact });
+            batch.set_marked_attribute(span.index(), name, fact.value, fact.sensitive);
+            has_written_usage |= is_usage;
         }
     }
+    has_written_usage
 }
 
-fn name(fact: &str) -> Option<&'static str> {
+fn name(fact: &str) -> Option<Key<'static>> {
     Some(match fact {
-        "request.id" => "gen_ai.request.id",
-        "request.model" => "gen_ai.request.model",
-        "request.max_tokens" => "gen_ai.request.max_tokens",
-        "request.temperature" => "gen_ai.request.temperature",
-        "request.top_p" => "gen_ai.request.top_p",
-        "request.top_k" => "gen_ai.request.top_k",
-        "request.frequency_penalty" => "gen_ai.request.frequency_penalty",
-        "request.presence_penalty" => "gen_ai.request.presence_penalty",
-        "request.seed" => "gen_ai.request.seed",
-        "request.choices" => "gen_ai.request.choice.count",
-        "request.stream" => "gen_ai.request.stream",
-        "request.stop" => "gen_ai.request.stop_sequences",
-        "request.encodings" => "gen_ai.request.encoding_formats",
-        "request.output_type" => "gen_ai.output.type",
-        "request.tools" => "gen_ai.tool.definitions",
-        "response.id" => "gen_ai.response.id",
-        "response.model" => "gen_ai.response.model",
-        "response.finish_reasons" => "gen_ai.response.finish_reasons",
-        "response.dimensions" => "gen_ai.embeddings.dimension.count",
-        "usage.input_tokens" => "gen_ai.usage.input_tokens",
-        "usage.output_tokens" => "gen_ai.usage.output_tokens",
-        "usage.cache_read_tokens" => "gen_ai.usage.cache_read.input_tokens",
-        "usage.cache_write_tokens" => "gen_ai.usage.cache_creation.input_tokens",
-        "usage.reasoning_tokens" => "gen_ai.usage.reasoning.output_tokens",
-        "time.first_chunk" => "gen_ai.response.time_to_first_chunk",
-        "time.first_token" => "gen_ai.latency.time_to_first_token",
-        "time.queue" => "gen_ai.latency.time_in_queue",
-        "time.prefill" => "gen_ai.latency.time_in_model_prefill",
-        "time.decode" => "gen_ai.latency.time_in_model_decode",
-        "time.kv_transfer" => "gen_ai.latency.kv_cache_transfer_time",
+        "request.id" => key!("gen_ai.request.id"),
+        "request.model" => key!("gen_ai.request.model"),
+        "request.max_tokens" => key!("gen_ai.request.max_tokens"),
+        "request.temperature" => key!("gen_ai.request.temperature"),
+        "request.top_p" => key!("gen_ai.request.top_p"),
+        "request.top_k" => key!("gen_ai.request.top_k"),
+        "request.frequency_penalty" => key!("gen_ai.request.frequency_penalty"),
+        "request.presence_penalty" => key!("gen_ai.request.presence_penalty"),
+        "request.seed" => key!("gen_ai.request.seed"),
+        "request.choices" => key!("gen_ai.request.choice.count"),
+        "request.stream" => key!("gen_ai.request.stream"),
+        "request.stop" => key!("gen_ai.request.stop_sequences"),
+        "request.encodings" => key!("gen_ai.request.encoding_formats"),
+        "request.output_type" => key!("gen_ai.output.type"),
+        "request.tools" => key!("gen_ai.tool.definitions"),
+        "response.id" => key!("gen_ai.response.id"),
+        "response.model" => key!("gen_ai.response.model"),
+        "response.finish_reasons" => key!("gen_ai.response.finish_reasons"),
+        "response.dimensions" => key!("gen_ai.embeddings.dimension.count"),
+        "usage.input_tokens" => key!("gen_ai.usage.input_tokens"),
+        "usage.output_tokens" => key!("gen_ai.usage.output_tokens"),
+        "usage.cache_read_tokens" => key!("gen_ai.usage.cache_read.input_tokens"),
+        "usage.cache_write_tokens" => key!("gen_ai.usage.cache_creation.input_tokens"),
+        "usage.reasoning_tokens" => key!("gen_ai.usage.reasoning.output_tokens"),
+        "time.first_chunk" => key!("gen_ai.response.time_to_first_chunk"),
+        "time.first_token" => key!("gen_ai.latency.time_to_first_token"),
+        "time.queue" => key!("gen_ai.latency.time_in_queue"),
+        "time.prefill" => key!("gen_ai.latency.time_in_model_prefill"),
+        "time.decode" => key!("gen_ai.latency.time_in_model_decode"),
+        "time.kv_transfer" => key!("gen_ai.latency.kv_cache_transfer_time"),
         _ => return None,
     })
 }
 
-fn legacy_name(fact: &str) -> Option<&'static str> {
+fn legacy_name(fact: &str) -> Option<Key<'static>> {
     Some(match fact {
-        "usage.input_tokens" => "gen_ai.usage.prompt_tokens",
-        "usage.output_tokens" => "gen_ai.usage.completion_tokens",
-        "request.choices" => "gen_ai.request.n",
+        "usage.input_tokens" => key!("gen_ai.usage.prompt_tokens"),
+        "usage.output_tokens" => key!("gen_ai.usage.completion_tokens"),
+        "request.choices" => key!("gen_ai.request.n"),
         _ => return None,
     })
 }

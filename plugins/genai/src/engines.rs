@@ -1,56 +1,87 @@
 //! Brings the spans that vLLM, TensorRT-LLM and SGLang emit up to date. Each change removes its
 //! own cause, so a second run changes nothing.
 
-use spanloom_plugin::{Inherited, Span, SpanMut, TableMut, Value};
+use spanloom_plugin::{Batch, Key, Snapshot, SpanView, Value, ValueRef, key};
 
 use crate::Genai;
 
-const RENAMED: [(&str, &str); 5] = [
-    ("gen_ai.usage.prompt_tokens", "gen_ai.usage.input_tokens"),
-    (
-        "gen_ai.usage.completion_tokens",
-        "gen_ai.usage.output_tokens",
-    ),
-    (
-        "gen_ai.usage.cached_tokens",
-        "gen_ai.usage.cache_read.input_tokens",
-    ),
-    ("gen_ai.request.n", "gen_ai.request.choice.count"),
-    ("gen_ai.system", "gen_ai.provider.name"),
-];
-const FINISH_REASONS: &str = "gen_ai.response.finish_reasons";
-const KV_TIME: &str = "gen_ai.latency.kv_cache_transfer_time";
-
 /// What an engine's span learns from the spans above it.
-pub(crate) struct Outer {
-    usage: Inherited<()>,
-    model: Inherited<String>,
-    operation: Inherited<String>,
+#[derive(Clone, Copy, Default)]
+struct Outer<'a> {
+    has_usage: bool,
+    model: Option<&'a str>,
+    operation: Option<&'a str>,
 }
 
-impl Outer {
-    pub(crate) fn new() -> Self {
-        Self {
-            usage: crate::outer_usage(),
-            model: Inherited::new(|span| span.attributes().text("gen_ai.request.model")),
-            operation: Inherited::new(|span| span.attributes().text("gen_ai.operation.name")),
+/// A span's attributes as they are with the edits so far, which a snapshot does not show.
+struct Attributes<'a, 'b, 't> {
+    span: u32,
+    entries: Vec<(Key<'a>, ValueRef<'a>)>,
+    batch: &'b mut Batch<'t>,
+}
+
+/// Whether another tracer has given the span attributes of the conventions.
+pub(crate) fn is_collected(span: SpanView<'_>) -> bool {
+    span.attributes().has_prefix("gen_ai.")
+}
+
+/// `before` shows which spans are collected ones, and `now` has this plugin's own attributes too.
+/// Those are on spans that were selected for their facts, so both have the same spans.
+pub(crate) fn update_all<'a>(
+    before: &Snapshot<'_>,
+    now: &'a Snapshot<'_>,
+    options: &'a Genai,
+    batch: &mut Batch<'_>,
+) {
+    // What each span hands down.
+    let mut handed: Vec<Outer<'a>> = Vec::with_capacity(now.spans().len());
+    for (was, span) in before.spans().zip(now.spans()) {
+        let outer = span
+            .ancestor()
+            .map_or(Outer::default(), |above| handed[above.position()]);
+        let mut attributes = Attributes::new(span, batch);
+        if let Some(engine) = engine(span).filter(|_| is_collected(was)) {
+            clean(&mut attributes, options, outer);
+            complete(&mut attributes, engine, options, outer);
         }
+        handed.push(Outer {
+            has_usage: outer.has_usage || attributes.entries.iter().any(|entry| is_usage(entry.0)),
+            model: attributes
+                .text(key!("gen_ai.request.model"))
+                .or(outer.model),
+            operation: attributes
+                .text(key!("gen_ai.operation.name"))
+                .or(outer.operation),
+        });
     }
 }
 
+fn finish_reasons() -> Key<'static> {
+    key!("gen_ai.response.finish_reasons")
+}
+
+fn kv_time() -> Key<'static> {
+    key!("gen_ai.latency.kv_cache_transfer_time")
+}
+
+fn is_usage(key: Key<'_>) -> bool {
+    key.as_str().starts_with("gen_ai.usage.")
+}
+
 /// The engine that made a request's span, if one did.
-fn engine(span: Span<'_>) -> Option<&'static str> {
+fn engine(span: SpanView<'_>) -> Option<&'static str> {
     let (attributes, name) = (span.attributes(), span.name());
-    match attributes.text("module") {
+    match attributes.text(key!("module")) {
         Some(module) if module.starts_with("sglang::") => {
             (module != "sglang::diffusion").then_some("sglang")
         }
         _ if name == "disaggregated_request" => Some("tensorrt_llm"),
-        _ if name != "llm_request" || span.facts().get("llm.operation").is_some() => None,
+        _ if name != "llm_request" || span.facts().get(key!("llm.operation")).is_some() => None,
         // The two share a name. Only TensorRT-LLM has these attributes.
-        _ if [FINISH_REASONS, KV_TIME]
-            .iter()
-            .any(|key| attributes.get(key).is_some()) =>
+        _ if attributes
+            .get(finish_reasons())
+            .or(attributes.get(kv_time()))
+            .is_some() =>
         {
             Some("tensorrt_llm")
         }
@@ -58,89 +89,147 @@ fn engine(span: Span<'_>) -> Option<&'static str> {
     }
 }
 
-pub(crate) fn update(span: SpanMut<'_>, options: &Genai, outer: &mut Outer) {
-    let Some(engine) = engine(*span) else { return };
-    let table = span.attributes();
-    for entry in table.entries("gen_ai.") {
-        let is_negative = entry.value.as_double().is_some_and(|number| number < 0.0);
-        let may_be_negative = ["seed", "penalty"]
-            .iter()
-            .any(|end| entry.key.ends_with(end));
-        if is_negative && !may_be_negative {
-            table.remove(&entry.key);
-        }
+/// Mends the attributes that the engine wrote.
+fn clean(attributes: &mut Attributes<'_, '_, '_>, options: &Genai, outer: Outer<'_>) {
+    attributes.remove_where(|key, value| {
+        let is_negative = value.as_double().is_some_and(|number| number < 0.0);
+        let may_be_negative = || {
+            ["seed", "penalty"]
+                .iter()
+                .any(|end| key.as_str().ends_with(end))
+        };
+        is_negative && key.as_str().starts_with("gen_ai.") && !may_be_negative()
+    });
+    if attributes.get(kv_time()).and_then(ValueRef::as_double) == Some(0.0) {
+        attributes.remove(kv_time());
     }
-    if table.double(KV_TIME) == Some(0.0) {
-        table.remove(KV_TIME);
-    }
-    for (old, new) in RENAMED {
-        let usual = |value: &Value| old == "gen_ai.request.n" && *value == Value::Int(1);
-        fill(table, new, table.get(old).filter(|value| !usual(value)));
+    let choices = key!("gen_ai.request.n");
+    for (old, new) in [
+        (
+            key!("gen_ai.usage.prompt_tokens"),
+            key!("gen_ai.usage.input_tokens"),
+        ),
+        (
+            key!("gen_ai.usage.completion_tokens"),
+            key!("gen_ai.usage.output_tokens"),
+        ),
+        (
+            key!("gen_ai.usage.cached_tokens"),
+            key!("gen_ai.usage.cache_read.input_tokens"),
+        ),
+        (choices, key!("gen_ai.request.choice.count")),
+        (key!("gen_ai.system"), key!("gen_ai.provider.name")),
+    ] {
+        let Some(value) = attributes.get(old) else {
+            continue;
+        };
+        let is_usual = old == choices && value == ValueRef::Int(1);
+        attributes.fill(new, Some(value).filter(|_| !is_usual));
         if !options.legacy_names {
-            table.remove(old);
+            attributes.remove(old);
         }
     }
-    if let Some(top_k) = table.int("gen_ai.request.top_k") {
-        table.set("gen_ai.request.top_k", top_k as f64);
+    let (span, top_k) = (attributes.span, key!("gen_ai.request.top_k"));
+    if let Some(ValueRef::Int(number)) = attributes.get(top_k) {
+        attributes.batch.set_attribute(span, top_k, number as f64);
     }
-    if let Some(text) = table.text(FINISH_REASONS) {
+    if let Some(text) = attributes.text(finish_reasons()) {
         let reasons: Vec<Option<String>> =
-            serde_json::from_str(&text).unwrap_or_else(|_| vec![Some(text)]);
-        table.set(
-            FINISH_REASONS,
-            reasons.into_iter().flatten().collect::<Vec<_>>(),
-        );
+            serde_json::from_str(text).unwrap_or_else(|_| vec![Some(text.into())]);
+        let reasons = Value::Texts(reasons.into_iter().flatten().collect());
+        attributes
+            .batch
+            .set_attribute(span, finish_reasons(), &reasons);
     }
-    if outer.usage.above(*span).is_some() {
-        table
-            .entries("gen_ai.usage.")
-            .iter()
-            .for_each(|entry| table.remove(&entry.key));
-    }
-
-    let model = table
-        .text("gen_ai.response.model")
-        .or_else(|| outer.model.above(*span));
-    fill(
-        table,
-        "gen_ai.request.model",
-        model.or(options.model.clone()),
-    );
-    let operation = operation_of_id(table)
-        .map(String::from)
-        .or_else(|| outer.operation.above(*span));
-    fill(table, "gen_ai.operation.name", operation);
-    fill(
-        table,
-        "gen_ai.provider.name",
-        Some(options.provider.as_deref().unwrap_or(engine)),
-    );
-    match table.text("gen_ai.operation.name") {
-        Some(operation) => span.set_name(&crate::span_name(
-            &operation,
-            table.text("gen_ai.request.model").as_deref(),
-        )),
-        // SGLang's name has a part of the request's id in it.
-        None if engine == "sglang" => span.set_name("llm_request"),
-        None => {}
+    if outer.has_usage {
+        attributes.remove_where(|key, _| is_usage(key));
     }
 }
 
-fn fill(table: TableMut<'_>, key: &str, value: Option<impl Into<Value>>) {
-    if let Some(value) = value.filter(|_| table.get(key).is_none()) {
-        table.set(key, value);
-    }
+/// Adds what the engine left out, and names the span.
+fn complete<'a>(
+    attributes: &mut Attributes<'a, '_, '_>,
+    engine: &'static str,
+    options: &'a Genai,
+    outer: Outer<'a>,
+) {
+    let (model_key, operation_key) = (key!("gen_ai.request.model"), key!("gen_ai.operation.name"));
+    let model = attributes
+        .text(key!("gen_ai.response.model"))
+        .or(outer.model);
+    attributes.fill(model_key, model.or(options.model.as_deref()));
+    attributes.fill(
+        operation_key,
+        operation_of_id(attributes).or(outer.operation),
+    );
+    attributes.fill(
+        key!("gen_ai.provider.name"),
+        Some(options.provider.as_deref().unwrap_or(engine)),
+    );
+    let name = match attributes.text(operation_key) {
+        Some(operation) => crate::span_name(operation, attributes.text(model_key)),
+        // SGLang's name has a part of the request's id in it.
+        None if engine == "sglang" => "llm_request".into(),
+        None => return,
+    };
+    attributes.batch.set_name(attributes.span, &name);
 }
 
 /// The OpenAI-compatible servers begin an id with what it is for.
-fn operation_of_id(table: TableMut<'_>) -> Option<&'static str> {
-    let id = table
-        .text("gen_ai.request.id")
-        .or_else(|| table.text("rid"))?;
+fn operation_of_id(attributes: &Attributes<'_, '_, '_>) -> Option<&'static str> {
+    let id =
+        (attributes.text(key!("gen_ai.request.id"))).or_else(|| attributes.text(key!("rid")))?;
     match id.split(['-', '_']).next()? {
         "chatcmpl" | "resp" => Some("chat"),
         "cmpl" => Some("text_completion"),
         "embd" => Some("embeddings"),
         _ => None,
+    }
+}
+
+impl<'a, 'b, 't> Attributes<'a, 'b, 't> {
+    fn new(span: SpanView<'a>, batch: &'b mut Batch<'t>) -> Self {
+        // There is room for all that `complete` and `clean` add.
+        let mut entries = Vec::with_capacity(span.attributes().iter().len() + 8);
+        entries.extend(
+            span.attributes()
+                .iter()
+                .map(|entry| (entry.key, entry.value)),
+        );
+        Self {
+            span: span.index(),
+            entries,
+            batch,
+        }
+    }
+
+    fn get(&self, key: Key<'_>) -> Option<ValueRef<'a>> {
+        let entry = self.entries.iter().find(|entry| entry.0 == key)?;
+        Some(entry.1)
+    }
+
+    fn text(&self, key: Key<'_>) -> Option<&'a str> {
+        self.get(key)?.as_text()
+    }
+
+    /// Sets `key` unless it is set.
+    fn fill(&mut self, key: Key<'a>, value: Option<impl Into<ValueRef<'a>>>) {
+        if let Some(value) = value.filter(|_| self.get(key).is_none()).map(Into::into) {
+            self.entries.push((key, value));
+            self.batch.set_attribute(self.span, key, value);
+        }
+    }
+
+    fn remove(&mut self, key: Key<'_>) {
+        self.remove_where(|found, _| found == key);
+    }
+
+    fn remove_where(&mut self, is_unwanted: impl Fn(Key<'_>, ValueRef<'_>) -> bool) {
+        for (key, _) in self
+            .entries
+            .extract_if(.., |entry| is_unwanted(entry.0, entry.1))
+        {
+            self.batch.remove_attribute(self.span, key);
+        }
     }
 }

@@ -8,7 +8,7 @@ mod messages;
 
 use serde::Deserialize;
 use spanloom_plugin::{
-    Enrich, Entry, Inherited, Name, Result, Span, SpanMut, TraceMut, Value, export,
+    Batch, Enrich, Result, Selection, Snapshot, SpanView, TraceMut, export, key,
 };
 
 #[derive(Deserialize)]
@@ -24,16 +24,15 @@ struct Genai {
     content: bool,
     /// Whether to add the older names that TensorRT-LLM and vLLM use.
     legacy_names: bool,
-    /// The name of each request's span in this trace, by index. `enrich` has the facts at hand, and
-    /// asking the host for them again would cost a fifth of the plugin's time.
-    #[serde(skip)]
-    names: Vec<(u32, String)>,
 }
 
-/// A span's `llm.*` facts, fetched in one call.
-struct Facts(Vec<Entry>);
+/// What the host's facts and the engines' spans have that is read here.
+static SELECTION: Selection = Selection::new(
+    &["llm.", "upstream."],
+    &["gen_ai.", "spanloom.unfinished", "module", "rid"],
+);
 
-export!(Genai: Enrich, Name; prefixes = ["llm.", "gen_ai."]);
+export!(Genai: Enrich; prefixes = ["llm.", "gen_ai."]);
 
 impl Default for Genai {
     fn default() -> Self {
@@ -43,46 +42,40 @@ impl Default for Genai {
             usage: true,
             content: true,
             legacy_names: false,
-            names: Vec::new(),
         }
     }
 }
 
 impl Enrich for Genai {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
-        self.names.clear();
-        let collected = trace.spans_with("gen_ai.");
-        let mut outer_usage = outer_usage();
-        for span in trace.spans_with("llm.") {
-            let facts = Facts(span.facts().entries("llm."));
-            events::add(span, &facts);
-            if let Some(operation) = facts.text("llm.operation").map(attributes::operation) {
-                self.names.push((
-                    span.index(),
-                    span_name(operation, facts.text("llm.request.model")),
-                ));
-            }
-            let usage = self.usage && outer_usage.above(*span).is_none();
-            self.describe(span, facts, usage);
+        let snapshot = trace.snapshot(&SELECTION);
+        let mut batch = trace.batch();
+        let has_described = self.describe_requests(trace, &snapshot, &mut batch);
+        if snapshot.spans().any(engines::is_collected) {
+            // An engine's span takes after the spans above it, as they are now.
+            batch.flush();
+            let described = has_described.then(|| trace.snapshot(&SELECTION));
+            engines::update_all(
+                &snapshot,
+                described.as_ref().unwrap_or(&snapshot),
+                self,
+                &mut batch,
+            );
         }
-        let mut outer = engines::Outer::new();
-        for span in collected {
-            engines::update(span, self, &mut outer);
-            if !self.content {
-                errors::remove_status_text(span);
+        for span in snapshot.spans() {
+            if let Some(operation) = attributes::operation(span) {
+                let model = span.facts().text(key!("llm.request.model"));
+                batch.set_name(span.index(), &span_name(operation, model));
             }
         }
+        drop(batch);
         if !self.content {
+            for span in snapshot.spans().filter(|&span| engines::is_collected(span)) {
+                errors::remove_status_text(trace.edit(span.live()));
+            }
             trace.spans().for_each(errors::remove_content);
         }
         Ok(())
-    }
-}
-
-impl Name for Genai {
-    fn name(&mut self, span: Span<'_>) -> Option<String> {
-        let found = (self.names).binary_search_by_key(&span.index(), |&(index, _)| index);
-        Some(std::mem::take(&mut self.names[found.ok()?].1))
     }
 }
 
@@ -93,42 +86,46 @@ fn span_name(operation: &str, model: Option<&str>) -> String {
     }
 }
 
-/// Back ends add up usage over nested spans, so the outermost that has it speaks for the rest.
-fn outer_usage() -> Inherited<()> {
-    Inherited::new(|span| (!span.attributes().entries("gen_ai.usage.").is_empty()).then_some(()))
+fn has_usage(span: SpanView<'_>) -> bool {
+    span.attributes().has_prefix("gen_ai.usage.")
 }
 
 impl Genai {
-    fn describe(&self, span: SpanMut<'_>, facts: Facts, usage: bool) {
-        let mut out = Vec::with_capacity(facts.0.len() + 8);
-        if let Some(operation) = facts.text("llm.operation") {
-            attributes::of_request(*span, operation, &facts, self, &mut out);
+    /// Turns `llm.*` facts into attributes and events, and says whether there were any.
+    fn describe_requests(
+        &self,
+        trace: TraceMut<'_>,
+        snapshot: &Snapshot<'_>,
+        batch: &mut Batch<'_>,
+    ) -> bool {
+        let mut any = false;
+        // Back ends add up usage over nested spans, so the outermost that has it speaks for the
+        // rest. This says for each span whether it or one above it has usage.
+        let mut counted: Vec<bool> = Vec::with_capacity(snapshot.spans().len());
+        for span in snapshot.spans() {
+            let is_counted_above = span
+                .ancestor()
+                .is_some_and(|above| counted[above.position()]);
+            let mut has_written_usage = false;
+            if span.facts().has_prefix("llm.") {
+                any = true;
+                events::add(trace.edit(span.live()), span.facts());
+                attributes::of_request(span, self, batch);
+                if self.content {
+                    messages::write(span, batch);
+                }
+                let usage = self.usage && !is_counted_above;
+                has_written_usage = attributes::renamed(span, usage, self, batch);
+            }
+            counted.push(is_counted_above || has_written_usage || has_usage(span));
         }
-        if self.content {
-            messages::write(&facts, &mut out);
-        }
-        attributes::renamed(facts, usage, self, &mut out);
-        span.attributes().set_all(&out);
-    }
-}
-
-impl Facts {
-    fn get(&self, key: &str) -> Option<&Value> {
-        let entry = self.0.iter().find(|entry| entry.key == key)?;
-        Some(&entry.value)
-    }
-
-    fn text(&self, key: &str) -> Option<&str> {
-        self.get(key)?.as_text()
-    }
-
-    fn instant(&self, key: &str) -> Option<u64> {
-        self.get(key)?.as_int()?.try_into().ok()
+        any
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use spanloom_plugin::SpanMut;
     use spanloom_plugin::testing::{TestTrace, configure};
 
     use super::*;
@@ -162,7 +159,6 @@ mod tests {
         chat(trace.root());
         let mut genai: Genai = configure(r#"{"usage":false,"legacy_names":true}"#).unwrap();
         trace.enrich(&mut genai).unwrap();
-        trace.name(&mut genai);
         assert_eq!(trace.root().attributes().entries("gen_ai.usage."), []);
         assert_eq!(trace.root().name(), "chat m");
     }

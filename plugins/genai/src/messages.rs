@@ -2,9 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use spanloom_plugin::{Entry, Value};
-
-use crate::Facts;
+use spanloom_plugin::{Batch, SpanView, Value, ValueRef, key};
 
 /// An element of `llm.request.messages` or `llm.response.messages`.
 #[derive(Default, Deserialize)]
@@ -66,35 +64,37 @@ enum Arguments<'a> {
     Text(&'a str),
 }
 
-pub(crate) fn write(facts: &Facts, out: &mut Vec<Entry>) {
-    if let Some(content) = facts.text("llm.request.system") {
-        out.extend(json(
+pub(crate) fn write(span: SpanView<'_>, batch: &mut Batch<'_>) {
+    let facts = span.facts();
+    let mut set = |key: &str, json: serde_json::Result<String>| {
+        if let Ok(json) = json {
+            batch.set_marked_attribute(span.index(), key, &json, true);
+        }
+    };
+    if let Some(content) = facts.text(key!("llm.request.system")) {
+        set(
             "gen_ai.system_instructions",
-            &[Part::Text { content }],
-        ));
+            serde_json::to_string(&[Part::Text { content }]),
+        );
     }
-    if let Some(recorded) = read(facts, "llm.request.messages") {
+    if let Some(recorded) = facts.text(key!("llm.request.messages")).and_then(read) {
         let messages: Vec<_> = recorded.iter().map(|m| message(m, None)).collect();
-        out.extend(json("gen_ai.input.messages", &messages));
+        set("gen_ai.input.messages", serde_json::to_string(&messages));
     }
-    if let Some(recorded) = read(facts, "llm.response.messages") {
-        let reasons = match facts.get("llm.response.finish_reasons") {
-            Some(Value::Texts(reasons)) => &reasons[..],
+    if let Some(recorded) = facts.text(key!("llm.response.messages")).and_then(read) {
+        let reasons = match facts.get(key!("llm.response.finish_reasons")) {
+            Some(ValueRef::Compound(Value::Texts(reasons))) => &reasons[..],
             _ => &[],
         };
         let messages: Vec<_> = (recorded.iter().enumerate())
             .map(|(choice, m)| message(m, Some(finish_reason(reasons.get(choice)))))
             .collect();
-        out.extend(json("gen_ai.output.messages", &messages));
+        set("gen_ai.output.messages", serde_json::to_string(&messages));
     }
 }
 
-fn read(facts: &Facts, key: &str) -> Option<Vec<Recorded>> {
-    serde_json::from_str(facts.text(key)?).ok()
-}
-
-fn json(key: &str, value: &impl Serialize) -> Option<Entry> {
-    Some(Entry::sensitive(key, serde_json::to_string(value).ok()?))
+fn read(json: &str) -> Option<Vec<Recorded>> {
+    serde_json::from_str(json).ok()
 }
 
 fn message<'a>(recorded: &'a Recorded, finish_reason: Option<&'a str>) -> Message<'a> {

@@ -25,8 +25,9 @@ macro_rules! hook {
                 path: "wit",
                 inline: $inline,
                 with: {
-                    "spanloom:plugin/types@1.0.0": crate::bindings::spanloom::plugin::types,
-                    "spanloom:plugin/host@1.0.0": crate::bindings::spanloom::plugin::host,
+                    "spanloom:plugin/types@1.1.0": crate::bindings::spanloom::plugin::types,
+                    "spanloom:plugin/packed@1.1.0": crate::bindings::spanloom::plugin::packed,
+                    "spanloom:plugin/host@1.1.0": crate::bindings::spanloom::plugin::host,
                 },
                 pub_export_macro: true,
                 export_macro_name: $export,
@@ -37,16 +38,16 @@ macro_rules! hook {
 
 hook!(
     enrich,
-    "package sdk:enrich; world enrich { export spanloom:plugin/enrichment@1.0.0; }",
+    "package sdk:enrich; world enrich { export spanloom:plugin/enrichment@1.1.0; }",
     "export_enrich"
 );
 hook!(
     name,
-    "package sdk:name; world name { export spanloom:plugin/naming@1.0.0; }",
+    "package sdk:name; world name { export spanloom:plugin/naming@1.1.0; }",
     "export_name"
 );
 hook!(
     format,
-    "package sdk:format; world format { export spanloom:plugin/formatting@1.0.0; }",
+    "package sdk:format; world format { export spanloom:plugin/formatting@1.1.0; }",
     "export_format"
 );

@@ -9,7 +9,7 @@ use crate::{Entry, Span, SpanKind, StatusCode, Table, Trace, Value, raw};
 #[derive(Clone, Copy)]
 pub struct TraceMut<'a> {
     trace: Trace<'a>,
-    edits: &'a raw::Edits,
+    pub(crate) edits: &'a raw::Edits,
 }
 
 /// A [`Span`] that can be edited.

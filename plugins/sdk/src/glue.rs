@@ -44,6 +44,7 @@ macro_rules! export {
     };
 }
 
+pub use crate::key::StaticKey;
 pub use serde::de::DeserializeOwned;
 #[cfg(target_arch = "wasm32")]
 pub use wasm::*;
@@ -140,6 +141,9 @@ mod wasm {
 
     impl<R: Registered<Plugin: crate::Format>> formatting::Guest for Exports<R> {
         fn frame() -> formatting::Framing {
+            if call::<R, _>(|plugin| Ok(crate::Format::indexed_files(plugin))) == Ok(true) {
+                crate::bindings::spanloom::plugin::declarations::use_indexed_files();
+            }
             let framing =
                 call::<R, _>(|plugin| Ok(crate::Format::framing(plugin))).unwrap_or_default();
             formatting::Framing {

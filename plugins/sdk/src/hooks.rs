@@ -27,6 +27,12 @@ pub trait Format {
         Framing::default()
     }
 
+    /// Whether its output follows the sampling settings `log_frequency` and `count` as Triton's
+    /// does, with files `FILE.0`, `FILE.1` and so on, each a whole document.
+    fn indexed_files(&self) -> bool {
+        false
+    }
+
     /// Writes one trace. After an error or a panic, none of its bytes is kept.
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result;
 

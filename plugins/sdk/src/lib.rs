@@ -32,32 +32,52 @@
 //! assert_eq!(trace.root().attributes().boolean("prompt.long"), Some(true));
 //! # Ok::<(), spanloom_plugin::Error>(())
 //! ```
+//!
+//! Each read and each edit above is a call to the host. A plugin that makes many takes a
+//! [`Snapshot`] and edits through a [`Batch`] instead, as the built-in ones do.
 
+mod batch;
 mod bindings;
 mod edit;
 #[doc(hidden)]
 pub mod glue;
 mod hooks;
 mod inherited;
+mod key;
 pub mod log;
 mod output;
 mod read;
+mod selection;
+mod snapshot;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
 pub mod text;
 mod value;
+mod value_ref;
 
+pub use batch::Batch;
 pub use bindings::spanloom::plugin::types::{
     Entry, Link, SpanKind, StatusCode, TensorStats, TraceId, Value,
 };
 pub use edit::{SpanMut, TableMut, TraceMut};
 pub use hooks::{Enrich, Error, Format, Framing, Name, Result};
 pub use inherited::Inherited;
+pub use key::Key;
 pub use output::Output;
 pub use read::{Event, Span, Table, Tensor, Trace};
+pub use selection::Selection;
+pub use snapshot::{EntryView, EventView, Snapshot, SpanView, TableView};
+pub use value_ref::ValueRef;
 
 // The host's resources in wasm, and stand-ins with the same methods in native tests.
 #[cfg(target_arch = "wasm32")]
-use bindings::spanloom::plugin::host as raw;
+mod raw {
+    pub(crate) use crate::bindings::spanloom::plugin::declarations::declare_selection;
+    pub(crate) use crate::bindings::spanloom::plugin::host::*;
+
+    pub(crate) fn declare_key(key: &str) -> Option<u32> {
+        Some(crate::bindings::spanloom::plugin::declarations::declare_key(key))
+    }
+}
 #[cfg(not(target_arch = "wasm32"))]
 use testing::raw;

@@ -1,4 +1,5 @@
-//! Reading a trace. It stays in the host: each method here is one call to it.
+//! Reading a trace. It stays in the host: each method here is one call to it. A
+//! [`Snapshot`](crate::Snapshot) reads many values in one.
 
 use crate::bindings::spanloom::plugin::types::{self, Place};
 use crate::{Entry, Link, SpanKind, StatusCode, TensorStats, TraceId, Value, raw};
@@ -96,7 +97,7 @@ impl<'a> Trace<'a> {
         found.into_iter().map(move |index| trace.span(index))
     }
 
-    fn span(&self, index: u32) -> Span<'a> {
+    pub(crate) fn span(&self, index: u32) -> Span<'a> {
         let raw = self.raw;
         Span { raw, index }
     }

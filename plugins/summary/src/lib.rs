@@ -8,7 +8,9 @@ use std::io::Write;
 
 use serde::Deserialize;
 use spanloom_plugin::text::{duration, printable};
-use spanloom_plugin::{Format, Output, Result, Span, StatusCode, Trace, export};
+use spanloom_plugin::{
+    Format, Output, Result, Selection, SpanView, StatusCode, Trace, export, key,
+};
 
 use crate::histogram::Histogram;
 
@@ -41,6 +43,18 @@ struct Row {
     tokens: [Option<u64>; 2],
 }
 
+static SELECTION: Selection = Selection::new(
+    &[
+        "llm.request.model",
+        "llm.usage.",
+        "inference.model",
+        "image.request.model",
+        "output.",
+    ],
+    &["gen_ai.request.model", "gen_ai.usage.", "triton.model_name"],
+)
+.every_span();
+
 export!(Summary: Format);
 
 impl Default for Summary {
@@ -58,18 +72,20 @@ impl Default for Summary {
 impl Format for Summary {
     fn format(&mut self, trace: Trace<'_>, _: &mut Output<'_>) -> Result {
         self.traces += 1;
-        if let Some(forgotten) = trace.root().facts().int("output.forgotten_traces") {
+        let snapshot = trace.snapshot(&SELECTION);
+        let root = snapshot.spans().next().ok_or("a trace has no span")?;
+        if let Some(forgotten) = root.facts().int("output.forgotten_traces") {
             self.forgotten = forgotten;
         }
-        let short_model = |span| model(span).map(|model| short(&model));
-        let mut models: Vec<_> = trace.spans().map(short_model).collect();
+        let short_model = |span| model(span).map(short);
+        let mut models: Vec<_> = snapshot.spans().map(short_model).collect();
         // A front end's span is about the first model under it, and any other about its parent's.
         models[0] = models.iter().flatten().next().cloned();
         let (mut start, mut end) = (u64::MAX, 0);
-        for span in trace.spans() {
+        for span in snapshot.spans() {
             let index = span.index() as usize;
-            if let (None, Some(parent)) = (&models[index], span.parent()) {
-                models[index] = models[parent.index() as usize].clone();
+            if let (None, Some(parent)) = (&models[index], span.parent_index()) {
+                models[index] = models[parent as usize].clone();
             }
             self.count(span, models[index].as_deref().unwrap_or("-"));
             (start, end) = (start.min(span.start()), end.max(span.end()));
@@ -78,10 +94,8 @@ impl Format for Summary {
         let nanos = end.saturating_sub(start);
         let rank = self.slow.partition_point(|slow| slow.0 >= nanos);
         if rank < self.slowest.into() {
-            self.slow.insert(
-                rank,
-                (nanos, trace.id().to_string(), short(&trace.root().name())),
-            );
+            self.slow
+                .insert(rank, (nanos, trace.id().to_string(), short(root.name())));
             self.slow.truncate(self.slowest.into());
         }
         Ok(())
@@ -160,19 +174,29 @@ impl Format for Summary {
 }
 
 impl Summary {
-    fn count(&mut self, span: Span<'_>, model: &str) {
-        let mut key = (model.to_owned(), short(&span.name()));
+    fn count(&mut self, span: SpanView<'_>, model: &str) {
+        let mut key = (model.to_owned(), short(span.name()));
         if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
             key = (OTHER.into(), OTHER.into());
         }
         let row = self.rows.entry(key).or_default();
         row.times.add(span.end().saturating_sub(span.start()));
         row.errors += u64::from(span.status() == StatusCode::Error);
-        for (sum, side) in row.tokens.iter_mut().zip(["input", "output"]) {
-            let tokens = (span.facts().int(&format!("llm.usage.{side}_tokens"))).or_else(|| {
-                span.attributes()
-                    .int(&format!("gen_ai.usage.{side}_tokens"))
-            });
+        let keys = [
+            (
+                key!("llm.usage.input_tokens"),
+                key!("gen_ai.usage.input_tokens"),
+            ),
+            (
+                key!("llm.usage.output_tokens"),
+                key!("gen_ai.usage.output_tokens"),
+            ),
+        ];
+        for (sum, (fact, attribute)) in row.tokens.iter_mut().zip(keys) {
+            let tokens = span
+                .facts()
+                .int(fact)
+                .or_else(|| span.attributes().int(attribute));
             if let Some(tokens @ 0..) = tokens {
                 *sum = Some(sum.unwrap_or(0).saturating_add(tokens as u64));
             }
@@ -180,18 +204,18 @@ impl Summary {
     }
 }
 
-fn model(span: Span<'_>) -> Option<String> {
+fn model(span: SpanView<'_>) -> Option<&str> {
     let fact = [
         "llm.request.model",
         "inference.model",
         "image.request.model",
     ]
     .iter()
-    .find_map(|key| span.facts().text(key));
+    .find_map(|&key| span.facts().text(key));
     fact.or_else(|| {
         ["gen_ai.request.model", "triton.model_name"]
             .iter()
-            .find_map(|key| span.attributes().text(key))
+            .find_map(|&key| span.attributes().text(key))
     })
 }
 

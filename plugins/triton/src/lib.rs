@@ -7,44 +7,48 @@ mod spans;
 
 use serde::Deserialize;
 use spanloom_plugin::{
-    Enrich, Format, Framing, Inherited, Name, Output, Result, Span, Trace, TraceMut, export,
+    Enrich, Format, Framing, Output, Result, Selection, Snapshot, SpanView, Trace, TraceMut,
+    export, key,
 };
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Triton {}
 
-export!(Triton: Enrich, Name, Format; prefixes = ["inference."]);
+static REQUESTS: Selection =
+    Selection::new(&["inference.", "request.number", "llm.operation"], &[]).events(&[""]);
+
+export!(Triton: Enrich, Format; prefixes = ["inference."]);
 
 impl Enrich for Triton {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
-        let requests: Vec<_> = trace
-            .spans_with("inference.")
-            .filter(|s| is_request(**s))
-            .collect();
-        non_finite::mark(trace, &requests);
-        let mut parents = Parents::new();
-        for span in requests {
-            spans::describe(span, parents.number(*span));
+        let snapshot = trace.snapshot(&REQUESTS);
+        let requests = snapshot.spans().filter(|&span| is_request(span));
+        non_finite::mark(trace, requests.clone());
+        let parents = parent_numbers(&snapshot);
+        let mut batch = trace.batch();
+        for span in requests.clone() {
+            spans::describe(span, parents[span.position()], &mut batch);
+            spans::add_activities(trace, span, &mut batch);
+        }
+
+        // An LLM's span has the name that the GenAI conventions give it.
+        let is_llm = |span: SpanView<'_>| span.facts().get(key!("llm.operation")).is_some();
+        let is_front_end = requests.clone().any(|span| span.parent_index() == Some(0));
+        if is_front_end
+            && !snapshot
+                .spans()
+                .take(1)
+                .any(|span| span.index() == 0 && is_llm(span))
+        {
+            batch.set_name(0, "InferRequest");
+        }
+        for span in requests.filter(|&span| !is_llm(span)) {
+            if let Some(model) = span.facts().text(key!("inference.model")) {
+                batch.set_name(span.index(), model);
+            }
         }
         Ok(())
-    }
-}
-
-impl Name for Triton {
-    fn name(&mut self, span: Span<'_>) -> Option<String> {
-        if span.facts().get("llm.operation").is_some() {
-            return None;
-        }
-        span.facts().text("inference.model").or_else(|| {
-            let trace = span.trace();
-            let is_child = |child: Span<'_>| child.parent().is_some_and(|p| p.index() == 0);
-            let front_end = span.index() == 0
-                && trace
-                    .spans_with("inference.")
-                    .any(|child| is_child(child) && is_request(child));
-            front_end.then(|| "InferRequest".into())
-        })
     }
 }
 
@@ -53,27 +57,32 @@ impl Format for Triton {
         Framing::new("[", ",", "]")
     }
 
+    fn indexed_files(&self) -> bool {
+        true
+    }
+
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result {
         records::write(trace, out)
     }
 }
 
 /// Whether a span is one model's handling of a request: what Triton gives a trace id.
-fn is_request(span: Span<'_>) -> bool {
-    !span.facts().entries("inference.").is_empty()
+fn is_request(span: SpanView<'_>) -> bool {
+    span.facts().has_prefix("inference.")
 }
 
-/// Finds the request that made another.
-struct Parents(Inherited<Option<i64>>);
-
-impl Parents {
-    fn new() -> Self {
-        Self(Inherited::new(|span| {
-            is_request(span).then(|| span.facts().int("request.number"))
-        }))
-    }
-
-    fn number(&mut self, span: Span<'_>) -> Option<i64> {
-        (span.facts().int("inference.parent_number")).or_else(|| self.0.above(span)?)
-    }
+/// For each span of the snapshot, the number of the request that made it.
+fn parent_numbers(snapshot: &Snapshot<'_>) -> Vec<Option<i64>> {
+    let mut of_nearest_request: Vec<Option<i64>> = Vec::new();
+    let parent = |span: SpanView<'_>| {
+        let above = span
+            .ancestor()
+            .and_then(|above| of_nearest_request[above.position()]);
+        of_nearest_request.push(match is_request(span) {
+            true => span.facts().int(key!("request.number")),
+            false => above,
+        });
+        span.facts().int(key!("inference.parent_number")).or(above)
+    };
+    snapshot.spans().map(parent).collect()
 }

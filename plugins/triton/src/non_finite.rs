@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use spanloom_plugin::{Entry, SpanMut, Tensor, TraceMut};
+use spanloom_plugin::{Entry, Span, SpanView, Tensor, TraceMut};
 
-pub(crate) fn mark<'a>(trace: TraceMut<'a>, requests: &[SpanMut<'a>]) {
+pub(crate) fn mark<'a>(trace: TraceMut<'_>, requests: impl Iterator<Item = SpanView<'a>>) {
     let sources: Vec<_> = requests
-        .iter()
-        .filter_map(|&span| Some((span, bad_output(span)?)))
+        .map(SpanView::live)
+        .filter_map(|span| Some((span, bad_output(span)?)))
         .collect();
     // An ensemble only passes on what one of its steps made.
     let mut callers = BTreeSet::new();
@@ -30,7 +30,7 @@ pub(crate) fn mark<'a>(trace: TraceMut<'a>, requests: &[SpanMut<'a>]) {
 }
 
 /// An output that is not finite, if every input is known to be.
-fn bad_output(span: SpanMut<'_>) -> Option<Tensor<'_>> {
+fn bad_output(span: Span<'_>) -> Option<Tensor<'_>> {
     let finite = |tensor: &Tensor<'_>| match &*tensor.dtype {
         "FP16" | "BF16" | "FP32" | "FP64" => {
             tensor.stats().map(|s| s.nan_count + s.infinity_count == 0)

@@ -1,30 +1,50 @@
 //! A trace as the records of Triton's trace file.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use spanloom_plugin::{Output, Result, Span, Tensor, Trace, Value};
+use spanloom_plugin::{Output, Result, Selection, Snapshot, SpanView, Tensor, Trace, ValueRef};
 
-use crate::{Parents, data, is_request};
+use crate::{data, is_request, parent_numbers};
+
+static SELECTION: Selection = Selection::new(
+    &[
+        "inference.",
+        "request.number",
+        "sampling.timestamps",
+        "http.time.",
+        "image.request.model",
+        "llm.request.model",
+        "llm.response.id",
+        "llm.time.",
+    ],
+    &["triton.", "gen_ai.request.model", "gen_ai.response.id"],
+)
+.every_span()
+.events(&[]);
 
 /// Triton's number for "no version was named". Its tools need the key.
 const NO_VERSION: i64 = -1;
 
 /// What Triton gives one id, and the spans whose records go under it.
 struct Request<'a> {
-    span: Span<'a>,
-    members: Vec<Span<'a>>,
+    span: SpanView<'a>,
+    members: Vec<SpanView<'a>>,
 }
 
 enum Record<'a> {
-    Timestamp(String),
+    Timestamp(Cow<'a, str>),
     Tensor(Tensor<'a>),
 }
 
 pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
-    let timestamps = trace.root().facts().boolean("sampling.timestamps") != Some(false);
-    let (mut comma, mut parents) = ("", Parents::new());
-    for request in requests(trace) {
+    let snapshot = trace.snapshot(&SELECTION);
+    let root = snapshot.spans().next().ok_or("a trace has no span")?;
+    let timestamps = root.facts().boolean("sampling.timestamps") != Some(false);
+    let parents = parent_numbers(&snapshot);
+    let mut comma = "";
+    for request in requests(&snapshot, root) {
         let id =
             known(request.span, "triton.trace_id", "request.number").and_then(|id| id.as_int());
         let id = id.unwrap_or_default();
@@ -33,7 +53,7 @@ pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
         };
         if let Some(model) = model(request.span).filter(|_| timestamps) {
             begin(out)?;
-            header(request.span, &model, &mut parents, out)?;
+            header(request.span, model, parents[request.span.position()], out)?;
         }
         for (ns, record) in records(&request) {
             match record {
@@ -57,19 +77,19 @@ pub(crate) fn write(trace: Trace<'_>, out: &mut Output<'_>) -> Result {
 }
 
 /// Spans from Triton's own OTLP export have the attribute, and no facts.
-fn known(span: Span<'_>, attribute: &str, fact: &str) -> Option<Value> {
+fn known<'a>(span: SpanView<'a>, attribute: &str, fact: &str) -> Option<ValueRef<'a>> {
     (span.attributes().get(attribute)).or_else(|| span.facts().get(fact))
 }
 
-fn is_triton(span: Span<'_>) -> bool {
+fn is_triton(span: SpanView<'_>) -> bool {
     is_request(span) || span.attributes().get("triton.model_name").is_some()
 }
 
 /// Each span belongs to the nearest request above it, and a front end to the first one. A trace
 /// without any, such as an LLM's, is one request.
-fn requests(trace: Trace<'_>) -> Vec<Request<'_>> {
+fn requests<'a>(snapshot: &'a Snapshot<'_>, root: SpanView<'a>) -> Vec<Request<'a>> {
     let (mut requests, mut owners, mut front_end) = (Vec::new(), BTreeMap::new(), Vec::new());
-    for span in trace.spans() {
+    for span in snapshot.spans() {
         let owner = match is_triton(span) {
             true => {
                 requests.push(Request {
@@ -79,8 +99,8 @@ fn requests(trace: Trace<'_>) -> Vec<Request<'_>> {
                 Some(requests.len() - 1)
             }
             false => span
-                .parent()
-                .and_then(|parent| owners.get(&parent.index()).copied()),
+                .parent_index()
+                .and_then(|parent| owners.get(&parent).copied()),
         };
         match owner {
             Some(owner) => {
@@ -93,24 +113,24 @@ fn requests(trace: Trace<'_>) -> Vec<Request<'_>> {
     match requests.first_mut() {
         Some(first) => drop(first.members.splice(..0, front_end)),
         None => requests.push(Request {
-            span: trace.root(),
+            span: root,
             members: front_end,
         }),
     }
     requests
 }
 
-fn model(span: Span<'_>) -> Option<String> {
+fn model(span: SpanView<'_>) -> Option<&str> {
     let named = known(span, "triton.model_name", "inference.model")
         .or_else(|| known(span, "gen_ai.request.model", "llm.request.model"))
         .or_else(|| span.facts().get("image.request.model"));
     match named {
-        Some(Value::Text(model)) => Some(model),
+        Some(ValueRef::Text(model)) => Some(model),
         _ => (!is_triton(span)).then(|| span.name()),
     }
 }
 
-fn header(span: Span<'_>, model: &str, parents: &mut Parents, out: &mut Output<'_>) -> Result {
+fn header(span: SpanView<'_>, model: &str, parent: Option<i64>, out: &mut Output<'_>) -> Result {
     let version = known(span, "triton.model_version", "inference.version").and_then(|v| v.as_int());
     write!(
         out,
@@ -120,18 +140,10 @@ fn header(span: Span<'_>, model: &str, parents: &mut Parents, out: &mut Output<'
     )?;
     let id = known(span, "triton.request_id", "inference.request_id")
         .or_else(|| known(span, "gen_ai.response.id", "llm.response.id"));
-    if let Some(id) = id
-        .as_ref()
-        .and_then(Value::as_text)
-        .filter(|id| !id.is_empty())
-    {
+    if let Some(id) = id.and_then(ValueRef::as_text).filter(|id| !id.is_empty()) {
         write!(out, ",\"request_id\":{}", quoted(id))?;
     }
-    if let Some(parent @ 1..) = span
-        .attributes()
-        .int("triton.trace_parent_id")
-        .or_else(|| parents.number(span))
-    {
+    if let Some(parent @ 1..) = span.attributes().int("triton.trace_parent_id").or(parent) {
         write!(out, ",\"parent_id\":{parent}")?;
     }
     Ok(write!(out, "}}")?)
@@ -143,22 +155,21 @@ fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
     for &span in &request.members {
         let mut events: Vec<_> = span
             .events()
-            .into_iter()
-            .map(|event| (event.name, event.time))
+            .map(|event| (Cow::from(event.name), event.time))
             .collect();
         events.retain(|(name, _)| name != "exception" && name != "tensor");
         let own = span.index() == request.span.index();
         if own && !is_triton(span) {
             events.extend(request_times(span));
         } else if !own
-            && span.parent().is_some()
+            && span.parent_index().is_some()
             && !events.iter().any(|(name, _)| name.ends_with("_START"))
         {
             // The other way round from a custom activity: a span is a pair of timestamps.
             let name = span.name();
             events.extend([
-                (format!("{name}_START"), span.start()),
-                (format!("{name}_END"), span.end()),
+                (format!("{name}_START").into(), span.start()),
+                (format!("{name}_END").into(), span.end()),
             ]);
         }
         records.extend(
@@ -167,7 +178,8 @@ fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
                 .map(|(name, ns)| (ns, Record::Timestamp(name))),
         );
         records.extend(
-            span.tensors()
+            span.live()
+                .tensors()
                 .into_iter()
                 .map(|tensor| (tensor.time, Record::Tensor(tensor))),
         );
@@ -177,18 +189,18 @@ fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
 }
 
 /// What is known of a request that recorded no activities.
-fn request_times(span: Span<'_>) -> Vec<(String, u64)> {
+fn request_times(span: SpanView<'_>) -> Vec<(Cow<'static, str>, u64)> {
     let facts = span.facts();
-    let instant = |key| u64::try_from(facts.int(key)?).ok();
+    let instant = |key: &str| u64::try_from(facts.int(key)?).ok();
     let mut times = vec![("REQUEST_START", span.start()), ("REQUEST_END", span.end())];
     // Triton's `trace_summary.py` wants all four of these, or none.
-    if let Some((received, answered)) =
+    if let Some((received, responded)) =
         instant("http.time.received").zip(instant("http.time.answered"))
     {
         times.insert(0, ("HTTP_RECV_START", span.start()));
         times.extend([
             ("HTTP_RECV_END", received),
-            ("HTTP_SEND_START", answered),
+            ("HTTP_SEND_START", responded),
             ("HTTP_SEND_END", span.end()),
         ]);
     }

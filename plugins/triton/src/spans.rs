@@ -2,27 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use spanloom_plugin::{Entry, SpanKind, SpanMut};
-
-/// Each duration, and the activities between which it lies.
-const DURATIONS: [(&str, &str, &str); 4] = [
-    ("triton.duration.queue", "QUEUE_START", "COMPUTE_START"),
-    (
-        "triton.duration.input",
-        "COMPUTE_START",
-        "COMPUTE_INPUT_END",
-    ),
-    (
-        "triton.duration.infer",
-        "COMPUTE_INPUT_END",
-        "COMPUTE_OUTPUT_START",
-    ),
-    (
-        "triton.duration.output",
-        "COMPUTE_OUTPUT_START",
-        "COMPUTE_END",
-    ),
-];
+use spanloom_plugin::{Batch, Entry, SpanKind, SpanMut, SpanView, TraceMut, key};
 
 /// Pairs of activities that stay events. Any other `X_START` and `X_END` make a span.
 const NOT_SPANS: [&str; 6] = [
@@ -42,42 +22,64 @@ struct Part {
     events: Vec<usize>,
 }
 
-pub(crate) fn describe(span: SpanMut<'_>, parent_number: Option<i64>) {
-    let (facts, events) = (span.facts(), span.events());
-    let mut out: Vec<_> = [
-        ("inference.model", "triton.model_name"),
-        ("inference.version", "triton.model_version"),
-        ("request.number", "triton.trace_id"),
-        ("inference.request_id", "triton.request_id"),
-    ]
-    .into_iter()
-    .filter_map(|(fact, key)| Some(Entry::new(key, facts.get(fact)?)))
-    .collect();
-    out.push(Entry::new(
-        "triton.trace_parent_id",
-        parent_number.unwrap_or(0),
-    ));
-    let time = |name| {
-        events
-            .iter()
-            .find(|event| event.name == name)
-            .map(|event| event.time)
-    };
-    for (key, from, to) in DURATIONS {
-        let nanos = time(from)
-            .zip(time(to))
-            .and_then(|(from, to)| to.checked_sub(from));
-        out.extend(nanos.map(|nanos| Entry::new(key, nanos as f64 / 1e9)));
+pub(crate) fn describe(span: SpanView<'_>, parent_number: Option<i64>, batch: &mut Batch<'_>) {
+    let index = span.index();
+    for (fact, attribute) in [
+        (key!("inference.model"), key!("triton.model_name")),
+        (key!("inference.version"), key!("triton.model_version")),
+        (key!("request.number"), key!("triton.trace_id")),
+        (key!("inference.request_id"), key!("triton.request_id")),
+    ] {
+        if let Some(value) = span.facts().get(fact) {
+            batch.set_attribute(index, attribute, value);
+        }
     }
-    span.attributes().set_all(&out);
-    span.set_kind(SpanKind::Server);
-
-    let mut parts = parts(
-        &events
-            .iter()
-            .map(|event| (&*event.name, event.time))
-            .collect::<Vec<_>>(),
+    batch.set_attribute(
+        index,
+        key!("triton.trace_parent_id"),
+        parent_number.unwrap_or(0),
     );
+    let time = |name| Some(span.events().find(|event| event.name == name)?.time);
+    // Each duration, and the activities between which it lies.
+    for (attribute, from, to) in [
+        (
+            key!("triton.duration.queue"),
+            "QUEUE_START",
+            "COMPUTE_START",
+        ),
+        (
+            key!("triton.duration.input"),
+            "COMPUTE_START",
+            "COMPUTE_INPUT_END",
+        ),
+        (
+            key!("triton.duration.infer"),
+            "COMPUTE_INPUT_END",
+            "COMPUTE_OUTPUT_START",
+        ),
+        (
+            key!("triton.duration.output"),
+            "COMPUTE_OUTPUT_START",
+            "COMPUTE_END",
+        ),
+    ] {
+        if let Some(nanos) = time(from)
+            .zip(time(to))
+            .and_then(|(from, to)| to.checked_sub(from))
+        {
+            batch.set_attribute(index, attribute, nanos as f64 / 1e9);
+        }
+    }
+    batch.set_kind(index, SpanKind::Server);
+}
+
+/// Makes a child span of each pair of activities, and moves their events there.
+pub(crate) fn add_activities(trace: TraceMut<'_>, request: SpanView<'_>, batch: &mut Batch<'_>) {
+    let span = trace.edit(request.live());
+    let events: Vec<_> = request.events().collect();
+    let mut parts = parts(&Vec::from_iter(
+        events.iter().map(|event| (event.name, event.time)),
+    ));
     // Outer spans first, so that each finds the one that it lies in.
     parts.sort_by_key(|part| (part.start, std::cmp::Reverse(part.end)));
     let (mut around, mut moved) = (Vec::<(u64, SpanMut<'_>)>::new(), Vec::new());
@@ -85,11 +87,16 @@ pub(crate) fn describe(span: SpanMut<'_>, parent_number: Option<i64>) {
         while around.pop_if(|(end, _)| *end < part.end).is_some() {}
         let parent = around.last().map_or(span, |&(_, outer)| outer);
         let child = parent.add_child(&part.name, part.start, part.end);
-        child.set_kind(SpanKind::Server);
+        batch.set_kind(child.index(), SpanKind::Server);
         for event in part.events.iter().map(|&index| &events[index]) {
-            child
-                .add_event(&event.name, event.time)
-                .set_all(&event.attributes.entries(""));
+            let copy = child.add_event(event.name, event.time);
+            for entry in event.attributes.iter() {
+                let sensitive = entry.sensitive;
+                copy.set_all(&[Entry {
+                    sensitive,
+                    ..Entry::new(entry.key.as_str(), entry.value)
+                }]);
+            }
             moved.push(event.index);
         }
         around.push((part.end, child));

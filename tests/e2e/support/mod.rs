@@ -1,8 +1,10 @@
 //! What the tests share.
 
+pub(crate) mod allocator;
 pub(crate) mod collector;
 pub(crate) mod net;
 pub(crate) mod process;
+pub(crate) mod shapes;
 pub(crate) mod spans;
 
 use std::convert::Infallible;

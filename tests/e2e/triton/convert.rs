@@ -362,19 +362,17 @@ fn damaged_input_never_panics_or_fails_a_plugin() {
 }
 
 /// A Triton file without end, which notes how far the outputs were behind each time it was read.
-struct Endless<'a>(&'a spanloom::Host, u64, u64);
+struct Endless<'a>(&'a spanloom::Host, u64, u64, std::collections::VecDeque<u8>);
 
 impl std::io::Read for Endless<'_> {
-    fn read(&mut self, mut bytes: &mut [u8]) -> std::io::Result<usize> {
-        let Self(host, id, most_behind) = self;
+    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
+        let Self(host, id, most_behind, unread) = self;
         *most_behind = (*id - host.stats().outputs[0].delivered).max(*most_behind);
-        *id += 1;
-        let record = format!(r#"{{"id":{id},"model_name":"m","model_version":1}},"#);
-        if *id > 8000 {
-            Ok(0)
-        } else {
-            std::io::Write::write(&mut bytes, record.as_bytes())
+        if unread.is_empty() && *id < 8000 {
+            *id += 1;
+            unread.extend(format!(r#"{{"id":{id},"model_name":"m","model_version":1}},"#).bytes());
         }
+        unread.read(bytes)
     }
 }
 
@@ -389,7 +387,7 @@ async fn a_long_file_streams_to_a_collector_through_a_short_queue_and_loses_noth
         .output("otlp-grpc", collector.url())
         .build()
         .unwrap();
-    let (mut converter, mut input) = (Converter::new(&host), Endless(&host, 0, 0));
+    let (mut converter, mut input) = (Converter::new(&host), Endless(&host, 0, 0, [].into()));
     converter.read(&mut input).unwrap();
     assert_eq!(
         (

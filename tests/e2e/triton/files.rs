@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use super::{infer, request_ids};
 use crate::support::process::Process;
-use crate::support::{PATIENCE, builder, eventually, net, post};
+use crate::support::{PATIENCE, PROBE, builder, eventually, net, post, repository};
 
 fn one_run(file: &Path, frequency: u8, ids: &[&str]) {
     let host = builder(&[])
@@ -103,4 +103,34 @@ async fn a_trace_reaches_its_file_unasked_and_survives_a_kill() {
         request_ids(&process.folder.path().join("t.json")),
         ["a", "b"]
     );
+}
+
+#[test]
+fn any_formatter_can_ask_for_indexed_files_and_an_old_triton_plugin_keeps_them() {
+    let files_of = |kind: &str, settings: &[(&str, &str)]| {
+        let folder = tempfile::tempdir().unwrap();
+        let host = builder(settings)
+            .output(kind, folder.path().join("t").display())
+            .set("sampling.log_frequency", 2)
+            .build()
+            .unwrap();
+        (0..3).for_each(|_| infer(&host, "m", "id", None));
+        host.shutdown(PATIENCE).unwrap();
+        let files = folder.path().read_dir().unwrap().map(Result::unwrap);
+        let mut names = Vec::from_iter(files.map(|file| {
+            let document = std::fs::read(file.path()).unwrap();
+            serde_json::from_slice::<Vec<serde_json::Value>>(&document).unwrap();
+            file.file_name()
+        }));
+        names.sort();
+        names
+    };
+    let probe = ("plugins.probe.path", PROBE);
+    assert_eq!(files_of("probe", &[probe]), ["t"]);
+    let asks = ("plugins.probe.config.indexed_files", "true");
+    assert_eq!(files_of("probe", &[probe, asks]), ["t.0", "t.1"]);
+
+    let old = repository("tests/fixtures/release-aa8b4e4/plugins/triton.wasm");
+    let old = ("plugins.triton.path", old.to_str().unwrap());
+    assert_eq!(files_of("triton", &[old]), ["t.0", "t.1"]);
 }

@@ -7,8 +7,8 @@ use std::io::Write;
 
 use serde::Deserialize;
 use spanloom_plugin::{
-    Enrich, Entry, Format, Framing, Name, Output, Result, Span, SpanKind, StatusCode, Trace,
-    TraceMut, Value, export, log,
+    Enrich, Entry, Format, Framing, Name, Output, Result, Selection, Span, SpanKind, StatusCode,
+    Trace, TraceMut, Value, export, log,
 };
 
 #[derive(Default, Deserialize)]
@@ -16,6 +16,7 @@ use spanloom_plugin::{
 struct Probe {
     /// Copied to `probe.label`.
     label: String,
+    indexed_files: bool,
     #[serde(skip)]
     calls: u32,
 }
@@ -61,6 +62,19 @@ fn seen(trace: Trace<'_>) -> String {
     seen.join("\n")
 }
 
+/// The entries that [`seen`] has, read in one call.
+fn seen_in_snapshot(trace: Trace<'_>) -> String {
+    static ALL: Selection = Selection::new(&[""], &[""]).events(&[""]);
+    let mut seen = Vec::new();
+    for span in trace.snapshot(&ALL).spans() {
+        let events = span.events().map(|event| event.attributes);
+        let tables = events.chain([span.facts(), span.attributes()]);
+        let entries = tables.flat_map(|table| table.iter());
+        seen.extend(entries.map(|entry| format!("{}={:?}", entry.key.as_str(), entry.value)));
+    }
+    seen.join("\n")
+}
+
 fn recurse(depth: u64) -> u64 {
     if black_box(depth) == u64::MAX {
         0
@@ -99,7 +113,10 @@ impl Enrich for Probe {
         root.set_attribute("probe.calls", self.calls);
         root.set_attribute("probe.label", &*self.label);
         match &*order {
-            "report" => root.set_attribute("probe.seen", seen),
+            "report" => {
+                root.set_attribute("probe.seen_in_snapshot", seen_in_snapshot(*trace));
+                root.set_attribute("probe.seen", seen);
+            }
             "wasi" => {
                 wasi::print("printed \x1b[2J\n");
                 root.set_attribute("probe.seen", wasi::look_around());
@@ -149,6 +166,10 @@ impl Name for Probe {
 impl Format for Probe {
     fn framing(&self) -> Framing {
         Framing::new("[", ",", "]")
+    }
+
+    fn indexed_files(&self) -> bool {
+        self.indexed_files
     }
 
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result {

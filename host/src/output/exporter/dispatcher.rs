@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
+use super::concurrency::ConcurrencyLimit;
 use super::request::{self, Request};
-use super::retry::{Health, Next, Try};
-use super::verdict::{Failure, Verdict};
-use super::window::Window;
+use super::result::{ExportResult, Failure};
+use super::retry::{AttemptStart, Health, Next};
 use super::{Attempt, Transport};
 use crate::config;
-use crate::output::lane::Urgency;
-use crate::output::parcel::Form;
-use crate::output::{Lane, Sink, loss};
+use crate::output::ledger::loss;
+use crate::output::queue::{OutputQueue, QueueStatus};
+use crate::output::queued_trace::Representation;
+use crate::output::sink::Sink;
 
 pub(super) struct Exporter<T> {
     transport: T,
@@ -25,29 +26,29 @@ pub(super) struct Exporter<T> {
     max_in_flight: usize,
 }
 
-/// A request's id, and the verdict on its try.
-type Answer = (u64, Verdict);
+/// A request's id, and the result on its try.
+type Finished = (u64, ExportResult);
 
-/// The way back for the verdict on one try. Dropping it without one means that the try panicked.
-pub(super) struct Reply {
+/// The way back for the result on one try. Dropping it without one means that the try panicked.
+pub(super) struct ResultSender {
     request: u64,
-    verdict: Option<Verdict>,
-    verdicts: Sender<Answer>,
-    lane: Arc<Lane>,
+    result: Option<ExportResult>,
+    results: Sender<Finished>,
+    queue: Arc<OutputQueue>,
 }
 
 struct Dispatcher<'a, T: Transport> {
     exporter: Exporter<T>,
-    lane: &'a Arc<Lane>,
+    queue: &'a Arc<OutputQueue>,
     health: Health,
-    window: Window,
+    concurrency: ConcurrencyLimit,
     waiting: VecDeque<Request<T::Spans>>,
-    in_flight: HashMap<u64, (Request<T::Spans>, Try)>,
+    in_flight: HashMap<u64, (Request<T::Spans>, AttemptStart)>,
     /// While the receiver fails, new batches and waiting requests take turns, so that the next
     /// try is not always of the request that it will never take.
     new_batches_turn: bool,
     /// It holds at most one for each try in flight.
-    verdicts: (Sender<Answer>, Receiver<Answer>),
+    results: (Sender<Finished>, Receiver<Finished>),
 }
 
 impl<T: Transport> Exporter<T> {
@@ -66,20 +67,20 @@ impl<T: Transport> Exporter<T> {
 }
 
 impl<T: Transport> Sink for Exporter<T> {
-    fn form(&self) -> Form {
-        self.transport.form()
+    fn representation(&self) -> Representation {
+        self.transport.representation()
     }
 
-    fn run(self: Box<Self>, lane: &Arc<Lane>) {
+    fn run(self: Box<Self>, queue: &Arc<OutputQueue>) {
         let mut dispatcher = Dispatcher {
-            window: Window::new(self.max_in_flight, self.timeout),
+            concurrency: ConcurrencyLimit::new(self.max_in_flight, self.timeout),
             exporter: *self,
-            lane,
+            queue,
             health: Health::default(),
             waiting: VecDeque::new(),
             in_flight: HashMap::new(),
             new_batches_turn: false,
-            verdicts: crossbeam_channel::unbounded(),
+            results: crossbeam_channel::unbounded(),
         };
         let close_by = dispatcher.run();
         let unanswered = dispatcher
@@ -87,15 +88,17 @@ impl<T: Transport> Sink for Exporter<T> {
             .into_values()
             .map(|(request, _)| request);
         for request in unanswered.chain(dispatcher.waiting) {
-            request.settle(Err(loss::SHUTDOWN), lane);
+            request.complete(Err(loss::SHUTDOWN), queue);
         }
-        lane.abandon();
+        queue.abandon();
         if let Err(cause) = dispatcher
             .exporter
             .transport
             .close(close_by - Instant::now())
         {
-            lane.warn(format_args!("its exporter did not shut down: {cause}"));
+            queue
+                .log
+                .warn(format_args!("its exporter did not shut down: {cause}"));
         }
     }
 }
@@ -104,15 +107,15 @@ impl<T: Transport> Dispatcher<'_, T> {
     /// Returns shutdown's deadline, once nothing more can be delivered before it.
     fn run(&mut self) -> Instant {
         loop {
-            while let Ok((id, verdict)) = self.verdicts.1.try_recv() {
+            while let Ok((id, result)) = self.results.1.try_recv() {
                 if let Some((request, attempt)) = self.in_flight.remove(&id) {
-                    self.conclude(request, attempt, verdict);
+                    self.conclude(request, attempt, result);
                 }
             }
-            let (urgency, now) = (self.lane.urgency(), Instant::now());
-            let pause = (self.health.paused_until(urgency.hurried)).filter(|&until| until > now);
-            if let Some(close_by) = urgency.close_by {
-                let is_done = urgency.is_empty && self.waiting.is_empty();
+            let (status, now) = (self.queue.status(), Instant::now());
+            let pause = (self.health.paused_until(status.hurried)).filter(|&until| until > now);
+            if let Some(close_by) = status.close_by {
+                let is_done = status.is_empty && self.waiting.is_empty();
                 let can_send = !is_done && pause.is_none_or(|until| until < close_by);
                 if now >= close_by || (self.in_flight.is_empty() && !can_send) {
                     return close_by;
@@ -121,32 +124,32 @@ impl<T: Transport> Dispatcher<'_, T> {
 
             let max_in_flight = match self.health.is_failing() {
                 true => 1,
-                false => self.window.size(),
+                false => self.concurrency.size(),
             };
-            let or_close = |time: Option<Instant>| time.into_iter().chain(urgency.close_by).min();
+            let or_close = |time: Option<Instant>| time.into_iter().chain(status.close_by).min();
             if pause.is_some() || self.in_flight.len() >= max_in_flight {
-                self.lane.wait(false, or_close(pause));
-            } else if let Some(request) = self.next(&urgency, now) {
-                self.send(request, &urgency, now);
+                self.queue.wait(false, or_close(pause));
+            } else if let Some(request) = self.next(&status, now) {
+                self.send(request, &status, now);
             } else {
-                let due = |request: &Request<_>| self.health.due(&request.history, urgency.hurried);
+                let due = |request: &Request<_>| self.health.due(&request.retries, status.hurried);
                 let first_due = self.waiting.iter().filter_map(due).min();
-                self.lane.wait(true, or_close(first_due));
+                self.queue.wait(true, or_close(first_due));
             }
         }
     }
 
-    fn next(&mut self, urgency: &Urgency, now: Instant) -> Option<Request<T::Spans>> {
+    fn next(&mut self, status: &QueueStatus, now: Instant) -> Option<Request<T::Spans>> {
         let is_due =
-            |request: &Request<_>| self.health.due(&request.history, urgency.hurried) <= Some(now);
+            |request: &Request<_>| self.health.due(&request.retries, status.hurried) <= Some(now);
         let due = self.waiting.iter().position(is_due);
         let new_batches_turn = self.health.is_failing() && self.new_batches_turn;
         self.new_batches_turn = true;
         while (due.is_none() || new_batches_turn)
-            && let Some(batch) = self.lane.take()
+            && let Some(batch) = self.queue.take()
         {
             let mut requests =
-                request::pack(batch, &self.exporter.transport, self.lane).into_iter();
+                request::pack(batch, &mut self.exporter.transport, self.queue).into_iter();
             if let Some(first) = requests.next() {
                 self.waiting.extend(requests);
                 self.new_batches_turn = false;
@@ -156,66 +159,73 @@ impl<T: Transport> Dispatcher<'_, T> {
         self.waiting.remove(due?)
     }
 
-    fn send(&mut self, request: Request<T::Spans>, urgency: &Urgency, now: Instant) {
-        let (id, timeout) = (request.history.id(), self.exporter.timeout);
+    fn send(&mut self, request: Request<T::Spans>, status: &QueueStatus, now: Instant) {
+        let (id, timeout) = (request.retries.id(), self.exporter.timeout);
         let attempt = Attempt {
-            timeout: urgency.close_by.map_or(timeout, |by| timeout.min(by - now)),
-            isolated: request.history.is_suspect(),
-            reply: Reply {
+            timeout: status.close_by.map_or(timeout, |by| timeout.min(by - now)),
+            isolated: request.retries.is_suspect(),
+            reply: ResultSender {
                 request: id,
-                verdict: None,
-                verdicts: self.verdicts.0.clone(),
-                lane: self.lane.clone(),
+                result: None,
+                results: self.results.0.clone(),
+                queue: self.queue.clone(),
             },
         };
         // The exporter may be the embedder's own. The reply tells of a panic.
         let send = || self.exporter.transport.send(request.spans(), attempt);
         drop(catch_unwind(AssertUnwindSafe(send)));
-        let attempt = self.health.begin(&request.history, now);
+        let attempt = self.health.begin(&request.retries, now);
         self.in_flight.insert(id, (request, attempt));
     }
 
-    fn conclude(&mut self, mut request: Request<T::Spans>, attempt: Try, verdict: Verdict) {
-        let (lane, now, count) = (self.lane, Instant::now(), request.span_count());
+    fn conclude(
+        &mut self,
+        mut request: Request<T::Spans>,
+        attempt: AttemptStart,
+        result: ExportResult,
+    ) {
+        let (queue, now, count) = (self.queue, Instant::now(), request.span_count());
         let (destination, can_split) = (&self.exporter.destination, request.can_split());
-        match verdict {
-            Verdict::Failed(Failure::TimedOut, _) => self.window.timed_out(),
-            Verdict::Accepted { .. } => self.window.answered(now - attempt.began),
+        match result {
+            ExportResult::Failed(Failure::TimedOut, _) => self.concurrency.timed_out(),
+            ExportResult::Accepted { .. } => self.concurrency.responded(now - attempt.began),
             _ => {}
         }
-        // Any answer but a failure shows that the receiver is there.
-        if !matches!(verdict, Verdict::Failed(..))
-            && self.health.pass(&request.history, attempt, now)
-            && matches!(verdict, Verdict::Accepted { .. })
+        // Any response but a failure shows that the receiver is there.
+        if !matches!(result, ExportResult::Failed(..))
+            && self.health.pass(&request.retries, attempt, now)
+            && matches!(result, ExportResult::Accepted { .. })
         {
-            lane.inform(format_args!("export to {destination} works again"));
+            queue
+                .log
+                .info(format_args!("export to {destination} works again"));
         }
-        let (next, cause) = match verdict {
-            Verdict::Accepted { rejected, message } => {
+        let (next, cause) = match result {
+            ExportResult::Accepted { rejected, message } => {
                 if rejected > 0 {
-                    lane.count_rejected_spans(rejected.min(count));
-                    lane.warn(format_args!(
+                    queue.count_rejected_spans(rejected.min(count));
+                    queue.log.warn(format_args!(
                         "{destination} rejected {rejected} of {count} spans: {message}"
                     ));
                 } else if !message.is_empty() {
-                    lane.warn(format_args!(
+                    queue.log.warn(format_args!(
                         "{destination} took every span, and warns: {message}"
                     ));
                 }
                 let outcome = (rejected < count).then_some(()).ok_or(loss::REJECTED);
-                return request.settle(outcome, lane);
+                return request.complete(outcome, queue);
             }
-            Verdict::Refused(cause) => (Next::Drop, cause),
-            Verdict::TooLarge(cause) if can_split => (
+            ExportResult::Refused(cause) => (Next::Drop, cause),
+            ExportResult::TooLarge(cause) if can_split => (
                 Next::Split,
                 format!("{cause}; lower this output's `max_batch_spans`"),
             ),
-            Verdict::TooLarge(cause) => (Next::Drop, format!("{cause}; raise its limit")),
-            Verdict::Failed(failure, cause) => {
+            ExportResult::TooLarge(cause) => (Next::Drop, format!("{cause}; raise its limit")),
+            ExportResult::Failed(failure, cause) => {
                 if failure == Failure::TimedOut {
                     self.exporter.transport.disconnect();
                 }
-                match (self.health).fail(&mut request.history, attempt, failure, can_split, now) {
+                match (self.health).fail(&mut request.retries, attempt, failure, can_split, now) {
                     Next::Drop => (
                         Next::Drop,
                         format!("{cause}, each time, while others passed"),
@@ -225,18 +235,18 @@ impl<T: Transport> Dispatcher<'_, T> {
             }
         };
         if next == Next::Drop {
-            lane.warn(format_args!(
+            queue.log.warn(format_args!(
                 "export to {destination} failed: {cause}; {count} spans are dropped"
             ));
-            return request.settle(Err(loss::REJECTED), lane);
+            return request.complete(Err(loss::REJECTED), queue);
         }
-        lane.count_retry();
+        queue.count_retry();
         let how = if next == Next::Split {
             " in halves"
         } else {
             ""
         };
-        lane.warn(format_args!(
+        queue.log.warn(format_args!(
             "export to {destination} failed: {cause}; trying again{how}"
         ));
         match next {
@@ -248,18 +258,18 @@ impl<T: Transport> Dispatcher<'_, T> {
     }
 }
 
-impl Reply {
-    pub(super) fn send(mut self, verdict: Verdict) {
-        self.verdict = Some(verdict);
+impl ResultSender {
+    pub(super) fn send(mut self, result: ExportResult) {
+        self.result = Some(result);
     }
 }
 
-impl Drop for Reply {
+impl Drop for ResultSender {
     fn drop(&mut self) {
-        let panicked = || Verdict::Refused("its exporter panicked".into());
-        let verdict = self.verdict.take().unwrap_or_else(panicked);
+        let panicked = || ExportResult::Refused("its exporter panicked".into());
+        let result = self.result.take().unwrap_or_else(panicked);
         // After shutdown nobody waits for it.
-        drop(self.verdicts.send((self.request, verdict)));
-        self.lane.wake();
+        drop(self.results.send((self.request, result)));
+        self.queue.wake();
     }
 }

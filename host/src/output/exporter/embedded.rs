@@ -9,13 +9,13 @@ use opentelemetry_sdk::trace::SpanExporter;
 use tokio::runtime::Runtime;
 
 use super::dispatcher::Exporter;
-use super::request::Piece;
-use super::verdict::Verdict;
-use super::{Attempt, Custom, Transport};
+use super::request::{Chunk, Chunks};
+use super::result::ExportResult;
+use super::{Attempt, EmbeddedExporter, Transport};
 use crate::config;
 use crate::model::{Resource, Trace};
-use crate::otlp::{Converter, MAX_SPAN_WEIGHT, resource_to_sdk};
-use crate::output::parcel::{Form, Parcel};
+use crate::otlp::{Converter, MAX_SPAN_BYTES, resource_to_sdk, truncate_span};
+use crate::output::queued_trace::{QueuedTrace, Representation};
 use crate::support::thread;
 
 struct Embedded<E> {
@@ -25,8 +25,8 @@ struct Embedded<E> {
     resource: Option<Resource>,
 }
 
-pub(crate) fn custom(exporter: impl SpanExporter + 'static) -> Custom {
-    Custom(Box::new(|settings: &config::Output| {
+pub(crate) fn custom(exporter: impl SpanExporter + 'static) -> EmbeddedExporter {
+    EmbeddedExporter(Box::new(|settings: &config::Output| {
         let transport = Embedded {
             exporter,
             runtime: thread::runtime("export").map_err(|error| error.to_string())?,
@@ -38,40 +38,44 @@ pub(crate) fn custom(exporter: impl SpanExporter + 'static) -> Custom {
 
 impl<E: SpanExporter + 'static> Transport for Embedded<E> {
     /// A trace, and the index of one of its spans.
-    type Spans = (Arc<Trace>, usize);
+    type Spans = (Arc<Trace>, u32);
 
     const MIXES_RESOURCES: bool = false;
 
-    fn form(&self) -> Form {
-        Form::WithoutTensorData
+    fn representation(&self) -> Representation {
+        Representation::WithoutTensorData
     }
 
-    fn pieces(&self, parcel: &Parcel) -> Vec<Piece<Self::Spans>> {
-        let Some(trace) = parcel.trace() else {
-            return Vec::new();
+    fn chunks(&mut self, queued: QueuedTrace) -> Chunks<Self::Spans> {
+        let Some(mut trace) = queued.trace().cloned() else {
+            return Chunks::new();
         };
-        let spans = trace.spans.iter().enumerate();
-        let pieces = spans.map(|(index, span)| Piece {
-            origin: span.origin.clone(),
+        for index in 0..trace.span_count() {
+            if trace.span(index).exported_weight() > MAX_SPAN_BYTES {
+                truncate_span(Arc::make_mut(&mut trace), index, MAX_SPAN_BYTES);
+            }
+        }
+        let chunks = trace.spans().zip(0..).map(|(span, index)| Chunk {
+            origin: span.origin().clone(),
             count: 1,
-            bytes: span.exported_weight().min(MAX_SPAN_WEIGHT),
+            bytes: span.exported_weight(),
             spans: (trace.clone(), index),
         });
-        pieces.collect()
+        chunks.collect()
     }
 
     fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt) {
         let (mut converters, mut batch) = (HashMap::new(), Vec::new());
         for (trace, index) in spans {
-            let span = &trace.spans[*index];
-            let resource = &*span.origin.resource;
+            let span = trace.span(*index);
+            let resource = &*span.origin().resource;
             if batch.is_empty() && self.resource.as_ref() != Some(resource) {
                 self.exporter.set_resource(&resource_to_sdk(resource));
                 self.resource = Some(resource.clone());
             }
-            let converter = converters.entry(Arc::as_ptr(&span.origin));
-            let converter = converter.or_insert_with(|| Converter::new(&span.origin));
-            batch.push(converter.convert(trace, span));
+            let converter = converters.entry(Arc::as_ptr(span.origin()));
+            let converter = converter.or_insert_with(|| Converter::new(span.origin()));
+            batch.push(converter.convert(span));
         }
         // The exporter may need a runtime, or may block, as opentelemetry-otlp's does by default.
         // The runtime's own `block_on` would allow only the first.
@@ -80,10 +84,10 @@ impl<E: SpanExporter + 'static> Transport for Embedded<E> {
         attempt
             .reply
             .send(match futures_executor::block_on(export) {
-                Ok(Ok(())) => Verdict::accepted(0, ""),
+                Ok(Ok(())) => ExportResult::accepted(0, ""),
                 // Its errors do not say whether another try could help, so retrying is left to it.
-                Ok(Err(error)) => Verdict::Refused(cause(error)),
-                Err(_) => Verdict::timed_out(attempt.timeout),
+                Ok(Err(error)) => ExportResult::Refused(cause(error)),
+                Err(_) => ExportResult::timed_out(attempt.timeout),
             });
     }
 

@@ -112,8 +112,8 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_headers_file_reads_back(given in prop::collection::vec(("[a-z-]{1,5}", "[!-~]{0,8}"), 0..4), form in "(: ?| ?= ?)", end in "\r?\n(#.\n|\n)?") {
-            let text: String = given.iter().map(|(name, value)| format!("{name}{form}{value}{end}")).collect();
+        fn a_headers_file_reads_back(given in prop::collection::vec(("[a-z-]{1,5}", "[!-~]{0,8}"), 0..4), separator in "(: ?| ?= ?)", end in "\r?\n(#.\n|\n)?") {
+            let text: String = given.iter().map(|(name, value)| format!("{name}{separator}{value}{end}")).collect();
             prop_assert_eq!(lines(&text), Ok(given));
         }
     }

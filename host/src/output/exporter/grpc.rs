@@ -2,7 +2,6 @@
 
 use std::error::Error;
 
-use bytes::BufMut;
 use http::uri::PathAndQuery;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use tonic::client::Grpc;
@@ -14,11 +13,12 @@ use tonic_prost::ProstDecoder;
 use tonic_types::StatusExt;
 
 use super::dispatcher::Exporter;
+use super::endpoint;
 use super::otlp::{self, Otlp};
-use super::verdict::{Failure, Verdict, cause};
-use super::{Sink, endpoint};
+use super::result::{ExportResult, Failure, cause};
 use crate::config;
-use crate::otlp::{Encoding, GRPC_PATH};
+use crate::otlp::{Encoding, ExportRequest, GRPC_PATH};
+use crate::output::sink::Sink;
 use crate::support::{text, tls, url};
 
 /// The codes that OTLP says to retry.
@@ -67,10 +67,10 @@ impl otlp::Client for Client {
     }
 
     fn export(
-        &self,
+        &mut self,
         channel: Channel,
-        request: Vec<u8>,
-    ) -> impl Future<Output = Verdict> + 'static {
+        request: ExportRequest,
+    ) -> impl Future<Output = ExportResult> + use<> {
         let mut grpc = Grpc::new(channel);
         if self.gzip {
             let gzip = CompressionEncoding::Gzip;
@@ -80,19 +80,19 @@ impl otlp::Client for Client {
         *request.metadata_mut() = self.metadata.clone();
         async move {
             if let Err(error) = grpc.ready().await {
-                return Verdict::Failed(Failure::Unavailable(None), text::causes(&error));
+                return ExportResult::Failed(Failure::Unavailable(None), text::causes(&error));
             }
             let method = PathAndQuery::from_static(GRPC_PATH);
             match grpc.unary(request, method, Preencoded).await {
                 Ok(response) => response.into_inner().into(),
-                Err(status) => judge(&status),
+                Err(status) => classify(&status),
             }
         }
     }
 }
 
 impl Codec for Preencoded {
-    type Encode = Vec<u8>;
+    type Encode = ExportRequest;
     type Decode = ExportTraceServiceResponse;
     type Encoder = Self;
     type Decoder = ProstDecoder<ExportTraceServiceResponse>;
@@ -107,16 +107,17 @@ impl Codec for Preencoded {
 }
 
 impl Encoder for Preencoded {
-    type Item = Vec<u8>;
+    type Item = ExportRequest;
     type Error = Status;
 
-    fn encode(&mut self, request: Vec<u8>, out: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        out.put_slice(&request);
+    fn encode(&mut self, request: ExportRequest, out: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        out.reserve(request.len());
+        request.write_to(out);
         Ok(())
     }
 }
 
-fn judge(status: &Status) -> Verdict {
+fn classify(status: &Status) -> ExportResult {
     // A status has a source if it is not the receiver's, but the connection's.
     if let Some(error) = status.source() {
         let mut chain = std::iter::successors(Some(error), |&error| error.source());
@@ -124,7 +125,7 @@ fn judge(status: &Status) -> Verdict {
             true => Failure::Unavailable(None),
             false => Failure::Ambiguous,
         };
-        return Verdict::Failed(failure, text::causes(error));
+        return ExportResult::Failed(failure, text::causes(error));
     }
     let cause = cause(format!("gRPC status {:?}", status.code()), status.message());
     let is_too_large = TOO_LARGE
@@ -132,13 +133,15 @@ fn judge(status: &Status) -> Verdict {
         .any(|words| status.message().contains(words));
     let asked_pause = (status.get_details_retry_info()).and_then(|info| info.retry_delay);
     match (status.code(), asked_pause) {
-        (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => Verdict::TooLarge(cause),
-        // OTLP would drop this at once, and receivers that are only short of memory send it too.
-        (Code::ResourceExhausted, None) => Verdict::Failed(Failure::Ambiguous, cause),
-        (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
-            Verdict::Failed(Failure::Unavailable(pause), cause)
+        (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => {
+            ExportResult::TooLarge(cause)
         }
-        _ => Verdict::Refused(cause),
+        // OTLP would drop this at once, and receivers that are only short of memory send it too.
+        (Code::ResourceExhausted, None) => ExportResult::Failed(Failure::Ambiguous, cause),
+        (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
+            ExportResult::Failed(Failure::Unavailable(pause), cause)
+        }
+        _ => ExportResult::Refused(cause),
     }
 }
 
@@ -154,7 +157,7 @@ mod tests {
     fn a_receivers_delay_and_words_are_taken_up() {
         let details = ErrorDetails::with_retry_info(Some(Duration::new(2, 500)));
         let status = Status::with_error_details(Code::Unavailable, "busy", details);
-        let Verdict::Failed(Failure::Unavailable(pause), cause) = judge(&status) else {
+        let ExportResult::Failed(Failure::Unavailable(pause), cause) = classify(&status) else {
             panic!("it is not tried again");
         };
         assert_eq!(

@@ -1,11 +1,11 @@
 //! OTLP over HTTP.
 
-use std::io::Read;
+use std::io::Write;
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes, BytesMut};
 use flate2::Compression;
-use flate2::read::GzEncoder;
+use flate2::write::GzEncoder;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, DATE, HeaderValue, RETRY_AFTER};
 use http::{HeaderMap, Method, Request, response};
 use http_body_util::{BodyExt, Full};
@@ -17,11 +17,12 @@ use prost::Message;
 use serde_json::Value as Json;
 
 use super::dispatcher::Exporter;
+use super::endpoint;
 use super::otlp::{self, Otlp};
-use super::verdict::{Failure, Verdict, cause};
-use super::{Sink, endpoint};
+use super::result::{ExportResult, Failure, cause};
 use crate::config;
-use crate::otlp::Encoding;
+use crate::otlp::{Encoding, ExportRequest};
+use crate::output::sink::Sink;
 use crate::support::{text, tls, url};
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
@@ -31,6 +32,8 @@ struct Client {
     connector: tls::Connector,
     head: Request<()>,
     gzip: bool,
+    /// Each body is split off this. Its memory is used again once the request has been sent.
+    buffer: BytesMut,
 }
 
 pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
@@ -52,6 +55,7 @@ pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>
         connector,
         head,
         gzip: settings.gzip,
+        buffer: BytesMut::new(),
     };
     Ok(Exporter::sink(
         Otlp::new(client, encoding)?,
@@ -68,29 +72,35 @@ impl otlp::Client for Client {
     }
 
     fn export(
-        &self,
+        &mut self,
         pool: Self::Connection,
-        mut body: Vec<u8>,
-    ) -> impl Future<Output = Verdict> + 'static {
+        request: ExportRequest,
+    ) -> impl Future<Output = ExportResult> + use<> {
         if self.gzip {
-            let plain = std::mem::take(&mut body);
-            // Reading from memory cannot fail.
-            drop(GzEncoder::new(&*plain, Compression::fast()).read_to_end(&mut body));
+            // Writing to memory cannot fail, and dropping the encoder finishes the stream.
+            let mut encoder = GzEncoder::new((&mut self.buffer).writer(), Compression::fast());
+            drop(request.parts().try_for_each(|part| encoder.write_all(part)));
+        } else {
+            self.buffer.reserve(request.len());
+            request.write_to(&mut self.buffer);
         }
+        let body = self.buffer.split().freeze();
         let request = self.head.clone().map(|()| body.into());
         async move {
             let (head, body) = match pool.request(request).await {
                 Ok(response) => response.into_parts(),
                 Err(error) if error.is_connect() => {
-                    return Verdict::Failed(Failure::Unavailable(None), text::causes(&error));
+                    return ExportResult::Failed(Failure::Unavailable(None), text::causes(&error));
                 }
-                Err(error) => return Verdict::Failed(Failure::Ambiguous, text::causes(&error)),
+                Err(error) => {
+                    return ExportResult::Failed(Failure::Ambiguous, text::causes(&error));
+                }
             };
             match start_of(body).await {
                 Err(error) if head.status.is_success() => {
-                    Verdict::Failed(Failure::Ambiguous, text::causes(&error))
+                    ExportResult::Failed(Failure::Ambiguous, text::causes(&error))
                 }
-                body => judge(&head, &body.unwrap_or_default()),
+                body => classify(&head, &body.unwrap_or_default()),
             }
         }
     }
@@ -107,26 +117,26 @@ async fn start_of(mut body: Incoming) -> hyper::Result<Vec<u8>> {
 }
 
 /// The body is read as its `Content-Type` says, and an empty one needs none.
-fn judge(head: &response::Parts, body: &[u8]) -> Verdict {
+fn classify(head: &response::Parts, body: &[u8]) -> ExportResult {
     let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
     let content_type = content_type.to_ascii_lowercase();
     let json = || serde_json::from_slice(body).ok().map(Json::Object);
     let status = format!("HTTP {}", head.status);
     if head.status.is_success() {
-        let verdict = match content_type {
-            _ if body.is_empty() => Some(Verdict::accepted(0, "")),
+        let result = match content_type {
+            _ if body.is_empty() => Some(ExportResult::accepted(0, "")),
             name if name.contains("json") => json().map(|json| partial_success(&json)),
             name if name.contains("protobuf") => ExportTraceServiceResponse::decode(body)
                 .ok()
                 .map(Into::into),
-            name if name.contains("html") => Some(Verdict::Refused(format!(
+            name if name.contains("html") => Some(ExportResult::Refused(format!(
                 "{status} with a web page; check the URL"
             ))),
             _ => None,
         };
         // Home-made receivers respond with a word such as `OK`.
         let warning = || cause(NOT_OTLP.into(), &String::from_utf8_lossy(body));
-        return verdict.unwrap_or_else(|| Verdict::accepted(0, &warning()));
+        return result.unwrap_or_else(|| ExportResult::accepted(0, &warning()));
     }
 
     let message = match content_type {
@@ -144,20 +154,22 @@ fn judge(head: &response::Parts, body: &[u8]) -> Verdict {
         &message.unwrap_or_else(|| String::from_utf8_lossy(body).into()),
     );
     match head.status.as_u16() {
-        429 | 502..=504 => Verdict::Failed(Failure::Unavailable(asked_pause(&head.headers)), cause),
-        413 => Verdict::TooLarge(cause),
-        _ => Verdict::Refused(cause),
+        429 | 502..=504 => {
+            ExportResult::Failed(Failure::Unavailable(asked_pause(&head.headers)), cause)
+        }
+        413 => ExportResult::TooLarge(cause),
+        _ => ExportResult::Refused(cause),
     }
 }
 
-fn partial_success(response: &Json) -> Verdict {
+fn partial_success(response: &Json) -> ExportResult {
     let partial = &response["partialSuccess"];
     let count = partial["rejectedSpans"]
         .to_string()
         .trim_matches('"')
         .parse();
     let message = partial["errorMessage"].as_str().unwrap_or_default();
-    Verdict::accepted(count.unwrap_or(0), message)
+    ExportResult::accepted(count.unwrap_or(0), message)
 }
 
 fn header(headers: &HeaderMap, name: http::HeaderName) -> Option<&str> {
@@ -178,13 +190,13 @@ fn asked_pause(headers: &HeaderMap) -> Option<Duration> {
 mod tests {
     use super::*;
 
-    fn judged(status: u16, headers: &[(&str, &str)], body: &str) -> Verdict {
+    fn classified(status: u16, headers: &[(&str, &str)], body: &str) -> ExportResult {
         let builder = http::Response::builder().status(status);
         let builder = (headers.iter()).fold(builder, |builder, (name, value)| {
             builder.header(*name, *value)
         });
         let head = builder.body(()).unwrap().into_parts().0;
-        judge(&head, body.as_bytes())
+        classify(&head, body.as_bytes())
     }
 
     #[test]
@@ -201,8 +213,8 @@ mod tests {
                 ("date", "Sun, 06 Nov 1994 08:49:07 GMT"),
             ];
             let failure = Failure::Unavailable(seconds.map(Duration::from_secs));
-            let expected = Verdict::Failed(failure, "HTTP 429 Too Many Requests".into());
-            assert_eq!(judged(429, &headers, ""), expected, "{value}");
+            let expected = ExportResult::Failed(failure, "HTTP 429 Too Many Requests".into());
+            assert_eq!(classified(429, &headers, ""), expected, "{value}");
         }
     }
 
@@ -217,9 +229,9 @@ mod tests {
             ("", protobuf, 0, false),
             ("", "", 0, true),
         ] {
-            let verdict = judged(200, &[("content-type", content_type)], body);
-            let Verdict::Accepted { rejected, message } = verdict else {
-                panic!("{verdict:?}");
+            let result = classified(200, &[("content-type", content_type)], body);
+            let ExportResult::Accepted { rejected, message } = result else {
+                panic!("{result:?}");
             };
             assert_eq!((rejected, message.is_empty()), (count, is_otlp), "{body}");
         }
@@ -236,9 +248,9 @@ mod tests {
             ("application/json", "[]", true),
             ("text/plain", "OK", true),
         ] {
-            let verdict = judged(200, &[("content-type", content_type)], body);
-            let took_all = matches!(verdict, Verdict::Accepted { rejected: 0, .. });
-            assert_eq!(took_all, accepted, "{verdict:?}");
+            let result = classified(200, &[("content-type", content_type)], body);
+            let took_all = matches!(result, ExportResult::Accepted { rejected: 0, .. });
+            assert_eq!(took_all, accepted, "{result:?}");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The outputs that send spans away: OTLP over gRPC and HTTP, and the embedder's own exporter.
 
+mod concurrency;
 mod dispatcher;
 #[cfg(feature = "otel-0_33")]
 mod embedded;
@@ -8,25 +9,24 @@ mod grpc;
 mod http;
 mod otlp;
 mod request;
+mod result;
 mod retry;
-mod verdict;
-mod window;
 
 use std::time::Duration;
 
 #[cfg(feature = "otel-0_33")]
 pub(crate) use embedded::custom;
 
-use self::dispatcher::Reply;
+use self::dispatcher::ResultSender;
 pub(super) use self::grpc::grpc;
 pub(super) use self::http::http;
-use self::request::Piece;
-use super::Sink;
-use super::parcel::{Form, Parcel};
+use self::request::Chunks;
+use super::queued_trace::{QueuedTrace, Representation};
+use super::sink::Sink;
 use crate::config;
 
 /// An embedder's exporter, with its type erased.
-pub(crate) struct Custom(Box<Start>);
+pub(crate) struct EmbeddedExporter(Box<Start>);
 
 type Start = dyn FnOnce(&config::Output) -> Result<Box<dyn Sink>, String> + Send;
 
@@ -38,11 +38,11 @@ trait Transport: Send + 'static {
     /// Whether a request can have the spans of several resources.
     const MIXES_RESOURCES: bool;
 
-    fn form(&self) -> Form;
+    fn representation(&self) -> Representation;
 
-    fn pieces(&self, parcel: &Parcel) -> Vec<Piece<Self::Spans>>;
+    fn chunks(&mut self, queued: QueuedTrace) -> Chunks<Self::Spans>;
 
-    /// Starts one try, whose verdict goes to its `reply`.
+    /// Starts one try, whose result goes to its `reply`.
     fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt)
     where
         Self::Spans: 'a;
@@ -57,10 +57,10 @@ struct Attempt {
     timeout: Duration,
     /// It needs a connection of its own, since it may be what makes the receiver close one.
     isolated: bool,
-    reply: Reply,
+    reply: ResultSender,
 }
 
-impl Custom {
+impl EmbeddedExporter {
     pub(super) fn sink(self, settings: &config::Output) -> Result<Box<dyn Sink>, String> {
         (self.0)(settings)
     }

@@ -1,15 +1,14 @@
 //! What OTLP over gRPC and over HTTP have in common.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
 
-use super::request::Piece;
-use super::verdict::Verdict;
+use super::request::{Chunk, Chunks};
+use super::result::ExportResult;
 use super::{Attempt, Transport};
-use crate::otlp::{Encoding, Run};
-use crate::output::parcel::{Contents, Form, Parcel};
+use crate::otlp::{EncodedSpans, Encoding, ExportRequest};
+use crate::output::queued_trace::{Contents, QueuedTrace, Representation};
 use crate::support::thread;
 
 /// One of the two protocols.
@@ -20,16 +19,17 @@ pub(super) trait Client: Send + 'static {
     fn connect(&self) -> Self::Connection;
 
     fn export(
-        &self,
+        &mut self,
         connection: Self::Connection,
-        request: Vec<u8>,
-    ) -> impl Future<Output = Verdict> + Send + 'static;
+        request: ExportRequest,
+    ) -> impl Future<Output = ExportResult> + Send + use<Self>;
 }
 
 pub(super) struct Otlp<C: Client> {
     client: C,
     connection: Option<C::Connection>,
     encoding: Encoding,
+    encoding_buffer: Vec<u8>,
     /// Runs the tries, and answers pings and notices hang-ups between them.
     runtime: Runtime,
 }
@@ -40,41 +40,41 @@ impl<C: Client> Otlp<C> {
             client,
             connection: None,
             encoding,
+            encoding_buffer: Vec::new(),
             runtime: thread::runtime("export").map_err(|error| error.to_string())?,
         })
     }
 }
 
 impl<C: Client> Transport for Otlp<C> {
-    /// A trace's runs, which outputs share, and the index of one.
-    type Spans = (Arc<[Run]>, usize);
+    type Spans = EncodedSpans;
 
     const MIXES_RESOURCES: bool = true;
 
-    fn form(&self) -> Form {
+    fn representation(&self) -> Representation {
         match self.encoding {
-            Encoding::Protobuf => Form::Protobuf,
+            Encoding::Protobuf => Representation::Protobuf,
             // It takes long to write, and is larger than the trace.
-            Encoding::Json => Form::WithoutTensorData,
+            Encoding::Json => Representation::WithoutTensorData,
         }
     }
 
-    fn pieces(&self, parcel: &Parcel) -> Vec<Piece<Self::Spans>> {
-        let runs = match &parcel.contents {
-            Contents::Protobuf(runs) => runs.clone(),
-            Contents::Trace(trace) => self.encoding.encode(trace),
+    fn chunks(&mut self, queued: QueuedTrace) -> Chunks<EncodedSpans> {
+        let encoded = match queued.contents {
+            Contents::Protobuf(encoded) => encoded,
+            Contents::Trace(trace) => self.encoding.encode(&trace, &mut self.encoding_buffer),
         };
-        let piece = |(index, run): (usize, &Run)| Piece {
-            origin: run.origin.clone(),
-            count: run.spans,
-            bytes: run.bytes.len(),
-            spans: (runs.clone(), index),
+        let chunk = |spans: EncodedSpans| Chunk {
+            origin: spans.origin.clone(),
+            count: spans.count,
+            bytes: spans.bytes.len(),
+            spans,
         };
-        runs.iter().enumerate().map(piece).collect()
+        encoded.into_iter().map(chunk).collect()
     }
 
     fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt) {
-        let request = (self.encoding).request(spans.map(|(runs, index)| &runs[*index]));
+        let request = self.encoding.request(spans);
         let _entered = self.runtime.enter();
         let connection = match attempt.isolated {
             true => self.client.connect(),
@@ -82,8 +82,9 @@ impl<C: Client> Transport for Otlp<C> {
         };
         let export = tokio::time::timeout(attempt.timeout, self.client.export(connection, request));
         self.runtime.spawn(async move {
-            let verdict = export.await;
-            (attempt.reply).send(verdict.unwrap_or_else(|_| Verdict::timed_out(attempt.timeout)));
+            let result = export.await;
+            (attempt.reply)
+                .send(result.unwrap_or_else(|_| ExportResult::timed_out(attempt.timeout)));
         });
     }
 

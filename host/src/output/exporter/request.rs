@@ -1,102 +1,109 @@
-//! Packs a batch's traces into requests, and settles each trace when its last piece is done.
+//! Packs a batch's traces into requests, and completes each trace when its last chunk is done.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
 use super::Transport;
-use super::retry::History;
+use super::retry::RetryState;
 use crate::model::Origin;
-use crate::otlp::MAX_SPAN_WEIGHT;
-use crate::output::lane::{Batch, Settlement};
-use crate::output::{Lane, Outcome, loss};
+use crate::otlp::MAX_SPAN_BYTES;
+use crate::output::ledger::{Completion, Outcome, loss};
+use crate::output::queue::{Batch, OutputQueue};
 
 /// Spans of one trace and one origin, which a request takes whole.
-pub(super) struct Piece<S> {
+pub(super) struct Chunk<S> {
     pub(super) origin: Arc<Origin>,
     pub(super) count: u64,
     pub(super) bytes: usize,
     pub(super) spans: S,
 }
 
+/// Those of one trace. Most have one.
+pub(super) type Chunks<S> = SmallVec<[Chunk<S>; 1]>;
+
 pub(super) struct Request<S> {
-    pieces: Vec<(Piece<S>, Rc<Delivery>)>,
-    pub(super) history: History,
+    chunks: Vec<(Chunk<S>, Rc<Delivery>)>,
+    pub(super) retries: RetryState,
 }
 
-/// One trace, which its pieces share.
+/// One trace, which its chunks share.
 struct Delivery {
     batch: u64,
-    weight: usize,
+    bytes: usize,
     outcome: Cell<Outcome>,
 }
 
 /// A request that can take more.
-struct Filling {
+struct OpenRequest {
     index: usize,
     bytes: usize,
     /// The addresses of the resources and origins that are counted in `bytes`.
-    counted: HashSet<usize>,
+    counted: FxHashSet<usize>,
 }
 
 /// Requests of a size that receivers take.
 pub(super) fn pack<T: Transport>(
     batch: Batch,
-    transport: &T,
-    lane: &Lane,
+    transport: &mut T,
+    queue: &OutputQueue,
 ) -> Vec<Request<T::Spans>> {
     let mut requests: Vec<Request<_>> = Vec::new();
-    let mut filling = HashMap::<_, Filling>::new();
-    for parcel in batch.parcels {
+    let mut open_requests = FxHashMap::<_, OpenRequest>::default();
+    for queued in batch.traces {
         let delivery = Rc::new(Delivery {
             batch: batch.id,
-            weight: parcel.weight,
+            bytes: queued.bytes,
             outcome: Cell::new(Ok(())),
         });
-        let Ok(pieces) = catch_unwind(AssertUnwindSafe(|| transport.pieces(&parcel))) else {
-            lane.warn(format_args!("encoding a trace panicked, so it is dropped"));
-            lane.settle(settled(delivery, Err(loss::REJECTED)));
+        let Ok(chunks) = catch_unwind(AssertUnwindSafe(|| transport.chunks(queued))) else {
+            queue
+                .log
+                .warn(format_args!("encoding a trace panicked, so it is dropped"));
+            queue.complete(completed(delivery, Err(loss::REJECTED)));
             continue;
         };
-        for piece in pieces {
-            let key = (!T::MIXES_RESOURCES).then(|| Arc::as_ptr(&piece.origin.resource));
-            let fits = |open: &mut Filling| open.add(&piece) <= MAX_SPAN_WEIGHT;
-            if !filling.get_mut(&key).is_some_and(fits) {
-                let mut open = Filling::new(requests.len());
-                open.add(&piece);
-                filling.insert(key, open);
+        for chunk in chunks {
+            let key = (!T::MIXES_RESOURCES).then(|| Arc::as_ptr(&chunk.origin.resource));
+            let fits = |open: &mut OpenRequest| open.add(&chunk) <= MAX_SPAN_BYTES;
+            if !open_requests.get_mut(&key).is_some_and(fits) {
+                let mut open = OpenRequest::new(requests.len());
+                open.add(&chunk);
+                open_requests.insert(key, open);
                 requests.push(Request {
-                    pieces: Vec::new(),
-                    history: History::new(),
+                    chunks: Vec::new(),
+                    retries: RetryState::new(),
                 });
             }
-            requests[filling[&key].index]
-                .pieces
-                .push((piece, delivery.clone()));
+            requests[open_requests[&key].index]
+                .chunks
+                .push((chunk, delivery.clone()));
         }
     }
     requests
 }
 
-impl Filling {
+impl OpenRequest {
     fn new(index: usize) -> Self {
         Self {
             index,
             bytes: 0,
-            counted: HashSet::new(),
+            counted: FxHashSet::default(),
         }
     }
 
-    /// Counts a piece, and its scope and its resource if they are new here. Returns the size.
-    fn add<S>(&mut self, piece: &Piece<S>) -> usize {
-        let (origin, resource) = (&piece.origin, &piece.origin.resource);
-        self.bytes += piece.bytes;
+    /// Counts a chunk, and its scope and its resource if they are new here. Returns the size.
+    fn add<S>(&mut self, chunk: &Chunk<S>) -> usize {
+        let (origin, resource) = (&chunk.origin, &chunk.origin.resource);
+        self.bytes += chunk.bytes;
         if self.counted.insert(Arc::as_ptr(origin).addr()) {
-            self.bytes += origin.footprint();
+            self.bytes += origin.weight();
             if self.counted.insert(Arc::as_ptr(resource).addr()) {
-                self.bytes += resource.footprint();
+                self.bytes += resource.weight();
             }
         }
         self.bytes
@@ -105,39 +112,41 @@ impl Filling {
 
 impl<S> Request<S> {
     pub(super) fn spans(&self) -> impl Iterator<Item = &S> {
-        self.pieces.iter().map(|(piece, _)| &piece.spans)
+        self.chunks.iter().map(|(chunk, _)| &chunk.spans)
     }
 
     pub(super) fn span_count(&self) -> u64 {
-        self.pieces.iter().map(|(piece, _)| piece.count).sum()
+        self.chunks.iter().map(|(chunk, _)| chunk.count).sum()
     }
 
     pub(super) fn can_split(&self) -> bool {
-        self.pieces.len() > 1
+        self.chunks.len() > 1
     }
 
     pub(super) fn split(mut self) -> [Self; 2] {
-        let second = self.pieces.split_off(self.pieces.len() / 2);
-        [self.pieces, second].map(|pieces| Self {
-            pieces,
-            history: self.history.of_half(),
+        let second = self.chunks.split_off(self.chunks.len() / 2);
+        [self.chunks, second].map(|chunks| Self {
+            chunks,
+            retries: self.retries.of_half(),
         })
     }
 
-    pub(super) fn settle(self, outcome: Outcome, lane: &Lane) {
-        let deliveries = self.pieces.into_iter().map(|(_, delivery)| delivery);
-        // Collected first, so that the spans are not freed under the lane's lock.
-        let done: Vec<_> = deliveries.filter_map(|one| settled(one, outcome)).collect();
-        lane.settle(done);
+    pub(super) fn complete(self, outcome: Outcome, queue: &OutputQueue) {
+        let deliveries = self.chunks.into_iter().map(|(_, delivery)| delivery);
+        // Collected first, so that the spans are not freed under the queue's lock.
+        let done: Vec<_> = deliveries
+            .filter_map(|one| completed(one, outcome))
+            .collect();
+        queue.complete(done);
     }
 }
 
-/// A trace is delivered only if all of its pieces are.
-fn settled(delivery: Rc<Delivery>, outcome: Outcome) -> Option<Settlement> {
+/// A trace is delivered only if all of its chunks are.
+fn completed(delivery: Rc<Delivery>, outcome: Outcome) -> Option<Completion> {
     delivery.outcome.set(delivery.outcome.get().and(outcome));
-    Rc::into_inner(delivery).map(|delivery| Settlement {
+    Rc::into_inner(delivery).map(|delivery| Completion {
         batch: delivery.batch,
-        weight: delivery.weight,
+        bytes: delivery.bytes,
         outcome: delivery.outcome.get(),
     })
 }

@@ -8,7 +8,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::verdict::Failure;
+use super::result::Failure;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -31,7 +31,7 @@ struct Backoff {
 }
 
 /// How one request has fared.
-pub(super) struct History {
+pub(super) struct RetryState {
     id: u64,
     backoff: Backoff,
     /// These three include the failures of the request that this is a part of.
@@ -58,7 +58,7 @@ pub(super) struct Health {
 
 /// What was known when a try began.
 #[derive(Clone, Copy)]
-pub(super) struct Try {
+pub(super) struct AttemptStart {
     pub(super) began: Instant,
     /// Another request has been sent and has passed since this one's last failure.
     passed_since: bool,
@@ -73,7 +73,7 @@ pub(super) enum Next {
 
 impl Backoff {
     /// Tries that were in flight together count as one.
-    fn fail_once(&mut self, attempt: Try, now: Instant) {
+    fn fail_once(&mut self, attempt: AttemptStart, now: Instant) {
         if self.last.is_none_or(|(failed, _)| attempt.began >= failed) {
             self.fail(now);
         }
@@ -99,7 +99,7 @@ impl Backoff {
     }
 }
 
-impl History {
+impl RetryState {
     pub(super) fn new() -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -142,13 +142,13 @@ impl Health {
     }
 
     /// When a request that waits may be tried.
-    pub(super) fn due(&self, request: &History, hurried: bool) -> Option<Instant> {
+    pub(super) fn due(&self, request: &RetryState, hurried: bool) -> Option<Instant> {
         let own = request.backoff.until(hurried)?;
         let shared = (self.overtaken_backoff.until(hurried)).filter(|_| self.is_overtaken(request));
         shared.max(Some(own))
     }
 
-    fn is_overtaken(&self, request: &History) -> bool {
+    fn is_overtaken(&self, request: &RetryState) -> bool {
         self.has_passed_since(request.first_failure)
     }
 
@@ -156,15 +156,20 @@ impl Health {
         time.is_some() && self.last_pass >= time
     }
 
-    pub(super) fn begin(&self, request: &History, now: Instant) -> Try {
-        Try {
+    pub(super) fn begin(&self, request: &RetryState, now: Instant) -> AttemptStart {
+        AttemptStart {
             began: now,
             passed_since: self.has_passed_since(request.last_failure),
         }
     }
 
     /// Says whether this ends an outage.
-    pub(super) fn pass(&mut self, request: &History, attempt: Try, now: Instant) -> bool {
+    pub(super) fn pass(
+        &mut self,
+        request: &RetryState,
+        attempt: AttemptStart,
+        now: Instant,
+    ) -> bool {
         self.last_pass = self.last_pass.max(Some(attempt.began));
         self.overtaken_backoff = Backoff::default();
         if request.backoff.failures > 0 {
@@ -179,8 +184,8 @@ impl Health {
 
     pub(super) fn fail(
         &mut self,
-        request: &mut History,
-        attempt: Try,
+        request: &mut RetryState,
+        attempt: AttemptStart,
         failure: Failure,
         can_split: bool,
         now: Instant,
@@ -235,7 +240,7 @@ mod tests {
             Self(Health::default(), Instant::now())
         }
 
-        fn attempt(&mut self, request: &mut History, failure: Option<Failure>) -> Option<Next> {
+        fn attempt(&mut self, request: &mut RetryState, failure: Option<Failure>) -> Option<Next> {
             let attempt = self.0.begin(request, self.1);
             self.1 += Duration::from_secs(2);
             if failure.is_none() {
@@ -252,7 +257,7 @@ mod tests {
             Failure::TimedOut,
             Failure::Unavailable(None),
         ] {
-            let (mut scene, mut first, late) = (Scene::new(), History::new(), History::new());
+            let (mut scene, mut first, late) = (Scene::new(), RetryState::new(), RetryState::new());
             // One that was in flight when the outage began passes after all.
             let in_flight = scene.0.begin(&late, scene.1);
             scene.attempt(&mut first, Some(failure));
@@ -265,11 +270,11 @@ mod tests {
 
     #[test]
     fn an_outage_with_one_pass_in_it_drops_nothing_and_is_tried_sparingly() {
-        let (mut scene, mut requests) = (Scene::new(), [History::new(), History::new()]);
+        let (mut scene, mut requests) = (Scene::new(), [RetryState::new(), RetryState::new()]);
         for request in &mut requests {
             scene.attempt(request, Some(Failure::Ambiguous));
         }
-        scene.attempt(&mut History::new(), None);
+        scene.attempt(&mut RetryState::new(), None);
         let [tried, other] = &mut requests;
         for _ in 0..1000 {
             let next = scene.attempt(tried, Some(Failure::Ambiguous));
@@ -281,23 +286,23 @@ mod tests {
     #[test]
     fn many_traces_that_fail_in_a_row_while_others_pass_pause_no_new_batch() {
         let mut scene = Scene::new();
-        let mut bad: Vec<_> = (0..50).map(|_| History::new()).collect();
+        let mut bad: Vec<_> = (0..50).map(|_| RetryState::new()).collect();
         for round in 0..3 {
             for request in &mut bad {
                 scene.attempt(request, Some(Failure::Ambiguous));
             }
             assert_eq!(scene.0.paused_until(false).is_some(), round == 0);
-            scene.attempt(&mut History::new(), None);
+            scene.attempt(&mut RetryState::new(), None);
         }
     }
 
     #[test]
     fn a_trace_that_fails_while_others_pass_is_dropped_and_pauses_nobody() {
         for (failure, expected) in [(Failure::Ambiguous, 9), (Failure::Unavailable(None), 65)] {
-            let (mut scene, mut bad, mut tries) = (Scene::new(), History::new(), 1);
+            let (mut scene, mut bad, mut tries) = (Scene::new(), RetryState::new(), 1);
             while scene.attempt(&mut bad, Some(failure)) == Some(Next::Retry) {
                 assert_eq!(scene.0.is_failing(), tries == 1);
-                scene.attempt(&mut History::new(), None);
+                scene.attempt(&mut RetryState::new(), None);
                 tries += 1;
             }
             assert_eq!(tries, expected);
@@ -307,7 +312,7 @@ mod tests {
     #[test]
     fn an_overloaded_receiver_that_takes_a_request_now_and_then_drops_nothing() {
         let (mut scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(1));
-        let mut waiting: Vec<_> = (0..2000).map(|_| History::new()).collect();
+        let mut waiting: Vec<_> = (0..2000).map(|_| RetryState::new()).collect();
         while !waiting.is_empty() {
             let at = random.usize(waiting.len().saturating_sub(8)..waiting.len());
             let failure = (random.f64() < 0.7).then_some(Failure::Ambiguous);

@@ -198,10 +198,10 @@ impl Streamed {
             });
         }
         // A decoupled model says when it is not done. Anything else answers once.
-        if is_final != Some(false) {
-            if let Some(open) = self.open.remove(at) {
-                open.close();
-            }
+        if is_final != Some(false)
+            && let Some(open) = self.open.remove(at)
+        {
+            open.close();
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! There is no sandbox here: nothing is hidden and nothing is limited.
 
+mod packed;
 pub(crate) mod raw;
 
 use serde::de::DeserializeOwned;

@@ -6,6 +6,8 @@ use crate::bindings::spanloom::plugin::types::{
     Entry, Event, Link, Place, SpanInfo, SpanKind, StatusCode, Tensor, TensorStats, TraceId, Value,
 };
 
+pub(crate) use super::packed::{declare_key, declare_selection};
+
 #[derive(Default)]
 pub(crate) struct Trace {
     spans: RefCell<Vec<Span>>,

@@ -1,0 +1,273 @@
+//! Decides when a trace whose spans arrive one by one is complete.
+//!
+//! Of spans from other processes only the ends are seen, so completeness is a guess: the trace has
+//! a top span, and has gone quiet. In this process the starts are counted too, and it is known.
+
+use std::time::Instant;
+
+use indexmap::IndexSet;
+
+use super::parts::Parts;
+use super::pending::{Item, Pending};
+use super::room::Room;
+use crate::config;
+use crate::model::{SamplingDecision, SpanKind, SpanRef, Trace, TraceId};
+
+/// Released traces are remembered, to recognise a late span. This is how many, and how much of
+/// `max_size` it takes to afford one.
+const MAX_REMEMBERED: usize = 1 << 17;
+const BYTES_PER_REMEMBERED: usize = 1 << 10;
+/// What a trace takes besides its spans.
+const TRACE_BYTES: usize = Pending::<TraceId, OpenTrace>::ITEM_BYTES;
+/// The most that [`Gathering::add`] counts for a span besides its footprint.
+pub(crate) const SPAN_OVERHEAD: usize = TRACE_BYTES;
+/// The share of a later span in the spare room of its trace's list.
+const SPARE_BYTES: usize = size_of::<Trace>() / 2;
+const _: () = assert!(SPARE_BYTES <= SPAN_OVERHEAD);
+/// A trace is released at this size, complete or not.
+const MAX_TRACE_BYTES: usize = 8 << 20;
+
+/// The reason for a forced release after which the host keeps running. A trace with no span to
+/// give can then stay.
+pub(crate) const FLUSH: &str = "flush";
+
+pub(crate) struct Gathering {
+    settings: config::Collect,
+    open: Pending<TraceId, OpenTrace>,
+    /// Traces that may be due whatever their age, so that younger ones need no look.
+    urgent: IndexSet<TraceId>,
+    released: IndexSet<TraceId>,
+    /// Something was refused, so old traces should make way.
+    under_pressure: bool,
+}
+
+struct OpenTrace {
+    parts: Parts,
+    first_arrival: Instant,
+    last_arrival: Instant,
+    /// A span that began the request in its process has come. Those end last.
+    has_top: bool,
+    /// The parts that have started and not ended, where starts are seen.
+    running: Option<u32>,
+}
+
+/// There was no room for some spans.
+pub(crate) struct Full;
+
+impl Gathering {
+    pub(crate) fn new(settings: config::Collect) -> Self {
+        Self {
+            settings,
+            open: Pending::default(),
+            urgent: IndexSet::new(),
+            released: IndexSet::new(),
+            under_pressure: false,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(crate) fn is_under_pressure(&self) -> bool {
+        self.under_pressure
+    }
+
+    pub(crate) fn holds(&self, id: TraceId) -> bool {
+        self.open.contains(id)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.open.bytes()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Something was refused for lack of room.
+    pub(crate) fn note_pressure(&mut self) {
+        self.under_pressure = true;
+    }
+
+    /// Takes spans from other processes, each a trace of its own. The caller has found room for
+    /// their footprints, and for [`SPAN_OVERHEAD`] each.
+    pub(crate) fn add(&mut self, spans: Vec<Trace>) {
+        let now = Instant::now();
+        let is_top = |span: SpanRef<'_>| {
+            span.parent_id.is_none() || span.remote_parent || span.kind == SpanKind::Server
+        };
+        for span in spans {
+            let overhead = if self.holds(span.id) {
+                SPARE_BYTES
+            } else {
+                TRACE_BYTES
+            };
+            let bytes = span.footprint() + overhead;
+            let item = self.open.add(span.id, bytes, || OpenTrace::new(now));
+            if item.bytes > MAX_TRACE_BYTES {
+                self.urgent.insert(span.id);
+            }
+            item.value.last_arrival = now;
+            item.value.has_top |= span.spans().any(is_top);
+            item.value.parts.push_imported(span);
+        }
+    }
+
+    /// A part of the trace has started. The trace waits for its [`end`](Self::end).
+    pub(crate) fn start(&mut self, id: TraceId) {
+        let bytes = if self.holds(id) { 0 } else { TRACE_BYTES };
+        // Without room, the part comes as a late one.
+        if self.check_room(bytes).is_ok() {
+            let item = self.open.add(id, bytes, || OpenTrace::new(Instant::now()));
+            *item.value.running.get_or_insert(0) += 1;
+        }
+    }
+
+    /// A part has ended, or has been lost if there is none. If it was `recorded` here, its times
+    /// are monotonic.
+    pub(crate) fn end(
+        &mut self,
+        id: TraceId,
+        part: Option<Trace>,
+        sampling: SamplingDecision,
+        recorded: bool,
+    ) -> Result<(), Full> {
+        let is_late = !self.holds(id);
+        let bytes = part
+            .as_ref()
+            .map_or(0, |part| part.footprint() + SPARE_BYTES);
+        let room = self.check_room(bytes);
+        let part = part.filter(|_| room.is_ok());
+        if is_late && part.is_none() {
+            return room;
+        }
+        let bytes = if part.is_some() { bytes } else { 0 };
+        let item = self.open.add(id, bytes, || OpenTrace::new(Instant::now()));
+        let running = item.value.running.unwrap_or(0).saturating_sub(1);
+        item.value.running = Some(running);
+        if running == 0 || item.bytes > MAX_TRACE_BYTES {
+            self.urgent.insert(id);
+        }
+        let parts = &mut item.value.parts;
+        parts.partial = parts.partial.or(is_late.then_some("late"));
+        match part {
+            Some(part) if recorded => parts.push_recorded(part),
+            Some(part) => parts.push_imported(part),
+            None => parts.partial = Some("size"),
+        }
+        parts.sampling = Some(match parts.sampling.take() {
+            Some(earlier) => earlier.merge(sampling),
+            None => sampling,
+        });
+        room
+    }
+
+    fn check_room(&mut self, bytes: usize) -> Result<(), Full> {
+        let max = self.settings.max_size.0;
+        if self.bytes() + bytes > max {
+            // Nothing makes way for what could never fit.
+            self.under_pressure |= bytes <= max;
+            return Err(Full);
+        }
+        Ok(())
+    }
+
+    /// Takes the traces that are due, each with its size, as far as there is `room` for them. Also
+    /// says whether that was all. With a `forced` reason, every trace is due. `max_bytes` is the
+    /// size that the gathering may have.
+    pub(crate) fn take_due(
+        &mut self,
+        max_bytes: usize,
+        forced: Option<&'static str>,
+        mut room: Room,
+    ) -> (Vec<(Parts, usize)>, bool) {
+        let now = Instant::now();
+        let mut bytes_left = self.bytes();
+        let stays = self.under_pressure && (bytes_left > max_bytes / 2 || self.len() == 1);
+        self.under_pressure = stays || bytes_left > max_bytes / 4 * 3;
+
+        let least_age = self.settings.wait.0.min(self.settings.max_wait.0);
+        let takes_any_age = forced.is_some() || self.under_pressure;
+        let is_old = |item: &&Item<_, OpenTrace>| {
+            takes_any_age || now - item.value.first_arrival >= least_age
+        };
+        let old = self.open.iter().take_while(is_old);
+        let urgent = self.urgent.iter().filter_map(|&id| self.open.get(id));
+        let mut due = Vec::new();
+        let mut is_all = true;
+        for item in old.chain(urgent.filter(|item| !is_old(item))) {
+            let must_make_way =
+                self.under_pressure && (bytes_left > max_bytes / 2 || due.is_empty());
+            let Some(partial) = self.due(item, forced, must_make_way, now) else {
+                continue;
+            };
+            is_all = room.admit(item.bytes);
+            if !is_all {
+                break;
+            }
+            bytes_left -= item.bytes;
+            due.push((item.key, partial, item.bytes));
+        }
+
+        let release = |(id, partial, bytes)| Some((self.release(id, partial)?, bytes));
+        let released = due.into_iter().filter_map(release).collect();
+        self.urgent.retain(|&id| !is_all && self.open.contains(id));
+        self.forget_old();
+        (released, is_all)
+    }
+
+    /// Nothing if the trace should stay, and otherwise why it is partial, if it is.
+    fn due(
+        &self,
+        item: &Item<TraceId, OpenTrace>,
+        forced: Option<&'static str>,
+        must_make_way: bool,
+        now: Instant,
+    ) -> Option<Option<&'static str>> {
+        let trace = &item.value;
+        let is_quiet = forced.is_some() || now - trace.last_arrival >= self.settings.wait.0;
+        // An open stream that has given nothing yet would free next to nothing.
+        let makes_way = must_make_way && !trace.parts.is_empty();
+        if trace
+            .running
+            .map_or(trace.has_top && is_quiet, |running| running == 0)
+        {
+            Some(None)
+        } else if forced.is_some() {
+            (forced != Some(FLUSH) || !trace.parts.is_empty()).then_some(forced)
+        } else if now - trace.first_arrival >= self.settings.max_wait.0 {
+            Some(Some("age"))
+        } else {
+            (item.bytes > MAX_TRACE_BYTES || makes_way).then_some(Some("size"))
+        }
+    }
+
+    fn release(&mut self, id: TraceId, partial: Option<&'static str>) -> Option<Parts> {
+        let OpenTrace {
+            mut parts, running, ..
+        } = self.open.remove(id)?;
+        let is_late = running.is_none() && !self.released.insert(id);
+        parts.partial = is_late.then_some("late").or(parts.partial).or(partial);
+        Some(parts)
+    }
+
+    fn forget_old(&mut self) {
+        let remembered = MAX_REMEMBERED.min(self.settings.max_size.0 / BYTES_PER_REMEMBERED + 1024);
+        if self.released.len() > 2 * remembered {
+            self.released.drain(..self.released.len() - remembered);
+        }
+    }
+}
+
+impl OpenTrace {
+    fn new(now: Instant) -> Self {
+        Self {
+            parts: Parts::default(),
+            first_arrival: now,
+            last_arrival: now,
+            has_top: false,
+            running: None,
+        }
+    }
+}

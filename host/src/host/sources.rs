@@ -1,0 +1,63 @@
+//! Where settings and plugins come from.
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+
+use crate::config::{self, Config, Layers};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sources {
+    pub(super) steps: Vec<Step>,
+    pub(crate) plugins: Vec<PathBuf>,
+    pub(super) trace_config: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    File(PathBuf),
+    Set(String, String),
+    Output(String, String),
+    /// Where the first of Triton's flags came. They are read together.
+    TraceConfig,
+}
+
+impl Sources {
+    /// The settings under `plugins`, as the files say now.
+    pub(super) fn plugin_settings(&self) -> Result<IndexMap<String, config::Plugin>, String> {
+        let mut layers = Layers::default();
+        for step in &self.steps {
+            match step {
+                Step::File(path) => layers.file(path)?,
+                Step::Set(key, value) => layers.set(key, value)?,
+                Step::Output(..) | Step::TraceConfig => {}
+            }
+        }
+        Ok(layers.config()?.plugins)
+    }
+
+    pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
+        let (layers, opentelemetry_mode) = self.layers()?;
+        Ok(Config {
+            opentelemetry_mode,
+            ..config::otel::resolve(&layers, has_exporter)?
+        })
+    }
+
+    /// All but the environment's.
+    pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
+        let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
+        for step in &self.steps {
+            match step {
+                Step::TraceConfig => {
+                    opentelemetry_mode = config::triton::apply(&self.trace_config, &mut layers)
+                        .map_err(|problem| format!("--trace-config: {problem}"))?;
+                }
+                Step::File(path) => layers.file(path)?,
+                Step::Set(key, value) => layers.set(key, value)?,
+                Step::Output(kind, target) => drop(layers.output(kind, target)),
+            }
+        }
+        Ok((layers, opentelemetry_mode))
+    }
+}

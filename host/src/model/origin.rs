@@ -1,0 +1,55 @@
+//! Where a span was recorded. Spans share these, so each is held once.
+
+use std::sync::Arc;
+
+use super::table::OwnedTable;
+use crate::support::budget::Charge;
+use crate::support::footprint;
+
+/// The process and the library that recorded a span: OTLP's resource and scope.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Origin {
+    pub(crate) resource: Arc<Resource>,
+    pub(crate) scope_name: String,
+    pub(crate) scope_version: String,
+    pub(crate) scope_schema: String,
+    pub(crate) scope: OwnedTable,
+    pub(crate) charge: Charge,
+}
+
+/// A process. It is held once, however many scopes it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Resource {
+    pub(crate) attributes: OwnedTable,
+    pub(crate) schema: String,
+    pub(crate) charge: Charge,
+}
+
+impl Origin {
+    /// Without its resource.
+    pub(crate) fn footprint(&self) -> usize {
+        let texts = [&self.scope_name, &self.scope_version, &self.scope_schema];
+        footprint::of_arc(size_of::<Self>())
+            + self.scope.footprint()
+            + texts.into_iter().map(footprint::of_string).sum::<usize>()
+    }
+
+    /// At least its encoded size, without its resource.
+    pub(crate) fn weight(&self) -> usize {
+        let texts = self.scope_name.len() + self.scope_version.len() + self.scope_schema.len();
+        2 * super::OVERHEAD + texts + self.scope.read().weight()
+    }
+}
+
+impl Resource {
+    pub(crate) fn footprint(&self) -> usize {
+        footprint::of_arc(size_of::<Self>())
+            + self.attributes.footprint()
+            + footprint::of_string(&self.schema)
+    }
+
+    /// At least its encoded size.
+    pub(crate) fn weight(&self) -> usize {
+        super::OVERHEAD + self.schema.len() + self.attributes.read().weight()
+    }
+}

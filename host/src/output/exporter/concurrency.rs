@@ -1,0 +1,63 @@
+//! How many requests an output keeps in flight.
+//!
+//! A receiver that works on one request at a time answers each later the more are in flight. One
+//! that times out there is still taken, and then taken again when it is retried. So the window
+//! opens only while answers come well within the timeout.
+
+use std::time::Duration;
+
+pub(super) struct ConcurrencyLimit {
+    size: usize,
+    max: usize,
+    /// A third of the timeout, since the window can double before a slow answer is seen.
+    slow: Duration,
+}
+
+impl ConcurrencyLimit {
+    pub(super) fn new(max: usize, timeout: Duration) -> Self {
+        Self {
+            size: 1,
+            max,
+            slow: timeout / 3,
+        }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(super) fn responded(&mut self, after: Duration) {
+        let size = match after < self.slow {
+            true => self.size + 1,
+            false => self.size - 1,
+        };
+        self.size = size.clamp(1, self.max);
+    }
+
+    pub(super) fn timed_out(&mut self) {
+        self.size = self.size.div_ceil(2);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn a_receiver_that_takes_one_at_a_time_is_never_given_more_than_it_can_answer_in_time() {
+        let timeout = Duration::from_secs(10);
+        for each in (1..100).map(|tenths| Duration::from_millis(tenths * 100)) {
+            let (mut concurrency, mut sent) =
+                (ConcurrencyLimit::new(256, timeout), VecDeque::new());
+            for now in (0..1000).map(|step| each * step) {
+                if let Some(began) = sent.pop_front() {
+                    assert!(now - began <= timeout, "{each:?} for each");
+                    concurrency.responded(now - began);
+                }
+                sent.resize(concurrency.size().max(sent.len()), now);
+            }
+        }
+    }
+}

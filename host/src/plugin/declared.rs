@@ -1,0 +1,103 @@
+//! What an instance has declared: its keys, its selections and its wish for indexed files.
+
+use wasmtime::{Result, ensure, format_err};
+
+use super::bindings::packed;
+use crate::model::{Key, KeyNumber, MAX_KEYS, PrefixFilter};
+
+const MAX_DECLARED_KEYS: usize = 1024;
+const MAX_SELECTIONS: usize = 16;
+const MAX_PREFIXES: usize = 256;
+const MAX_KEY_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Declared {
+    /// By the plugin's id, each with the host's number if it has one.
+    keys: Vec<(String, Option<KeyNumber>)>,
+    /// The plugin's id for each of the host's numbers. It is empty until a key is declared.
+    ids: Vec<Option<u16>>,
+    selections: Vec<Selection>,
+    pub(super) indexed_files: bool,
+}
+
+pub(super) struct Selection {
+    pub(super) facts: PrefixFilter,
+    pub(super) attributes: PrefixFilter,
+    pub(super) every_span: bool,
+    /// Absent if events are not selected.
+    pub(super) event_attributes: Option<PrefixFilter>,
+}
+
+impl Declared {
+    pub(super) fn add_key(&mut self, text: String) -> Result<u32> {
+        if let Some(id) = self.keys.iter().position(|(known, _)| *known == text) {
+            return Ok(id as u32);
+        }
+        ensure!(
+            self.keys.len() < MAX_DECLARED_KEYS && text.len() <= MAX_KEY_BYTES,
+            "it declared more than {MAX_DECLARED_KEYS} keys, or one of over {MAX_KEY_BYTES} bytes"
+        );
+        let id = self.keys.len() as u16;
+        let number = match Key::new(&text) {
+            Key::Numbered(number) => Some(number),
+            Key::Text(_) => None,
+        };
+        if let Some(number) = number {
+            self.ids.resize(MAX_KEYS, None);
+            self.ids[number.index()] = Some(id);
+        }
+        self.keys.push((text, number));
+        Ok(id.into())
+    }
+
+    pub(super) fn add_selection(&mut self, selection: packed::Selection) -> Result<u32> {
+        ensure!(
+            self.selections.len() < MAX_SELECTIONS,
+            "it declared more than {MAX_SELECTIONS} selections; declare each once, and keep its id"
+        );
+        let prefixes = || {
+            let lists = [
+                &selection.facts,
+                &selection.attributes,
+                &selection.event_attributes,
+            ];
+            lists.into_iter().flatten()
+        };
+        ensure!(
+            prefixes().count() <= MAX_PREFIXES && prefixes().all(|one| one.len() <= MAX_KEY_BYTES),
+            "its selection has more than {MAX_PREFIXES} prefixes, or one of over {MAX_KEY_BYTES} bytes"
+        );
+        self.selections.push(Selection {
+            facts: PrefixFilter::new(selection.facts),
+            attributes: PrefixFilter::new(selection.attributes),
+            every_span: selection.every_span,
+            event_attributes: (selection.events)
+                .then(|| PrefixFilter::new(selection.event_attributes)),
+        });
+        Ok(self.selections.len() as u32 - 1)
+    }
+
+    #[inline]
+    pub(super) fn key(&self, id: u32) -> Result<Key<'_>> {
+        let (text, number) = (self.keys.get(id as usize))
+            .ok_or_else(|| format_err!("it used key {id}, and has declared {}", self.keys.len()))?;
+        Ok(number.map_or(Key::Text(text), Key::Numbered))
+    }
+
+    #[inline]
+    pub(super) fn id_of(&self, key: Key<'_>) -> Option<u32> {
+        match key {
+            Key::Numbered(number) => self.ids.get(number.index())?.map(Into::into),
+            Key::Text(_) => None,
+        }
+    }
+
+    pub(super) fn selection(&self, id: u32) -> Result<&Selection> {
+        self.selections.get(id as usize).ok_or_else(|| {
+            format_err!(
+                "it used selection {id}, and has declared {}",
+                self.selections.len()
+            )
+        })
+    }
+}

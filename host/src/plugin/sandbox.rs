@@ -1,0 +1,78 @@
+//! The data of an instance's store, and the imports that have nothing to do with a trace.
+
+use std::sync::Arc;
+
+use wasmtime::Result;
+use wasmtime::component::Resource;
+
+use super::bindings::{declarations, host, logging, packed, types};
+use super::call::Call;
+use super::context::PluginContext;
+use super::declared::Declared;
+use super::limiter::Limiter;
+use super::wasi_context::Wasi;
+use crate::model::OVERHEAD;
+
+pub(super) struct Sandbox {
+    pub(super) context: Arc<PluginContext>,
+    pub(super) limiter: Limiter,
+    pub(super) declared: Declared,
+    pub(super) call: Call,
+    /// Made when the plugin first uses WASI.
+    pub(super) wasi: Option<Box<Wasi>>,
+}
+
+impl packed::Host for Sandbox {}
+
+impl types::Host for Sandbox {}
+
+impl host::Host for Sandbox {}
+
+impl declarations::Host for Sandbox {
+    fn declare_key(&mut self, key: String) -> Result<u32> {
+        self.declared.add_key(key)
+    }
+
+    fn declare_selection(&mut self, selection: packed::Selection) -> Result<u32> {
+        self.declared.add_selection(selection)
+    }
+
+    fn use_indexed_files(&mut self) -> Result<()> {
+        self.declared.indexed_files = true;
+        Ok(())
+    }
+}
+
+impl logging::Host for Sandbox {
+    fn log(&mut self, level: logging::Level, message: String) -> Result<()> {
+        self.call.spend(OVERHEAD + message.len())?;
+        let level = match level {
+            logging::Level::Debug => log::Level::Debug,
+            logging::Level::Info => log::Level::Info,
+            logging::Level::Warn => log::Level::Warn,
+            logging::Level::Error => log::Level::Error,
+        };
+        self.context.log(level, &message);
+        Ok(())
+    }
+}
+
+impl host::HostOutput for Sandbox {
+    fn write(&mut self, _: Resource<host::Output>, bytes: Vec<u8>) -> Result<()> {
+        self.call.spend(bytes.len())?;
+        self.call.output.extend_from_slice(&bytes);
+        Ok(())
+    }
+
+    fn columns(&mut self, _: Resource<host::Output>) -> Result<Option<u32>> {
+        Ok(self.call.terminal.columns)
+    }
+
+    fn color(&mut self, _: Resource<host::Output>) -> Result<bool> {
+        Ok(self.call.terminal.color)
+    }
+
+    fn drop(&mut self, _: Resource<host::Output>) -> Result<()> {
+        Ok(())
+    }
+}

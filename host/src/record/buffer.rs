@@ -1,0 +1,301 @@
+//! What a request has recorded so far: a list of operations, and one buffer with all their text.
+
+use super::value::{Repr, Scalar};
+use super::{SpanHandle, Timestamp, Value};
+use crate::config;
+use crate::model::{OwnedValue, SpanContext, SpanId, SpanKind, Text};
+use crate::support::budget::Lease;
+use crate::support::text;
+use crate::tensor::Tensor;
+
+/// Names and keys are truncated to this many bytes.
+pub(super) const MAX_NAME_BYTES: usize = 1024;
+/// What a new buffer has room for.
+const OPS: usize = 32;
+const TEXT_BYTES: usize = 512;
+/// A buffer that has grown past this gives its memory back instead of keeping it for the next trace.
+const MAX_KEPT_BYTES: usize = 16 << 10;
+
+/// A buffer may weigh this much without drawing on the budget of all open traces.
+const FREE_BYTES: usize = 4 << 10;
+/// What is kept free, when that budget runs out, to record how a request ended.
+const ENDING_BYTES: usize = 1 << 10;
+
+/// Set in the span's index of an operation that replaces no value which the program has recorded.
+pub(super) const YIELDING: u32 = 1 << 31;
+
+/// Work that a worker does on a span before the trace is decoded.
+pub(super) type Deferred = Box<dyn FnOnce(&SpanHandle) + Send>;
+
+/// A key that the host itself names. The second reference makes it one word.
+pub(super) type StaticKey = &'static &'static str;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Target {
+    Attribute,
+    Fact,
+    /// An attribute of the span's last event.
+    Event,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum BufferedValue {
+    Text(Text),
+    Scalar(Scalar),
+    /// The next of the buffer's `values`.
+    Owned,
+}
+
+/// It owns nothing, so it is written straight into the buffer and never passes over the stack.
+#[derive(Clone, Copy)]
+pub(super) enum Op {
+    /// A span's index is the number of starts before its own.
+    Start {
+        id: SpanId,
+        name: Text,
+        kind: SpanKind,
+        time: Timestamp,
+    },
+    End(Timestamp),
+    Set {
+        place: Target,
+        key: Text,
+        value: BufferedValue,
+        sensitive: bool,
+    },
+    /// A fact that is no content.
+    Known(StaticKey, BufferedValue),
+    Event {
+        name: Text,
+        time: Timestamp,
+    },
+    Name(Text),
+    Error(Text),
+    /// The next of the buffer's `links`.
+    Link,
+    /// The next of the buffer's `tensors`.
+    Tensor(Timestamp),
+    /// A value was truncated.
+    Truncated,
+}
+
+/// The default has room for nothing.
+#[derive(Default)]
+pub(super) struct TraceBuffer {
+    /// Each operation, with the index of its span (for a start, of the parent).
+    pub(super) ops: Vec<(u32, Op)>,
+    pub(super) text: String,
+    pub(super) values: Vec<OwnedValue>,
+    pub(super) links: Vec<SpanContext>,
+    pub(super) tensors: Vec<Tensor>,
+    pub(super) deferred: Vec<(u32, Deferred)>,
+    /// Something was refused for lack of room.
+    pub(super) overflowed: bool,
+    /// The weight of all but the operations and the text.
+    owned: usize,
+    /// How many operations and bytes of text [`warm`](Self::warm) expects.
+    last: (usize, usize),
+    /// The weight that needs no more of the budget.
+    allowed: usize,
+    lease: Option<Lease>,
+    max_trace: usize,
+    pub(super) max_value: usize,
+}
+
+impl TraceBuffer {
+    pub(super) fn new(limits: &config::Record, lease: Lease) -> Self {
+        Self::with_limits(
+            limits.max_trace_size.0,
+            limits.max_value_size.0,
+            Some(lease),
+        )
+    }
+
+    fn with_limits(max_trace: usize, max_value: usize, lease: Option<Lease>) -> Self {
+        Self {
+            ops: Vec::with_capacity(OPS),
+            text: String::with_capacity(TEXT_BYTES),
+            allowed: FREE_BYTES.min(max_trace),
+            lease,
+            max_trace,
+            max_value,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub(super) fn weight(&self) -> usize {
+        self.ops.len() * size_of::<(u32, Op)>() + self.text.len() + self.owned
+    }
+
+    /// Whether there is room for one more span, event, link or tensor. These stop short of the
+    /// limit, so that a request that floods its trace can still record how it ended.
+    #[inline]
+    pub(super) fn has_room_to_grow(&mut self) -> bool {
+        let reserve = self.max_trace / 8;
+        if self.weight() + reserve > self.max_trace {
+            self.overflowed = true;
+            return false;
+        }
+        self.has_room(reserve.min(ENDING_BYTES))
+    }
+
+    #[inline]
+    pub(super) fn has_room(&mut self, bytes: usize) -> bool {
+        let wanted = self.weight() + bytes;
+        wanted <= self.allowed || self.allow(wanted)
+    }
+
+    /// Draws on the budget in doubling steps, as the buffers grow.
+    #[cold]
+    fn allow(&mut self, wanted: usize) -> bool {
+        let next = wanted.next_power_of_two().min(self.max_trace);
+        let more = next.saturating_sub(self.allowed);
+        let fits = wanted <= next && self.lease.as_mut().is_some_and(|lease| lease.grow(more));
+        match fits {
+            true => self.allowed = next,
+            false => self.overflowed = true,
+        }
+        fits
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, span: u32, op: Op) {
+        self.ops.push((span, op));
+    }
+
+    pub(super) fn defer(&mut self, span: u32, work: Deferred) {
+        if self.has_room_to_grow() {
+            self.owned += size_of_val(&*work);
+            self.deferred.push((span, work));
+        }
+    }
+
+    pub(super) fn link(&mut self, span: u32, to: &SpanContext) {
+        if self.has_room_to_grow() {
+            self.owned += size_of_val(to) + to.tracestate().map_or(0, str::len);
+            self.links.push(to.clone());
+            self.push(span, Op::Link);
+        }
+    }
+
+    /// Returns its index in `tensors`.
+    pub(super) fn tensor(&mut self, span: u32, tensor: Tensor, time: Timestamp) -> Option<usize> {
+        self.has_room_to_grow().then(|| {
+            self.owned += size_of_val(&tensor) + crate::model::tensor_weight(&tensor);
+            self.tensors.push(tensor);
+            self.push(span, Op::Tensor(time));
+            self.tensors.len() - 1
+        })
+    }
+
+    #[inline]
+    pub(super) fn name(&mut self, span: u32, name: &str) -> Text {
+        self.store(span, name, MAX_NAME_BYTES)
+    }
+
+    #[inline]
+    fn store(&mut self, span: u32, mut text: &str, max: usize) -> Text {
+        if text.len() > max {
+            text = self.truncate(span, text, max);
+        }
+        Text::push(&mut self.text, text)
+    }
+
+    #[cold]
+    fn truncate<'a>(&mut self, span: u32, text: &'a str, max: usize) -> &'a str {
+        self.push(span, Op::Truncated);
+        text::head(text, max)
+    }
+
+    /// Each caller gives one kind of value, and keeps only the code for that.
+    #[inline(always)]
+    pub(super) fn set(
+        &mut self,
+        span: u32,
+        place: Target,
+        key: &str,
+        value: Value<'_>,
+        sensitive: bool,
+    ) {
+        let value = match value.0 {
+            Repr::Scalar(scalar) => self.has_room(0).then_some(BufferedValue::Scalar(scalar)),
+            Repr::Text(text) => self.text_value(span, text),
+            Repr::Owned(value) => self.own(span, value),
+        };
+        let Some(value) = value else { return };
+        let key = self.name(span, key);
+        self.push(
+            span,
+            Op::Set {
+                place,
+                key,
+                value,
+                sensitive,
+            },
+        );
+    }
+
+    #[inline]
+    pub(super) fn text_value(&mut self, span: u32, text: &str) -> Option<BufferedValue> {
+        (self.has_room(text.len().min(self.max_value)))
+            .then(|| BufferedValue::Text(self.store(span, text, self.max_value)))
+    }
+
+    fn own(&mut self, span: u32, mut value: OwnedValue) -> Option<BufferedValue> {
+        let weight = size_of_val(&value) + value.weight().min(self.max_value);
+        if !self.has_room(weight) {
+            return None;
+        }
+        if value.truncate(self.max_value) {
+            // The copy leaves the whole value's capacity behind.
+            value = value.clone();
+            self.push(span, Op::Truncated);
+        }
+        self.owned += weight;
+        self.values.push(value);
+        Some(BufferedValue::Owned)
+    }
+
+    /// Writes to the memory that the last trace took, which a worker's core has now. These cache
+    /// misses overlap. Met one by one, each would stall the unlock that follows it.
+    #[inline]
+    pub(super) fn warm(&mut self) {
+        const BLANK: &str = match str::from_utf8(&[0; TEXT_BYTES]) {
+            Ok(blank) => blank,
+            Err(_) => "",
+        };
+        for op in self.ops.spare_capacity_mut().iter_mut().take(self.last.0) {
+            op.write((0, Op::Truncated));
+        }
+        self.text.push_str(&BLANK[..self.last.1]);
+        self.text.clear();
+    }
+
+    pub(super) fn clear(&mut self) {
+        if self.ops.is_empty() {
+            return;
+        }
+        self.last = (self.ops.len().min(OPS), self.text.len().min(TEXT_BYTES));
+        let kept = self.ops.capacity() * size_of::<(u32, Op)>()
+            + self.text.capacity()
+            + self.values.capacity() * size_of::<OwnedValue>()
+            + self.links.capacity() * size_of::<SpanContext>()
+            + self.tensors.capacity() * size_of::<Tensor>();
+        if let Some(lease) = self.lease.as_mut().filter(|_| self.allowed > FREE_BYTES) {
+            lease.shrink_to(0);
+            self.allowed = FREE_BYTES;
+        }
+        if kept > MAX_KEPT_BYTES {
+            *self = Self::with_limits(self.max_trace, self.max_value, self.lease.take());
+        }
+        self.ops.clear();
+        self.text.clear();
+        self.values.clear();
+        self.links.clear();
+        self.tensors.clear();
+        self.deferred.clear();
+        self.overflowed = false;
+        self.owned = 0;
+    }
+}

@@ -1,0 +1,147 @@
+//! Editing a trace in one call.
+
+use crate::bindings::spanloom::plugin::packed::{
+    Edit, PackedEntry, PackedKey, PackedValue, TextRange,
+};
+use crate::bindings::spanloom::plugin::types::Place;
+use crate::{Key, SpanKind, StatusCode, TraceMut, ValueRef, raw};
+
+/// A batch is sent at either size, which keeps it well under the host's limit for one call.
+const MAX_EDITS: usize = 1024;
+const MAX_TEXT_BYTES: usize = 64 << 10;
+
+/// Edits that go to the host together, in their order. See [`Snapshot`](crate::Snapshot).
+///
+/// They are sent when the batch is dropped or [flushed](Self::flush), and earlier if there are
+/// many. Spans are named by their indices.
+pub struct Batch<'a> {
+    raw: &'a raw::Edits,
+    edits: Vec<Edit>,
+    text: String,
+}
+
+impl<'a> TraceMut<'a> {
+    /// An empty batch of edits to this trace.
+    pub fn batch(&self) -> Batch<'a> {
+        Batch {
+            raw: self.edits,
+            edits: Vec::with_capacity(32),
+            text: String::with_capacity(256),
+        }
+    }
+}
+
+impl Batch<'_> {
+    /// Adds or replaces an attribute.
+    #[inline]
+    pub fn set_attribute<'k, 'v>(
+        &mut self,
+        span: u32,
+        key: impl Into<Key<'k>>,
+        value: impl Into<ValueRef<'v>>,
+    ) {
+        self.set(Place::Attributes(span), key.into(), value.into(), false);
+    }
+
+    /// The same, for a value that holds content if `sensitive` is set.
+    #[inline]
+    pub fn set_marked_attribute<'k, 'v>(
+        &mut self,
+        span: u32,
+        key: impl Into<Key<'k>>,
+        value: impl Into<ValueRef<'v>>,
+        sensitive: bool,
+    ) {
+        self.set(Place::Attributes(span), key.into(), value.into(), sensitive);
+    }
+
+    /// Adds or replaces a fact, for the plugins and formatters after this one.
+    pub fn set_fact<'k, 'v>(
+        &mut self,
+        span: u32,
+        key: impl Into<Key<'k>>,
+        value: impl Into<ValueRef<'v>>,
+    ) {
+        self.set(Place::Facts(span), key.into(), value.into(), false);
+    }
+
+    /// Removes an attribute, even one that is hidden from this plugin.
+    pub fn remove_attribute<'k>(&mut self, span: u32, key: impl Into<Key<'k>>) {
+        let key = self.key(key.into());
+        self.push(Edit::Remove((Place::Attributes(span), key)));
+    }
+
+    /// Renames a span.
+    pub fn set_name(&mut self, span: u32, name: &str) {
+        let name = self.text(name);
+        self.push(Edit::SetName((span, name)));
+    }
+
+    /// Changes a span's kind.
+    pub fn set_kind(&mut self, span: u32, kind: SpanKind) {
+        self.push(Edit::SetKind((span, kind)));
+    }
+
+    /// Changes a span's status.
+    pub fn set_status(&mut self, span: u32, code: StatusCode, message: &str) {
+        let message = self.text(message);
+        self.push(Edit::SetStatus((span, code, message)));
+    }
+
+    /// Sends the edits so far, so that later reads and other edits come after them.
+    pub fn flush(&mut self) {
+        if !self.edits.is_empty() {
+            self.raw.apply(&self.edits, &self.text);
+            self.edits.clear();
+            self.text.clear();
+        }
+    }
+
+    fn set(&mut self, place: Place, key: Key<'_>, value: ValueRef<'_>, sensitive: bool) {
+        let key = self.key(key);
+        let value = match value {
+            ValueRef::Text(text) => PackedValue::Text(self.text(text)),
+            ValueRef::Boolean(boolean) => PackedValue::Boolean(boolean),
+            ValueRef::Int(number) => PackedValue::Int(number),
+            ValueRef::Double(number) => PackedValue::Double(number),
+            ValueRef::Compound(value) => PackedValue::Unpacked(value.clone()),
+        };
+        self.push(Edit::Set((
+            place,
+            PackedEntry {
+                key,
+                value,
+                sensitive,
+            },
+        )));
+    }
+
+    #[inline]
+    fn key(&mut self, key: Key<'_>) -> PackedKey {
+        match key.id {
+            Some(id) => PackedKey::Declared(id),
+            None => PackedKey::Text(self.text(key.text)),
+        }
+    }
+
+    fn text(&mut self, text: &str) -> TextRange {
+        let start = self.text.len() as u32;
+        self.text.push_str(text);
+        let end = self.text.len() as u32;
+        TextRange { start, end }
+    }
+
+    #[inline]
+    fn push(&mut self, edit: Edit) {
+        self.edits.push(edit);
+        if self.edits.len() >= MAX_EDITS || self.text.len() >= MAX_TEXT_BYTES {
+            self.flush();
+        }
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
