@@ -16,7 +16,7 @@ pub(super) const POLL: Duration = Duration::from_millis(1);
 /// The most that a source which waits for room hands in at once.
 const MAX_ROUND_BYTES: usize = 8 << 20;
 /// Plugins add to a trace, so it must fit this many times in an output's queue.
-const GROWTH: usize = 8;
+const GROWTH: usize = 4;
 
 pub(super) struct Pipeline {
     pub(super) recorder: Arc<Recorder>,
@@ -83,13 +83,14 @@ impl Pipeline {
             traces: intake.queue.room(),
             bytes: intake.queue_budget.left(),
             is_idle: intake.queue.len() == 0,
+            ..Room::UNLIMITED
         }
     }
 
     /// In every queue on the way, for a source that must lose nothing.
     pub(super) fn room(&self) -> Room {
         let first = Room {
-            bytes: MAX_ROUND_BYTES,
+            round_bytes: MAX_ROUND_BYTES,
             ..self.queue_room()
         };
         self.outputs.iter().fold(first, |room, output| {

@@ -69,6 +69,8 @@ pub(crate) struct Link {
     pub(crate) trace_id: TraceId,
     pub(crate) span_id: SpanId,
     pub(crate) flags: u8,
+    /// Whether that span is in another process, if the source said.
+    pub(crate) remote: Option<bool>,
     pub(crate) trace_state: Text,
     pub(super) attributes: Table,
 }

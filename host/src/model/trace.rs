@@ -288,12 +288,14 @@ impl Trace {
         span: u32,
         to: (TraceId, SpanId),
         flags: u8,
+        remote: Option<bool>,
         state: &str,
     ) -> u32 {
         let link = Link {
             trace_id: to.0,
             span_id: to.1,
             flags,
+            remote,
             trace_state: self.store(state),
             attributes: Table::default(),
         };

@@ -8,8 +8,8 @@ use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource as ProtoResource;
 use opentelemetry_proto::tonic::trace::v1 as proto;
 
-use super::REMOTE;
 use super::any_value::to_model;
+use super::{KNOWS_IF_REMOTE, REMOTE};
 use crate::model::{
     Arena, FACT_ATTRIBUTE, Key, MAX_ENTRIES, Origin, OwnedTable, OwnedValue, Place, Resource, Span,
     SpanContext, SpanId, SpanKind, StatusCode, Storable, StoredValue, TableMut, Trace, TraceId,
@@ -176,7 +176,11 @@ pub(super) fn add_link(
         *dropped = dropped.saturating_add(1);
         return None;
     };
-    Some(Place::Link(0, trace.add_link(0, to, flags as u8, state)))
+    let remote = (flags & KNOWS_IF_REMOTE != 0).then_some(flags & REMOTE != 0);
+    Some(Place::Link(
+        0,
+        trace.add_link(0, to, flags as u8, remote, state),
+    ))
 }
 
 pub(super) fn add_attribute(trace: &mut Trace, key: &str, mut value: Incoming<'_>) {

@@ -94,7 +94,7 @@ struct Link<'a> {
     span_id: Text<SpanId>,
     #[serde(skip_serializing_if = "str::is_empty")]
     trace_state: &'a str,
-    flags: u8,
+    flags: u32,
     #[serde(flatten)]
     attributes: Attributes<'a>,
 }
@@ -238,7 +238,7 @@ fn span<'a>(span: SpanRef<'a>, with_facts: bool) -> Span<'a> {
         trace_id: Text(link.trace_id),
         span_id: Text(link.span_id),
         trace_state: link.trace_state(),
-        flags: link.flags,
+        flags: super::flags(link.flags, link.remote),
         attributes: attributes(link.attributes()),
     };
     Span {
@@ -246,7 +246,7 @@ fn span<'a>(span: SpanRef<'a>, with_facts: bool) -> Span<'a> {
         span_id: Text(span.id),
         parent_span_id: span.parent_id.map(Text),
         trace_state: span.trace_state(),
-        flags: super::flags(&span),
+        flags: super::flags(span.flags, Some(span.remote_parent)),
         name: span.name(),
         kind: super::kind_number(span.kind),
         start_time_unix_nano: Text(trace.unix_nanos(span.start)),

@@ -27,7 +27,7 @@ pub(crate) use received::{DecodeError, Received};
 pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk, resource_to_sdk};
 pub(crate) use truncate::{MAX_SPAN_BYTES, truncate_span};
 
-use crate::model::{Span, SpanKind, StatusCode};
+use crate::model::{SpanKind, StatusCode};
 
 pub(crate) const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/Export";
 
@@ -35,8 +35,14 @@ pub(crate) const GRPC_PATH: &str = "/opentelemetry.proto.collector.trace.v1.Trac
 const KNOWS_IF_REMOTE: u32 = 0x100;
 const REMOTE: u32 = 0x200;
 
-fn flags(span: &Span) -> u32 {
-    u32::from(span.flags) | KNOWS_IF_REMOTE | if span.remote_parent { REMOTE } else { 0 }
+/// `remote` is said of a span's parent, or of the span that a link points to.
+fn flags(trace_flags: u8, remote: Option<bool>) -> u32 {
+    u32::from(trace_flags)
+        | match remote {
+            None => 0,
+            Some(false) => KNOWS_IF_REMOTE,
+            Some(true) => KNOWS_IF_REMOTE | REMOTE,
+        }
 }
 
 fn kind_number(kind: SpanKind) -> u32 {

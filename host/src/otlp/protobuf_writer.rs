@@ -47,7 +47,7 @@ pub(super) fn span(span: SpanRef<'_>, out: &mut Vec<u8>) {
                 out.bytes(2, &link.span_id.to_bytes());
                 out.text(3, link.trace_state());
                 out.table(4, link.attributes());
-                out.fixed32(6, link.flags.into());
+                out.fixed32(6, super::flags(link.flags, link.remote));
             });
         }
         out.count(14, span.dropped_links);
@@ -55,7 +55,7 @@ pub(super) fn span(span: SpanRef<'_>, out: &mut Vec<u8>) {
             out.text(2, span.status_message());
             out.count(3, super::status_number(span.status));
         });
-        out.fixed32(16, super::flags(&span));
+        out.fixed32(16, super::flags(span.flags, Some(span.remote_parent)));
     });
 }
 

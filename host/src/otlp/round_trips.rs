@@ -80,7 +80,7 @@ prop_compose! {
             Event { name, time_unix_nano, attributes, dropped_attributes_count }
         };
         let link = |(attributes, dropped_attributes_count)| Link {
-            trace_id: vec![7; 16], span_id: vec![8; 8], trace_state: trace_state.clone(), flags: remote.into(),
+            trace_id: vec![7; 16], span_id: vec![8; 8], trace_state: trace_state.clone(), flags: if remote { 0x301 } else { 0 },
             attributes, dropped_attributes_count,
         };
         Span {

@@ -54,7 +54,7 @@ impl Converter {
                 link.span_id,
                 link.flags,
                 link.trace_state(),
-                true,
+                link.remote.unwrap_or(true),
             );
             otel::Link::new(to, pairs(link.attributes()), link.attributes().dropped)
         }));

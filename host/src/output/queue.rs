@@ -111,6 +111,7 @@ impl OutputQueue {
                 .saturating_sub(ledger.counts.pending as usize),
             bytes: self.max_bytes.saturating_sub(ledger.pending_bytes),
             is_idle: ledger.counts.pending == 0,
+            ..Room::UNLIMITED
         }
     }
 

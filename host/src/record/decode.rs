@@ -168,7 +168,7 @@ impl Decoder<'_> {
             Op::Link => {
                 if let Some(to) = self.links.next() {
                     let state = to.tracestate().unwrap_or_default();
-                    trace.add_link(span, (to.trace_id, to.span_id), to.flags, state);
+                    trace.add_link(span, (to.trace_id, to.span_id), to.flags, None, state);
                 }
             }
             Op::Tensor(time) => {

@@ -181,7 +181,14 @@ async fn receive(
     if !grpc {
         return Response::builder()
             .status(status)
-            .header("content-type", if status == 200 { "application/x-protobuf" } else { "text/plain" })
+            .header(
+                "content-type",
+                if status == 200 {
+                    "application/x-protobuf"
+                } else {
+                    "text/plain"
+                },
+            )
             .body(tonic::body::Body::new(Full::<Bytes>::from(answer)))
             .unwrap();
     }

@@ -128,7 +128,8 @@ fn any_formatter_can_ask_for_indexed_files_and_an_old_triton_plugin_keeps_them()
     let probe = ("plugins.probe.path", PROBE);
     assert_eq!(files_of("probe", &[probe]), ["t"]);
     let asks = ("plugins.probe.config.indexed_files", "true");
-    assert_eq!(files_of("probe", &[probe, asks]), ["t.0", "t.1"]);
+    // What a formatter writes in `finish` belongs to no trace, and goes to the file itself.
+    assert_eq!(files_of("probe", &[probe, asks]), ["t", "t.0", "t.1"]);
 
     let old = repository("tests/fixtures/release-aa8b4e4/plugins/triton.wasm");
     let old = ("plugins.triton.path", old.to_str().unwrap());
