@@ -58,7 +58,7 @@ async fn run(arguments: &[String]) -> Result<(), Box<dyn Error>> {
     };
     tokio::select! {
         served = axum::serve(listener, app).with_graceful_shutdown(stop) => served?,
-        () = overdue => eprintln!("some requests are still open, and are cut"),
+        () = overdue => eprintln!("some requests are still open, and are cancelled"),
     }
     Ok(host.shutdown(Duration::from_secs(5))?)
 }

@@ -107,14 +107,14 @@ async fn forward(
             spanloom::http::inject(context, outgoing.headers_mut());
         }
         match gateway.client.request(outgoing).await {
-            Ok(answer) => {
-                let status = answer.status();
+            Ok(response) => {
+                let status = response.status();
                 attempt.set_attribute("http.response.status_code", status.as_u16());
                 if status.is_client_error() || status.is_server_error() {
                     attempt.record_error(status.as_str(), "the replica refused");
                 }
                 if !matches!(status.as_u16(), 429 | 502..=504) || number + 1 == count {
-                    return relay(answer.map(Body::new), attempt);
+                    return relay(response.map(Body::new), attempt);
                 }
             }
             Err(failure) => attempt.record_error("upstream_unreachable", &failure.to_string()),
@@ -123,7 +123,7 @@ async fn forward(
     error(
         StatusCode::BAD_GATEWAY,
         "upstream_unreachable",
-        "no replica answered",
+        "no replica responded",
     )
 }
 
@@ -134,13 +134,13 @@ fn on(replica: &Authority, asked: &Uri) -> Uri {
 }
 
 /// The body owns the attempt's span, which so lasts as long as a stream does.
-fn relay(mut answer: Response, attempt: Span) -> Response {
+fn relay(mut response: Response, attempt: Span) -> Response {
     for hop_by_hop in ["connection", "keep-alive", "transfer-encoding"] {
-        answer.headers_mut().remove(hop_by_hop);
+        response.headers_mut().remove(hop_by_hop);
     }
-    answer.map(|body| {
+    response.map(|body| {
         Body::new(body.map_err(move |error| {
-            attempt.record_error("incomplete_response", "the answer broke off");
+            attempt.record_error("incomplete_response", "the response broke off");
             error
         }))
     })

@@ -92,7 +92,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
             ));
         }
     };
-    // Written by hand, since Triton's answer repeats the key `resource`.
+    // Written by hand, since Triton's response repeats the key `resource`.
     let members = settings::exchange(&admin.host, model.as_deref(), changes)?
         .into_iter()
         .map(|(key, values)| match key {

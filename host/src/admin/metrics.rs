@@ -72,12 +72,12 @@ pub(super) fn text(stats: &Stats) -> String {
         ),
         (
             "traces_partial_total",
-            "Traces that went on incomplete.",
+            "Traces that were exported incomplete.",
             one(stats.partial),
         ),
         (
             "late_spans_total",
-            "Spans that started after their trace had gone on.",
+            "Spans that started after their trace was sealed.",
             one(stats.late_spans),
         ),
         (
@@ -87,7 +87,7 @@ pub(super) fn text(stats: &Stats) -> String {
         ),
         (
             "llm_without_usage_total",
-            "LLM answers without token counts.",
+            "LLM responses without token counts.",
             one(stats.llm_without_usage),
         ),
         (

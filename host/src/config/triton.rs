@@ -33,7 +33,7 @@ impl<'a> Flags<'a> {
             })?;
             match KEYS.iter().find(|known| key.trim() == **known) {
                 Some(key) => known.push((*key, value.trim())),
-                // Triton passes over these, so command lines that have them must go on working.
+                // Triton passes over these, so command lines that have them must keep working.
                 None => {
                     let tail = |known: &&str| known.rsplit(',').next() == key.rsplit(',').next();
                     let nearest = KEYS

@@ -53,7 +53,7 @@ mod why {
     pub(super) const GRAPH_CAPTURE: &str = "graph_capture";
     pub(super) const DRIVER_ERROR: &str = "driver_error";
     pub(super) const TIMEOUT: &str = "timeout";
-    /// Its trace was cut before the copy finished.
+    /// Its trace was sealed early before the copy finished.
     pub(super) const IN_FLIGHT: &str = "in_flight";
 }
 
@@ -239,7 +239,7 @@ impl GpuCapture {
     pub fn shutdown(self, timeout: Duration) -> GpuStats {
         let (reply, ended) = crossbeam_channel::bounded::<()>(0);
         drop(self.messages.send(Message::Shutdown(timeout, reply)));
-        // Freeing pinned memory waits for the device, which may never answer.
+        // Freeing pinned memory waits for the device, which may never respond.
         _ = ended.recv_timeout(timeout.saturating_add(Duration::from_secs(1)));
         self.stats()
     }

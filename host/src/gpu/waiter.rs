@@ -208,7 +208,7 @@ impl Waiter {
                 Err(failure) => Some(Err(shared.note(failure))),
             };
             let (finished, mut stats) = (matches!(done, Ok(true)), shared.stats.lock());
-            // Dropped last, so that the buffer is free again by the time its trace goes on.
+            // Dropped last, so that the buffer is free again by the time its trace is queued.
             let awaited = copy.awaited.take_if(|_| outcome.is_some());
             match (outcome, &awaited) {
                 (Some(outcome), Some(awaited)) => {
@@ -230,7 +230,7 @@ impl Waiter {
         }
         if let Some(failure) = shared.failure.lock().take() {
             self.warnings.warn(format_args!(
-                "GPU capture: {failure}; tensors go on without their data"
+                "GPU capture: {failure}; tensors are exported without their data"
             ));
         }
     }

@@ -16,7 +16,7 @@ use crate::wire::{BodyTap, Capture, End, HttpTracer};
 const MAX_FRAMES_AHEAD: usize = 4096;
 
 pin_project! {
-    /// The body of a traced request or answer. It yields the frames of `B` as they come.
+    /// The body of a traced request or response. It yields the frames of `B` as they come.
     pub struct TracedBody<B>
     where
         B: Body,

@@ -42,7 +42,7 @@ impl Runner {
         std::mem::swap(&mut editing.trace, trace);
         let mut call = Call::new(&self.plugin.context, CallTrace::Editable(editing));
         let consequence = match self.plugin.context.settings.on_error {
-            OnError::Skip => "the trace goes on without its edits",
+            OnError::Skip => "the trace is exported without its edits",
             OnError::Drop => "the trace is withheld",
         };
         let succeeded = self

@@ -32,7 +32,7 @@ use crate::{SpanHandle, config};
 /// A request with a body up to this size may share an HTTP/2 connection with other clients'.
 const MAX_SHARED_BODY: u64 = 32 << 10;
 const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
-/// How long to go on reading a request that cannot be forwarded, so that its span has its facts.
+/// How long to keep reading a request that cannot be forwarded, so that its span has its facts.
 const READ_OUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 type ProxyResponse = Response<Either<Relayed, Full<Bytes>>>;

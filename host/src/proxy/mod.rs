@@ -94,7 +94,7 @@ impl Proxy {
         };
         if timeout(left, self.forward.tunnels_closed()).await.is_err() {
             log::warn!(
-                "some WebSockets were still open after {:?}, and are cut",
+                "some WebSockets were still open after {:?}, and are cancelled",
                 self.options.drain
             );
         }

@@ -72,7 +72,7 @@ impl Liveness {
     /// The streams of a connection that we have dropped know only of a broken pipe.
     pub(super) fn explain(&self, error: h2::Error) -> BoxError {
         match self.is_dead.load(Relaxed) {
-            true => "it did not answer a keep-alive ping".into(),
+            true => "it did not respond to a keep-alive ping".into(),
             false => error.into(),
         }
     }

@@ -93,7 +93,7 @@ impl Replay {
     }
 }
 
-/// The current try goes on, and keeps nothing more.
+/// The current try continues, and keeps nothing more.
 impl Drop for Replay {
     fn drop(&mut self) {
         self.0.lock().forget();

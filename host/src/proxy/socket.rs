@@ -23,7 +23,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct Socket {
     stream: TcpStream,
     traffic: Arc<Traffic>,
-    /// The kernel reports a reset once, and afterwards answers as it does after a FIN.
+    /// The kernel reports a reset once, and afterwards behaves as it does after a FIN.
     was_reset: bool,
     /// A write failed with `EPIPE`, which without a reset before it means a FIN.
     was_closed: bool,

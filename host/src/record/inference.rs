@@ -46,8 +46,8 @@ activities! {
     "A model's request ends." REQUEST_END
     "The front end begins to read an HTTP request." HTTP_RECV_START
     "It has read the request." HTTP_RECV_END
-    "It begins to send the answer." HTTP_SEND_START
-    "It has sent the answer." HTTP_SEND_END
+    "It begins to send the response." HTTP_SEND_START
+    "It has sent the response." HTTP_SEND_END
     "The front end begins to wait for a gRPC request." GRPC_WAITREAD_START
     "It has read the request." GRPC_WAITREAD_END
     "It begins to send a response, of which a stream may have many." GRPC_SEND_START

@@ -160,21 +160,21 @@ setters! {
         presence_penalty: f64 => "llm.request.presence_penalty";
         /// The random seed.
         seed: i64 => "llm.request.seed";
-        /// How many answers are wanted.
+        /// How many choices are wanted.
         choices: u64 => "llm.request.choices";
-        /// Whether the answer is streamed.
+        /// Whether the response is streamed.
         stream: bool => "llm.request.stream";
-        /// The kind of answer asked for: `text`, `json` or `image`.
+        /// The kind of response asked for: `text`, `json` or `image`.
         output_type: &'a str => "llm.request.output_type";
     }
 }
 
 setters! {
-    /// Sets what was answered. It comes from [`SpanHandle::llm_response`].
+    /// Sets what the response was. It comes from [`SpanHandle::llm_response`].
     Response {
-        /// The answer's id.
+        /// The response's id.
         id: &'a str => "llm.response.id";
-        /// The model that answered.
+        /// The model that responded.
         model: &'a str => "llm.response.model";
         /// The length of each embedding.
         dimensions: u64 => "llm.response.dimensions";
@@ -228,7 +228,7 @@ impl SpanHandle {
         Request(self)
     }
 
-    /// The setters for what an LLM answered.
+    /// The setters for an LLM's response.
     #[inline]
     pub fn llm_response(&self) -> Response<'_> {
         Response(self)
@@ -262,7 +262,7 @@ impl SpanHandle {
             .filter(|_| self.records_content())
     }
 
-    /// Messages that are too long stay valid JSON: their texts are cut, and if that is not enough
+    /// Messages that are too long stay valid JSON: their texts are truncated, and if that is not enough
     /// the oldest are left out.
     fn set_messages(&self, key: &str, mut messages: &[Message]) {
         let Some(limit) = self.content_limit() else {

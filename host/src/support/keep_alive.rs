@@ -13,7 +13,7 @@ const TCP_SECONDS: (u64, u64) = (1, 32_767);
 pub(crate) struct KeepAlive {
     /// The silence after which the peer is probed.
     pub(crate) interval: Duration,
-    /// How long it has to answer.
+    /// How long it has to respond.
     pub(crate) timeout: Duration,
 }
 

@@ -146,7 +146,7 @@ where
         .await
         .is_err()
     {
-        log::warn!("some requests were still open after {drain:?}, and are cut");
+        log::warn!("some requests were still open after {drain:?}, and are cancelled");
     }
     drain.saturating_sub(stopped.elapsed())
 }

@@ -7,7 +7,7 @@ pub(crate) fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-/// Someone else's text as part of one log line: cut, and with control characters spelled out.
+/// Someone else's text as part of one log line: truncated, and with control characters spelled out.
 pub(crate) fn printable(text: &str) -> String {
     const MAX_BYTES: usize = 1024;
     let mut out = String::new();

@@ -107,7 +107,7 @@ impl Exchange {
         }
     }
 
-    /// Reads the bodies, on a worker. An exchange whose trace was cut has no end.
+    /// Reads the bodies, on a worker. An exchange whose trace was sealed early has no end.
     fn record(mut self, span: &SpanHandle) {
         let body = std::mem::replace(&mut self.body, Body::Ignored);
         let request = self.request.take();
@@ -160,7 +160,7 @@ impl Exchange {
         if let Some(why) = asked.unread {
             span.mark_unread(Direction::Request, why);
         }
-        // A response that was cut has an error that says so, and an error page is no surprise.
+        // A response that broke off has an error that says so, and an error page is no surprise.
         let is_error = self.status.is_some_and(|status| !status.is_success());
         if let Some(why) = reading
             .response_unread

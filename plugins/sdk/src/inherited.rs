@@ -20,7 +20,7 @@ use crate::Span;
 /// ```
 pub struct Inherited<T, F = fn(Span<'_>) -> Option<T>> {
     find: F,
-    /// The answer for each span's children.
+    /// The result for each span's children.
     known: BTreeMap<u32, Option<T>>,
 }
 

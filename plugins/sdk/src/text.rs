@@ -1,6 +1,6 @@
 //! For formatters whose output people read.
 
-/// Makes a trace's text safe for a terminal, and cuts it after `max_chars`.
+/// Makes a trace's text safe for a terminal, and truncates it after `max_chars`.
 ///
 /// Clients choose names and values. This spells out whatever a terminal would obey: control
 /// characters, line separators and changes of writing direction.

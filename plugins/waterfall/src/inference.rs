@@ -4,7 +4,7 @@ use spanloom_plugin::{Span, Table, Tensor, Value};
 
 use crate::text::{Style, duration};
 
-/// A streaming model may answer with thousands.
+/// A streaming model may respond with thousands.
 const MAX_TENSORS: usize = 12;
 
 pub(crate) fn phases(span: Span<'_>) -> Option<String> {

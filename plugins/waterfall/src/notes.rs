@@ -85,7 +85,7 @@ fn model(span: Span<'_>) -> Option<String> {
     let model = known(span, "llm.response.model", "gen_ai.response.model")
         .or_else(|| known(span, "llm.request.model", "gen_ai.request.model"))?;
     let model = model.as_text()?;
-    // A long name is cut to fit its column.
+    // A long name is truncated to fit its column.
     let name = span.name();
     (!name.ends_with(model) || name.len() > 40).then(|| format!("model {model}"))
 }
@@ -116,7 +116,7 @@ fn speed(span: Span<'_>) -> Option<String> {
         output_tokens(span)? - 1,
         span.seconds() - first_token(span)?,
     );
-    // Under a millisecond the answer came in one piece, and the quotient means nothing.
+    // Under a millisecond the response came in one piece, and the quotient means nothing.
     (tokens > 0 && seconds > 1e-3).then(|| format!("{:.1} tok/s", tokens as f64 / seconds))
 }
 

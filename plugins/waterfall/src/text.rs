@@ -3,7 +3,7 @@
 pub(crate) use spanloom_plugin::text::duration;
 use unicode_width::UnicodeWidthChar;
 
-/// A note is cut after this many characters.
+/// A note is truncated after this many characters.
 const MAX_CHARS: usize = 600;
 
 #[derive(Clone, Copy)]
@@ -54,14 +54,14 @@ fn head(text: &str, columns: usize) -> &str {
     end.map_or(text, |(end, _)| &text[..end])
 }
 
-/// Pads or cuts `text` to `columns`.
+/// Pads or truncates `text` to `columns`.
 pub(crate) fn fit(text: &str, columns: usize) -> String {
-    let cut = match width(text) > columns {
+    let truncated = match width(text) > columns {
         true => format!("{}…", head(text, columns.saturating_sub(1))),
         false => text.into(),
     };
-    let padding = columns.saturating_sub(width(&cut));
-    cut + &" ".repeat(padding)
+    let padding = columns.saturating_sub(width(&truncated));
+    truncated + &" ".repeat(padding)
 }
 
 /// Breaks `text` into lines of `columns`, between the parts of a note if it can, else at a space.

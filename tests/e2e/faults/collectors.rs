@@ -190,7 +190,7 @@ fn fifty_thousand_requests_succeed_and_every_trace_is_accounted_for() {
     assert!(log.matches("WARN").count() as u64 <= allowed, "{log}");
     for cause in [
         "refused",
-        "no answer in",
+        "no response in",
         "HTTP 429",
         "Unavailable",
         "HTTP 400",

@@ -25,7 +25,7 @@ pub(crate) enum Entry {
         text: Vec<u8>,
         dropped_before: u64,
     },
-    /// It is answered when all before it is written.
+    /// The sender is told when all before it is written.
     Flush(SyncSender<()>),
 }
 

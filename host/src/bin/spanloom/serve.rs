@@ -118,7 +118,7 @@ impl Signals {
 
     pub(crate) async fn stop(self) {
         self.nth(1).await;
-        log::info!("stopping when the open requests have finished; a second signal cuts them");
+        log::info!("stopping when the open requests have finished; a second signal cancels them");
     }
 
     /// Runs `serving` to its end, unless a second signal says not to wait for open requests.
@@ -175,8 +175,8 @@ async fn reload_on(mut hangups: Signal, host: Host) {
         drop(std::thread::Builder::new().spawn(reload));
         match reloaded.await {
             Ok(Ok(())) => log::info!("the plugins are reloaded"),
-            Ok(Err(error)) => log::error!("the old plugins go on running: {error}"),
-            Err(_) => log::error!("the old plugins go on running: the reload did not finish"),
+            Ok(Err(error)) => log::error!("the old plugins keep running: {error}"),
+            Err(_) => log::error!("the old plugins keep running: the reload did not finish"),
         }
     }
 }

@@ -1,15 +1,15 @@
 //! How many requests an output keeps in flight.
 //!
-//! A receiver that works on one request at a time answers each later the more are in flight. One
+//! A receiver that works on one request at a time responds later the more are in flight. One
 //! that times out there is still taken, and then taken again when it is retried. So the window
-//! opens only while answers come well within the timeout.
+//! opens only while responses come well within the timeout.
 
 use std::time::Duration;
 
 pub(super) struct ConcurrencyLimit {
     size: usize,
     max: usize,
-    /// A third of the timeout, since the window can double before a slow answer is seen.
+    /// A third of the timeout, since the limit can double before a slow response is seen.
     slow: Duration,
 }
 

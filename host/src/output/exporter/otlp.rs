@@ -30,7 +30,7 @@ pub(super) struct Otlp<C: Client> {
     connection: Option<C::Connection>,
     encoding: Encoding,
     encoding_buffer: Vec<u8>,
-    /// Runs the tries, and answers pings and notices hang-ups between them.
+    /// Runs the tries, and responds to pings and notices hang-ups between them.
     runtime: Runtime,
 }
 

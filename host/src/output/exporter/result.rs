@@ -33,7 +33,7 @@ pub(super) enum Failure {
 
 impl ExportResult {
     pub(super) fn timed_out(after: Duration) -> Self {
-        Self::Failed(Failure::TimedOut, format!("no answer in {after:.1?}"))
+        Self::Failed(Failure::TimedOut, format!("no response in {after:.1?}"))
     }
 
     pub(super) fn accepted(rejected: i64, message: &str) -> Self {

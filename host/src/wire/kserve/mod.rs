@@ -1,7 +1,7 @@
 //! KServe's v2 inference protocol, as Triton speaks it over HTTP and gRPC.
 //!
 //! Only what a proxy sees is recorded. A model's span runs from the request's last byte to the
-//! answer's first, and has no queue or compute times.
+//! response's first, and has no queue or compute times.
 
 mod grpc;
 mod http;

@@ -197,7 +197,7 @@ impl Streamed {
                 });
             });
         }
-        // A decoupled model says when it is not done. Anything else answers once.
+        // A decoupled model says when it is not done. Anything else responds once.
         if is_final != Some(false)
             && let Some(open) = self.open.remove(at)
         {

@@ -61,7 +61,7 @@ impl Stream {
         });
     }
 
-    /// Half an event at the end is a sign of a cut, and not of a malformed stream.
+    /// Half an event at the end is a sign that it broke off, and not of a malformed stream.
     pub(in crate::wire) fn finish(&mut self) {
         self.splitter.finish(|name, data| {
             event(&mut self.response, name, data);
