@@ -10,7 +10,7 @@ use crate::process::{DELIVERED, Process};
 use crate::{figure, median, ratio, server};
 
 /// One `llm_request` span, as vLLM exported it.
-const RECORDED: &[u8] = include_bytes!("../fixtures/vllm/039-traces.pb");
+const RECORDED: &[u8] = include_bytes!("../fixtures/vllm/otlp/039-traces.pb");
 /// The SDKs' default batch.
 const SPANS_PER_REQUEST: usize = 512;
 const REQUESTS: usize = 30;
@@ -23,7 +23,12 @@ pub(crate) fn run() {
     let receivers = [Process::server(), Process::server()];
     let output = format!("--output=otlp-http=http://{}", receivers[0].address);
     let mut collectors = [
-        Process::spanloom(&["collect", "--http=0", &output]),
+        Process::spanloom(&[
+            "collect",
+            "--http=0",
+            &output,
+            "--set=outputs.otlp-http.gzip=true",
+        ]),
         Process::rotel(receivers[1].address),
     ];
     let mut random = fastrand::Rng::with_seed(1);
@@ -50,6 +55,10 @@ pub(crate) fn run() {
     let [ours, rotel] = costs.map(|mut costs| median(costs.split_off(1)));
     figure("collect_span_spanloom", ours, "ns");
     figure("collect_span_rotel", rotel, "ns");
+    for (name, receiver) in ["spanloom", "rotel"].iter().zip(&receivers) {
+        let bytes = server::gzipped_bytes_at(receiver.address) as f64 / (ROUNDS * SPANS) as f64;
+        figure(&format!("collect_sent_{name}"), bytes, "bytes");
+    }
     ratio("collect_vs_rotel", ours, rotel);
 }
 

@@ -47,7 +47,7 @@ impl Process {
         Self::start(&mut command, folder, true).once_it_says_where()
     }
 
-    /// An OTLP/HTTP collector that passes spans on without compression.
+    /// An OTLP/HTTP collector that passes spans on with gzip, which this version cannot turn off.
     pub(crate) fn rotel(receiver: SocketAddr) -> Self {
         let (mut command, address) = (Command::new(PEER), free_address());
         command
@@ -55,7 +55,6 @@ impl Process {
             .arg(format!("--otlp-http-endpoint={address}"))
             .args(["--exporter=otlp", "--otlp-exporter-protocol=http"])
             .arg(format!("--otlp-exporter-endpoint=http://{receiver}"))
-            .arg("--otlp-exporter-traces-compression=none")
             .stdout(Stdio::null());
         Self::start(&mut command, folder(), true).once_it_listens(address)
     }

@@ -2,12 +2,14 @@
 //! responses, and counts the spans that it is sent.
 
 use std::convert::Infallible;
+use std::io::Read;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use flate2::read::GzDecoder;
 use futures_util::{StreamExt, stream};
 use http::{Request, Response};
 use http_body::Frame;
@@ -31,6 +33,7 @@ pub(crate) const PACED: &str = "x-paced";
 pub(crate) const EVENTS: usize = 100;
 const TOKEN_INTERVAL: Duration = Duration::from_millis(20);
 static SPANS: AtomicUsize = AtomicUsize::new(0);
+static GZIPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static IS_FAR: AtomicBool = AtomicBool::new(false);
 const FAR: Duration = Duration::from_millis(100);
 
@@ -92,6 +95,10 @@ pub(crate) fn spans_at(server: SocketAddr) -> usize {
     crate::client::get(server, "/spans").parse().unwrap()
 }
 
+pub(crate) fn gzipped_bytes_at(server: SocketAddr) -> usize {
+    crate::client::get(server, "/gzipped").parse().unwrap()
+}
+
 pub(crate) fn wait_for_spans(server: SocketAddr, count: usize) {
     let began = Instant::now();
     while spans_at(server) != count {
@@ -134,12 +141,19 @@ async fn respond(
     let whole = |bytes: Bytes| BoxBody::new(Full::new(bytes));
     let (content_type, body) = match head.uri.path() {
         "/spans" => ("text/plain", whole(SPANS.load(Relaxed).to_string().into())),
+        "/gzipped" => (
+            "text/plain",
+            whole(GZIPPED_BYTES.load(Relaxed).to_string().into()),
+        ),
         "/far" => {
             IS_FAR.store(true, Relaxed);
             ("text/plain", whole(Bytes::new()))
         }
         "/v1/traces" => {
-            assert_eq!(head.headers.get("content-encoding"), None);
+            let body = match head.headers.contains_key("content-encoding") {
+                true => gunzip(&body),
+                false => body,
+            };
             if IS_FAR.load(Relaxed) {
                 tokio::time::sleep(FAR).await;
             }
@@ -163,6 +177,13 @@ async fn respond(
         response = response.header("x-accel-buffering", "no");
     }
     Ok(response.body(body).unwrap())
+}
+
+fn gunzip(body: &[u8]) -> Bytes {
+    GZIPPED_BYTES.fetch_add(body.len(), Relaxed);
+    let mut plain = Vec::new();
+    GzDecoder::new(body).read_to_end(&mut plain).unwrap();
+    plain.into()
 }
 
 /// One event in each write: a token again and again, and then the recording's last two.

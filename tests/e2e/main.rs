@@ -21,6 +21,7 @@ mod gateway;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod layer;
+mod layout;
 mod otlp_peer;
 mod outcomes;
 mod passthrough;
@@ -33,8 +34,8 @@ mod reload;
 mod sandbox;
 mod scale;
 mod sdk;
+mod snapshots;
 mod triton;
-mod unchanged;
 mod upstream;
 mod variables;
 mod workbench;

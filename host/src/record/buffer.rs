@@ -1,6 +1,6 @@
 //! What a request has recorded so far: a list of operations, and one buffer with all their text.
 
-use super::value::{Repr, Scalar};
+use super::value::{Kind, Repr, Scalar};
 use super::{SpanHandle, Timestamp, Value};
 use crate::config;
 use crate::model::{OwnedValue, SpanContext, SpanId, SpanKind, Text};
@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 /// Names and keys are truncated to this many bytes.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
 /// What a new buffer has room for.
-const OPS: usize = 32;
+const OPS: usize = 48;
 const TEXT_BYTES: usize = 512;
 /// A buffer that has grown past this gives its memory back instead of keeping it for the next trace.
 const MAX_KEPT_BYTES: usize = 16 << 10;
@@ -40,23 +40,27 @@ pub(super) enum Target {
 
 #[derive(Clone, Copy)]
 pub(super) enum BufferedValue {
-    Text(Text),
-    Scalar(Scalar),
+    Text(Packed<Text>),
+    Scalar(Kind, Packed<u64>),
     /// The next of the buffer's `values`.
     Owned,
 }
 
+/// A value without alignment, so that an [`Op`] has no padding.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed)]
+pub(super) struct Packed<T: Copy>(pub(super) T);
+
 /// It owns nothing, so it is written straight into the buffer and never passes over the stack.
 #[derive(Clone, Copy)]
 pub(super) enum Op {
-    /// A span's index is the number of starts before its own.
+    /// A span's index is the number of starts before its own. Its [`Name`](Self::Name) follows.
     Start {
-        id: SpanId,
-        name: Text,
+        id: Packed<SpanId>,
         kind: SpanKind,
-        time: Timestamp,
+        time: Packed<Timestamp>,
     },
-    End(Timestamp),
+    End(Packed<Timestamp>),
     Set {
         place: Target,
         key: Text,
@@ -64,20 +68,23 @@ pub(super) enum Op {
         sensitive: bool,
     },
     /// A fact that is no content.
-    Known(StaticKey, BufferedValue),
+    Known(Packed<StaticKey>, BufferedValue),
     Event {
         name: Text,
-        time: Timestamp,
+        time: Packed<Timestamp>,
     },
     Name(Text),
     Error(Text),
     /// The next of the buffer's `links`.
     Link,
     /// The next of the buffer's `tensors`.
-    Tensor(Timestamp),
+    Tensor(Packed<Timestamp>),
     /// A value was truncated.
     Truncated,
 }
+
+// Every cache line of a buffer goes to a worker's core and back, which is most of what it costs.
+const _: () = assert!(size_of::<(u32, Op)>() <= 24);
 
 /// The default has room for nothing.
 #[derive(Default)]
@@ -100,6 +107,13 @@ pub(super) struct TraceBuffer {
     lease: Option<Lease>,
     max_trace: usize,
     pub(super) max_value: usize,
+}
+
+impl From<Scalar> for BufferedValue {
+    #[inline]
+    fn from(Scalar(kind, bits): Scalar) -> Self {
+        Self::Scalar(kind, Packed(bits))
+    }
 }
 
 impl TraceBuffer {
@@ -184,7 +198,7 @@ impl TraceBuffer {
         self.has_room_to_grow().then(|| {
             self.owned += size_of_val(&tensor) + crate::model::tensor_weight(&tensor);
             self.tensors.push(tensor);
-            self.push(span, Op::Tensor(time));
+            self.push(span, Op::Tensor(Packed(time)));
             self.tensors.len() - 1
         })
     }
@@ -219,7 +233,7 @@ impl TraceBuffer {
         sensitive: bool,
     ) {
         let value = match value.0 {
-            Repr::Scalar(scalar) => self.has_room(0).then_some(BufferedValue::Scalar(scalar)),
+            Repr::Scalar(scalar) => self.has_room(0).then_some(scalar.into()),
             Repr::Text(text) => self.text_value(span, text),
             Repr::Owned(value) => self.own(span, value),
         };
@@ -239,7 +253,7 @@ impl TraceBuffer {
     #[inline]
     pub(super) fn text_value(&mut self, span: u32, text: &str) -> Option<BufferedValue> {
         (self.has_room(text.len().min(self.max_value)))
-            .then(|| BufferedValue::Text(self.store(span, text, self.max_value)))
+            .then(|| BufferedValue::Text(Packed(self.store(span, text, self.max_value))))
     }
 
     fn own(&mut self, span: u32, mut value: OwnedValue) -> Option<BufferedValue> {
@@ -270,6 +284,15 @@ impl TraceBuffer {
         }
         self.text.push_str(&BLANK[..self.last.1]);
         self.text.clear();
+    }
+
+    /// Reads a part of each cache line, which a request's core has now. These misses overlap. Met
+    /// one by one, between the branches of decoding, they would take a quarter of a worker's time.
+    #[inline]
+    pub(super) fn fetch(&self) {
+        let spans = self.ops.iter().step_by(2).map(|&(span, _)| span);
+        let bytes = self.text.bytes().step_by(64).map(u32::from);
+        std::hint::black_box(spans.fold(0, u32::wrapping_add) ^ bytes.fold(0, u32::wrapping_add));
     }
 
     pub(super) fn clear(&mut self) {

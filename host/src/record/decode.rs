@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::vec::Drain;
 
-use super::buffer::{BufferedValue, Op, Target, TraceBuffer, YIELDING};
+use super::buffer::{BufferedValue, Op, Packed, Target, TraceBuffer, YIELDING};
 use super::clock::Anchor;
 use super::slot::{Header, Slot};
 use super::span::{Recording, SpanHandle};
-use super::value::{Kind, Scalar};
+use super::value::Kind;
 use super::{Recorder, Timestamp};
 use crate::config::Level;
-use crate::model::{Key, OwnedValue, Place, SpanContext, StatusCode, Trace, mark};
+use crate::model::{Key, OwnedValue, Place, SpanContext, StatusCode, Text, Trace, mark};
 use crate::tensor::Tensor;
 
 /// The end of a span that has not ended. No timestamp comes to this.
@@ -38,6 +38,7 @@ fn read(
     recorder: &Recorder,
     trace: &mut Trace,
 ) {
+    buffer.fetch();
     let anchor = Anchor::now();
     trace.clear();
     // The operations' ranges of this text now hold in the trace too.
@@ -128,11 +129,11 @@ impl Decoder<'_> {
         let (trace, anchor) = (&mut *self.trace, self.anchor);
         match op {
             Op::Start {
-                id,
-                name,
+                id: Packed(id),
                 kind,
-                time,
+                time: Packed(time),
             } => {
+                let name = Text::default();
                 let start = anchor.nanos_of(time);
                 let index = match trace.span_count() {
                     0 => trace.add_span(id, name, start, &self.recorder.origin.load()),
@@ -144,11 +145,13 @@ impl Decoder<'_> {
                     self.describe_root();
                 }
             }
-            Op::End(time) => {
+            Op::End(Packed(time)) => {
                 let span = trace.span_mut(span);
                 span.end = anchor.nanos_of(time).max(span.start);
             }
-            Op::Known(key, value) => self.set(Place::Facts(span), key, value, false, replaces),
+            Op::Known(Packed(key), value) => {
+                self.set(Place::Facts(span), key, value, false, replaces)
+            }
             Op::Set {
                 place,
                 key,
@@ -162,7 +165,7 @@ impl Decoder<'_> {
                 };
                 self.set(place, key.of(self.text), value, sensitive, replaces);
             }
-            Op::Event { name, time } => _ = trace.add_event(span, name, anchor.nanos_of(time)),
+            Op::Event { name, time } => _ = trace.add_event(span, name, anchor.nanos_of(time.0)),
             Op::Name(name) => trace.span_mut(span).name = name,
             Op::Error(message) => trace.set_status(span, StatusCode::Error, message.of(self.text)),
             Op::Link => {
@@ -171,7 +174,7 @@ impl Decoder<'_> {
                     trace.add_link(span, (to.trace_id, to.span_id), to.flags, None, state);
                 }
             }
-            Op::Tensor(time) => {
+            Op::Tensor(Packed(time)) => {
                 if let Some(mut tensor) = self.tensors.next() {
                     tensor.time = anchor.nanos_of(time);
                     trace.add_tensor(span, tensor);
@@ -209,8 +212,8 @@ impl Decoder<'_> {
             return;
         }
         match value {
-            BufferedValue::Text(text) => table.put(key, text, sensitive),
-            BufferedValue::Scalar(Scalar(kind, bits)) => match kind {
+            BufferedValue::Text(Packed(text)) => table.put(key, text, sensitive),
+            BufferedValue::Scalar(kind, Packed(bits)) => match kind {
                 Kind::Bool => table.put(key, bits != 0, sensitive),
                 Kind::Int => table.put(key, bits as i64, sensitive),
                 Kind::Double => table.put(key, f64::from_bits(bits), sensitive),

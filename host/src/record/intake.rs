@@ -10,7 +10,7 @@ use super::Recorder;
 use super::slot::{Sealed, Slot};
 use crate::model::{Trace, TraceId};
 use crate::support::budget::Budget;
-use crate::support::counter::{ByReason, Counter};
+use crate::support::counter::{ByReason, Counter, StripedCounter};
 use crate::support::polled_queue::PolledQueue;
 
 /// What workers take from the queue. A number is the weight that it has taken of the budget.
@@ -78,11 +78,11 @@ pub(crate) struct Intake {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) not_sampled: Counter,
+    pub(crate) not_sampled: StripedCounter,
     /// Traces begun, tentative ones too.
-    pub(crate) sampled: Counter,
+    pub(crate) sampled: StripedCounter,
     pub(crate) too_many_open: Counter,
-    pub(crate) queued: Counter,
+    pub(crate) queued: StripedCounter,
     pub(crate) queue_full: Counter,
     /// Joined traces that had to be released before any span of theirs had ended.
     pub(crate) unfinished: Counter,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::buffer::{Op, Target, TraceBuffer, YIELDING};
+use super::buffer::{Op, Packed, Target, TraceBuffer, YIELDING};
 use super::intake::Direction;
 use super::slot::Slot;
 use super::{Recorder, Timestamp, Value};
@@ -101,7 +101,7 @@ fn end(live: &Recording, time: Timestamp) {
         return;
     }
     if !live.skipped {
-        state.buffer.push(live.index, Op::End(time));
+        state.buffer.push(live.index, Op::End(Packed(time)));
     }
     state.open -= 1;
     if state.open == 0 && !state.sealed {
@@ -209,7 +209,7 @@ impl SpanHandle {
         if !self.is_recording() {
             return;
         }
-        let (time, attributes) = (time.into(), attributes.as_ref());
+        let (time, attributes) = (Packed(time.into()), attributes.as_ref());
         self.write(|buffer, span| {
             if buffer.has_room_to_grow() {
                 let name = buffer.name(span, name);
@@ -257,7 +257,7 @@ impl SpanHandle {
             let (status, name) = (buffer.name(span, summary), buffer.name(span, "exception"));
             buffer.push(span, Op::Error(status));
             buffer.set(span, Target::Attribute, "error.type", kind.into(), false);
-            let time = time.unwrap_or_else(Timestamp::now);
+            let time = Packed(time.unwrap_or_else(Timestamp::now));
             buffer.push(span, Op::Event { name, time });
             buffer.set(span, Target::Event, "exception.type", kind.into(), false);
             let message = content.unwrap_or(summary).into();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::buffer::Op;
+use super::buffer::{Op, Packed};
 use super::random::random;
 use super::slot::{Header, State};
 use super::span::Recording;
@@ -281,20 +281,12 @@ fn push_start(
 ) -> u32 {
     let index = state.spans;
     state.spans += 1;
-    // Truncated here, since the buffer would mark a span that does not exist yet.
-    let name = state.buffer.name(
-        index,
-        crate::support::text::head(name, super::buffer::MAX_NAME_BYTES),
-    );
-    state.buffer.push(
-        parent,
-        Op::Start {
-            id,
-            name,
-            kind,
-            time,
-        },
-    );
+    let (id, time) = (Packed(id), Packed(time));
+    state.buffer.push(parent, Op::Start { id, kind, time });
+    // A name that is too long does not mark the span as truncated.
+    let name = crate::support::text::head(name, super::buffer::MAX_NAME_BYTES);
+    let name = state.buffer.name(index, name);
+    state.buffer.push(index, Op::Name(name));
     index
 }
 

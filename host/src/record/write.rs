@@ -2,7 +2,7 @@
 
 use parking_lot::lock_api::{MappedMutexGuard, MutexGuard};
 
-use super::buffer::{BufferedValue, Op, StaticKey, Target, TraceBuffer};
+use super::buffer::{Op, Packed, StaticKey, Target, TraceBuffer};
 use super::span::Recording;
 use super::spin_lock::RawSpinLock;
 use super::value::{Repr, Scalar};
@@ -24,7 +24,7 @@ impl SpanHandle {
     fn set_known_scalar(&self, key: StaticKey, scalar: Scalar) {
         self.write(|buffer, span| {
             if buffer.has_room(0) {
-                buffer.push(span, Op::Known(key, BufferedValue::Scalar(scalar)))
+                buffer.push(span, Op::Known(Packed(key), scalar.into()))
             }
         });
     }
@@ -32,7 +32,7 @@ impl SpanHandle {
     fn set_known_text(&self, key: StaticKey, text: &str) {
         self.write(|buffer, span| {
             if let Some(text) = buffer.text_value(span, text) {
-                buffer.push(span, Op::Known(key, text))
+                buffer.push(span, Op::Known(Packed(key), text))
             }
         });
     }

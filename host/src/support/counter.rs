@@ -1,8 +1,9 @@
 //! Counters.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 /// A count that only grows. Whoever reads a count also sees the work that was counted.
@@ -27,6 +28,28 @@ impl Counter {
 
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Ordering::Acquire)
+    }
+}
+
+/// A [`Counter`] that every request adds to. Threads have different cache lines of it, since a
+/// line that another core wrote last costs more than the rest of an unsampled request.
+#[derive(Debug, Default)]
+pub(crate) struct StripedCounter([CachePadded<Counter>; STRIPES]);
+
+const STRIPES: usize = 16;
+
+impl StripedCounter {
+    #[inline]
+    pub(crate) fn increment(&self) {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local! {
+            static STRIPE: usize = THREADS.fetch_add(1, Ordering::Relaxed);
+        }
+        self.0[STRIPE.with(|stripe| stripe % STRIPES)].increment();
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.iter().map(|stripe| stripe.get()).sum()
     }
 }
 

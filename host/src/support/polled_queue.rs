@@ -11,6 +11,9 @@ use parking_lot::{Condvar, Mutex};
 
 /// Shorter sleeps would add latency to requests, since each poll takes a core and its caches.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(5);
+/// A poll that finds fewer items than this mostly pays for cold caches, so the next one comes later.
+const WORTHWHILE_ROUND: usize = 64;
+const LIGHT_LOAD_SLEEP: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// A small queue is polled more often, so that a burst of one item in this time cannot fill it.
 const SLEEP_PER_PLACE: Duration = Duration::from_micros(25);
@@ -18,8 +21,9 @@ const SLEEP_PER_PLACE: Duration = Duration::from_micros(25);
 pub(crate) struct PolledQueue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
-    /// Held by the one idle consumer that polls. The others wait for it, and use no CPU.
-    polling: Mutex<()>,
+    /// The first sleep after work. The one idle consumer that polls holds it. The others wait for
+    /// it, and use no CPU.
+    polling: Mutex<Duration>,
     woken: Mutex<bool>,
     wake: Condvar,
 }
@@ -29,7 +33,7 @@ impl<T> PolledQueue<T> {
         Self {
             items: ArrayQueue::new(capacity),
             closed: AtomicBool::new(false),
-            polling: Mutex::default(),
+            polling: Mutex::new(SHORTEST_SLEEP),
             woken: Mutex::default(),
             wake: Condvar::new(),
         }
@@ -55,11 +59,11 @@ impl<T> PolledQueue<T> {
         if let Some(item) = self.items.pop() {
             return Some(item);
         }
-        let _polling = self.polling.lock();
+        let mut first_sleep = self.polling.lock();
         let longest_sleep = SLEEP_PER_PLACE
             .saturating_mul(self.capacity().try_into().unwrap_or(u32::MAX))
             .clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
-        let mut sleep = SHORTEST_SLEEP;
+        let mut sleep = *first_sleep;
         loop {
             let (item, now) = (self.items.pop(), Instant::now());
             if item.is_some() || self.is_closed() || deadline.is_some_and(|time| now >= time) {
@@ -69,6 +73,10 @@ impl<T> PolledQueue<T> {
             let mut woken = self.woken.lock();
             (self.wake).wait_while_until(&mut woken, |woken| !*woken, until);
             *woken = false;
+            *first_sleep = match self.len() {
+                WORTHWHILE_ROUND.. => SHORTEST_SLEEP,
+                _ => longest_sleep.min(LIGHT_LOAD_SLEEP),
+            };
             sleep = longest_sleep.min(2 * sleep);
         }
     }

@@ -4,10 +4,11 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode, request, response};
 
 use super::kserve::{self, Payload, Times};
+use super::reading::{ApiError, Reading};
 use super::request::RequestBody;
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
-use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, Unread, image, llm};
+use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, image, llm};
 use crate::record::Direction;
 use crate::{SpanHandle, Timestamp};
 
@@ -39,30 +40,11 @@ pub(crate) struct Exchange {
     end: Option<End>,
 }
 
-pub(super) enum Body {
+enum Body {
     Ignored,
     Whole(Payload),
     Stream(Box<llm::Stream>),
     Outline(Box<image::Outline>),
-}
-
-/// An error that a server reported.
-#[derive(Default)]
-pub(super) struct ApiError {
-    /// An identifier, which is no content.
-    pub(super) kind: Option<String>,
-    pub(super) message: Option<String>,
-}
-
-/// What the bodies say about how the request went.
-#[derive(Default)]
-pub(super) struct Reading {
-    pub(super) error: Option<ApiError>,
-    /// Whether a stream came to its logical end, if it was read well enough to tell.
-    pub(super) finished: Option<bool>,
-    pub(super) response_unread: Option<Unread>,
-    /// A span inside the request's that fails with it.
-    pub(super) inner: Option<SpanHandle>,
 }
 
 impl Exchange {
@@ -125,7 +107,13 @@ impl Exchange {
                         span.set_fact(key, time);
                     }
                 }
-                let response = self.status.map(|status| (status, &self.timing, body));
+                let body = match body {
+                    Body::Whole(payload) => Some(llm::ResponseBody::Whole(payload.capture)),
+                    Body::Stream(stream) => Some(llm::ResponseBody::Stream(stream)),
+                    Body::Ignored | Body::Outline(_) => None,
+                };
+                let response =
+                    (self.status.zip(body)).map(|(status, body)| (status, &self.timing, body));
                 llm::record_response(
                     span,
                     *api,

@@ -2,9 +2,9 @@
 
 use http::HeaderMap;
 
-use super::exchange::Reading;
 use super::inflate::{Encoding, Inflater};
 use super::json::{self, Object};
+use super::reading::Reading;
 use super::server_timing::ServerTiming;
 use super::shorten::Shortener;
 use super::{Capture, Limits, MALFORMED, Unread, llm};

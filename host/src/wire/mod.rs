@@ -13,6 +13,7 @@ mod inflate;
 mod json;
 mod kserve;
 mod llm;
+mod reading;
 mod request;
 mod route;
 mod secrets;

@@ -42,6 +42,20 @@ pub(crate) fn repository(path: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "..", path].iter().collect()
 }
 
+/// In the order of their names. `path` may be a file itself.
+pub(crate) fn files_under(path: &str) -> Vec<PathBuf> {
+    let mut pending = vec![repository(path)];
+    let mut files = Vec::new();
+    while let Some(path) = pending.pop() {
+        match path.read_dir() {
+            Ok(entries) => pending.extend(entries.map(|entry| entry.unwrap().path())),
+            Err(_) => files.push(path),
+        }
+    }
+    files.sort();
+    files
+}
+
 pub(crate) fn builder(settings: &[(&str, &str)]) -> Builder {
     let builder = Host::builder().set("cache.dir", CACHE);
     settings

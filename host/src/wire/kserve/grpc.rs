@@ -8,8 +8,8 @@ use http::HeaderMap;
 use super::protobuf::{self, Field, fields};
 use super::{Framing, MAX_TENSORS, Message, Payload, Tensor, parse_version};
 use crate::inference::{DataType, TensorRole};
-use crate::wire::exchange::ApiError;
 use crate::wire::inflate::{Encoding, Inflater};
+use crate::wire::reading::ApiError;
 use crate::wire::{Capture, Limits, MALFORMED, TOO_LARGE, Unread, grpc};
 
 /// Enough for a message's names and shapes, which encoders write before the data.

@@ -14,8 +14,8 @@ use ::http::HeaderMap;
 pub(super) use grpc::status_error;
 pub(crate) use stream::Streamed;
 
-use super::exchange::{ApiError, Reading};
 use super::inflate::Encoding;
+use super::reading::{ApiError, Reading};
 use super::{Capture, Limits, Unread};
 use crate::inference::{self as activity, DataType, TensorRole};
 use crate::record::inference::Described;

@@ -13,8 +13,8 @@ pub(super) use response_state::error_in;
 pub(super) use stream::Stream;
 
 use self::response_state::ResponseState;
-use super::exchange::{Body, Reading};
 use super::json::{self, Object};
+use super::reading::Reading;
 use super::server_timing::ServerTiming;
 use super::{Capture, Limits, MALFORMED, Unread};
 use crate::llm::Operation;
@@ -60,6 +60,11 @@ const APIS: [(Api, &str, &str, Operation); 5] = [
     (Api::Messages, "/v1/messages", "messages", Operation::Chat),
 ];
 
+pub(super) enum ResponseBody {
+    Whole(Capture),
+    Stream(Box<Stream>),
+}
+
 impl Api {
     pub(super) fn of_path(path: &str) -> Option<Self> {
         APIS.iter()
@@ -88,7 +93,7 @@ pub(super) fn record_response(
     span: &SpanHandle,
     api: Api,
     choices: Option<u64>,
-    response: Option<(StatusCode, &ServerTiming, Body)>,
+    response: Option<(StatusCode, &ServerTiming, ResponseBody)>,
     started: Timestamp,
     limits: &Limits,
 ) -> Reading {
@@ -98,13 +103,12 @@ pub(super) fn record_response(
     };
 
     let response = match body {
-        Body::Ignored | Body::Outline(_) => return reading,
-        Body::Stream(stream) => {
+        ResponseBody::Stream(stream) => {
             span.llm_timing()
                 .first_chunk(stream.first_output.map(|time| time.since(started)));
             Ok(stream.into_state())
         }
-        Body::Whole(body) => whole(api, status, &body.capture, span.content_limit(), limits),
+        ResponseBody::Whole(capture) => whole(api, status, &capture, span.content_limit(), limits),
     };
     match response {
         Ok((mut response, unread)) => {

@@ -8,8 +8,8 @@ use crate::SpanHandle;
 use crate::llm::Message;
 use crate::record::llm::ToolCall;
 use crate::support::text;
-use crate::wire::exchange::ApiError;
 use crate::wire::json::{Json, Object};
+use crate::wire::reading::ApiError;
 use crate::wire::server_timing::{ServerTiming, from_millis};
 
 /// Of choices, and of one choice's tool calls.

@@ -5,9 +5,9 @@ use http::HeaderMap;
 use super::Api;
 use super::response_state::ResponseState;
 use crate::Timestamp;
-use crate::wire::exchange::ApiError;
 use crate::wire::inflate::{Encoding, Inflater};
 use crate::wire::json::{self, Object};
+use crate::wire::reading::ApiError;
 use crate::wire::sse::Splitter;
 use crate::wire::{Limits, MALFORMED, Unread};
 
