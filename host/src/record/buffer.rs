@@ -1,7 +1,7 @@
 //! What a request has recorded so far: a list of operations, and one buffer with all their text.
 
 use super::value::{Kind, Repr, Scalar};
-use super::{SpanHandle, Timestamp, Value};
+use super::{SpanHandle, Timestamp, Value, prefetch};
 use crate::config;
 use crate::model::{OwnedValue, SpanContext, SpanId, SpanKind, Text};
 use crate::support::budget::Lease;
@@ -271,19 +271,11 @@ impl TraceBuffer {
         Some(BufferedValue::Owned)
     }
 
-    /// Writes to the memory that the last trace took, which a worker's core has now. These cache
-    /// misses overlap. Met one by one, each would stall the unlock that follows it.
+    /// Asks for as much of its memory as the last trace took.
     #[inline]
-    pub(super) fn warm(&mut self) {
-        const BLANK: &str = match str::from_utf8(&[0; TEXT_BYTES]) {
-            Ok(blank) => blank,
-            Err(_) => "",
-        };
-        for op in self.ops.spare_capacity_mut().iter_mut().take(self.last.0) {
-            op.write((0, Op::Truncated));
-        }
-        self.text.push_str(&BLANK[..self.last.1]);
-        self.text.clear();
+    pub(super) fn warm(&self) {
+        prefetch::for_writing(self.ops.as_ptr(), self.last.0);
+        prefetch::for_writing(self.text.as_ptr(), self.last.1);
     }
 
     /// Reads a part of each cache line, which a request's core has now. These misses overlap. Met

@@ -11,6 +11,7 @@ pub mod image;
 pub mod inference;
 mod intake;
 pub mod llm;
+mod prefetch;
 mod random;
 mod recorder;
 mod slot;

@@ -8,12 +8,12 @@ use arc_swap::ArcSwap;
 use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 
-use super::Timestamp;
 use super::buffer::TraceBuffer;
 use super::clock::Anchor;
 use super::intake::{Counters, Intake};
 use super::slot::{Slot, State};
 use super::spin_lock::SpinLock;
+use super::{Timestamp, prefetch};
 use crate::config::{self, Config};
 use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
@@ -69,7 +69,9 @@ impl Recorder {
     /// A free slot, unless too many traces are open.
     #[inline]
     pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
-        self.free.pop().or_else(|| self.grow())
+        let slot = self.free.pop().or_else(|| self.grow())?;
+        prefetch::for_writing(Arc::as_ptr(&slot), 1);
+        Some(slot)
     }
 
     #[cold]
@@ -98,6 +100,7 @@ impl Recorder {
 
     /// Decodes a queued slot into `trace`, and frees the slot. It fails only after a panic.
     pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize, trace: &mut Trace) -> Option<()> {
+        prefetch::for_writing(Arc::as_ptr(&slot), 1);
         self.intake.queue_budget.give_back(weight);
         let result = super::decode::decode(&slot, self, trace);
         self.release(slot);
