@@ -39,22 +39,31 @@ impl Worker<'_> {
         let intake = &recorder.intake;
         // Every trace passes through this one, and leaves its buffers to the next.
         let mut trace = Trace::default();
-        while let Some(job) = intake.queue.pop(None) {
+        // It has the next job in hand as well, whose memory is fetched while the plugins run.
+        let mut next = None;
+        while let Some(job) = next
+            .take()
+            .or_else(|| progress.take(intake.queue.pop(None)))
+        {
+            next = progress.take(intake.queue.try_pop());
+            let next_slot = next.as_ref().and_then(Job::slot);
+            if let Some(slot) = next_slot {
+                slot.prefetch_state();
+            }
             let filled = match job {
                 Job::Early(work) => {
                     intake.contain(work);
                     continue;
                 }
                 Job::Whole(whole, weight) => {
-                    progress.taken.increment();
                     intake.queue_budget.give_back(weight);
                     intake.contain(|| trace.refill(*whole))
                 }
-                Job::Recorded(slot, weight) => {
-                    progress.taken.increment();
-                    recorder.finish(slot, weight, &mut trace)
-                }
+                Job::Recorded(slot, weight) => recorder.finish(slot, weight, &mut trace),
             };
+            if let Some(slot) = next_slot {
+                slot.prefetch_buffer();
+            }
             if filled
                 .and_then(|()| intake.contain(|| self.process(&mut trace)))
                 .is_none()

@@ -100,7 +100,7 @@ pub(super) struct TraceBuffer {
     pub(super) overflowed: bool,
     /// The weight of all but the operations and the text.
     owned: usize,
-    /// How many operations and bytes of text [`warm`](Self::warm) expects.
+    /// How many operations and bytes of text the last trace had.
     last: (usize, usize),
     /// The weight that needs no more of the budget.
     allowed: usize,
@@ -273,18 +273,15 @@ impl TraceBuffer {
 
     /// Asks for as much of its memory as the last trace took.
     #[inline]
-    pub(super) fn warm(&self) {
+    pub(super) fn prefetch_room(&self) {
         prefetch::for_writing(self.ops.as_ptr(), self.last.0);
         prefetch::for_writing(self.text.as_ptr(), self.last.1);
     }
 
-    /// Reads a part of each cache line, which a request's core has now. These misses overlap. Met
-    /// one by one, between the branches of decoding, they would take a quarter of a worker's time.
-    #[inline]
-    pub(super) fn fetch(&self) {
-        let spans = self.ops.iter().step_by(2).map(|&(span, _)| span);
-        let bytes = self.text.bytes().step_by(64).map(u32::from);
-        std::hint::black_box(spans.fold(0, u32::wrapping_add) ^ bytes.fold(0, u32::wrapping_add));
+    /// Asks for the start of what it holds.
+    pub(super) fn prefetch_contents(&self) {
+        prefetch::for_writing(self.ops.as_ptr(), self.ops.len().min(OPS));
+        prefetch::for_writing(self.text.as_ptr(), self.text.len().min(TEXT_BYTES));
     }
 
     pub(super) fn clear(&mut self) {

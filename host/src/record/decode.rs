@@ -38,7 +38,7 @@ fn read(
     recorder: &Recorder,
     trace: &mut Trace,
 ) {
-    buffer.fetch();
+    buffer.prefetch_contents();
     let anchor = Anchor::now();
     trace.clear();
     // The operations' ranges of this text now hold in the trace too.

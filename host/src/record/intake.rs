@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
-use super::Recorder;
 use super::slot::{Sealed, Slot};
+use super::{Recorder, prefetch};
 use crate::model::{Trace, TraceId};
 use crate::support::budget::Budget;
 use crate::support::counter::{ByReason, Counter, StripedCounter};
@@ -96,6 +96,15 @@ pub(crate) struct Counters {
     pub(crate) unread: [ByReason; 2],
 }
 
+impl Job {
+    pub(crate) fn slot(&self) -> Option<&Slot> {
+        match self {
+            Self::Recorded(slot, _) => Some(slot),
+            Self::Whole(..) | Self::Early(_) => None,
+        }
+    }
+}
+
 impl Intake {
     /// Keeps a panic in `work` from its caller's thread, and counts it.
     #[inline]
@@ -116,6 +125,7 @@ impl Intake {
     /// Queues a sealed slot, or drops its trace.
     #[inline]
     pub(super) fn submit(&self, slot: Arc<Slot>, sealed: Sealed) {
+        prefetch::for_writing(Arc::as_ptr(&self.queue_budget), 1);
         let weight = sealed.weight;
         match sealed.joins.zip(self.joiner.get()) {
             None => match self.send(&self.queue, Job::Recorded(slot, weight), weight) {

@@ -8,12 +8,12 @@ use arc_swap::ArcSwap;
 use crossbeam_queue::ArrayQueue;
 use parking_lot::Mutex;
 
+use super::Timestamp;
 use super::buffer::TraceBuffer;
 use super::clock::Anchor;
 use super::intake::{Counters, Intake};
 use super::slot::{Slot, State};
 use super::spin_lock::SpinLock;
-use super::{Timestamp, prefetch};
 use crate::config::{self, Config};
 use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
@@ -42,7 +42,9 @@ impl Recorder {
         // The first reading calibrates the clock, which no request should wait for.
         super::synchronize();
         super::random::seed();
-        let slots = config.record.max_open_traces + config.queue.max_traces + config.queue.workers;
+        // A worker holds two.
+        let slots =
+            config.record.max_open_traces + config.queue.max_traces + 2 * config.queue.workers;
         Arc::new_cyclic(|recorder| Self {
             sampler,
             intake: Arc::new(Intake {
@@ -70,7 +72,7 @@ impl Recorder {
     #[inline]
     pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
         let slot = self.free.pop().or_else(|| self.grow())?;
-        prefetch::for_writing(Arc::as_ptr(&slot), 1);
+        slot.prefetch_state();
         Some(slot)
     }
 
@@ -100,7 +102,6 @@ impl Recorder {
 
     /// Decodes a queued slot into `trace`, and frees the slot. It fails only after a panic.
     pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize, trace: &mut Trace) -> Option<()> {
-        prefetch::for_writing(Arc::as_ptr(&slot), 1);
         self.intake.queue_budget.give_back(weight);
         let result = super::decode::decode(&slot, self, trace);
         self.release(slot);

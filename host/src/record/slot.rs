@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Timestamp;
 use super::buffer::TraceBuffer;
 use super::intake::Intake;
 use super::spin_lock::SpinLock;
+use super::{Timestamp, prefetch};
 use crate::model::{SamplingDecision, SpanContext, SpanId, TraceId};
 
 pub(crate) struct Slot {
@@ -48,6 +48,18 @@ pub(super) struct Sealed {
     pub(super) weight: usize,
     /// The trace and its number of spans, if it goes to the joiner.
     pub(super) joins: Option<(TraceId, u32)>,
+}
+
+impl Slot {
+    #[inline]
+    pub(crate) fn prefetch_state(&self) {
+        prefetch::for_writing(self, 1);
+    }
+
+    /// This reads the state, so it should come a while after that was asked for.
+    pub(crate) fn prefetch_buffer(&self) {
+        self.state.lock().buffer.prefetch_contents();
+    }
 }
 
 impl State {

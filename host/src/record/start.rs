@@ -142,7 +142,7 @@ impl<'a> RequestBuilder<'a> {
         context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!sampling.tentative);
         let (opened, level) = (Timestamp::now(), sampling.level);
         let mut state = slot.state.lock();
-        state.buffer.warm();
+        state.buffer.prefetch_room();
         state.header = Some(Header {
             context: context.clone(),
             parent_id,

@@ -54,9 +54,14 @@ impl<T> PolledQueue<T> {
         self.wake.notify_one();
     }
 
+    #[inline]
+    pub(crate) fn try_pop(&self) -> Option<T> {
+        self.items.pop()
+    }
+
     /// Waits for an item. There is none once the queue is closed, or at `deadline`.
     pub(crate) fn pop(&self, deadline: Option<Instant>) -> Option<T> {
-        if let Some(item) = self.items.pop() {
+        if let Some(item) = self.try_pop() {
             return Some(item);
         }
         let mut first_sleep = self.polling.lock();
