@@ -207,6 +207,19 @@ fn a_call_that_edits_nothing_pays_for_its_text_all_the_same() {
 }
 
 #[test]
+fn text_that_an_edit_names_is_paid_for_once() {
+    let rig = forger(&[("plugins.forger.max_transfer", "1MiB")]);
+    let edit = set(
+        1,
+        json!({"Declared": 0}),
+        json!({"Text": range((0, 10_000))}),
+    );
+    let order = |repeat| json!({"edits": [edit], "text": "x".repeat(10_000), "repeat": repeat});
+    assert!(!fails(&rig, &order(90)));
+    assert!(fails(&rig, &order(180)));
+}
+
+#[test]
 fn packed_edits_need_the_same_grants() {
     let edit = set(0, json!({"Text": range((0, 13))}), json!({"Int": 1}));
     let order = json!({"edits": [edit], "text": "gen_ai.prompt"});

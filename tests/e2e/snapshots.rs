@@ -90,12 +90,13 @@ fn trace_files_through_convert() {
         let mut arguments = vec!["convert", file.to_str().unwrap()];
         arguments.extend(outputs.iter().map(String::as_str).chain(EVERYTHING));
         let mut process = Process::start(&arguments, &[]);
-        assert_eq!(process.wait().code, Some(0), "{}", process.file("stderr"));
+        // Some of Triton's files are not valid JSON, and give the traces before the fault.
+        let status = format!("exit {:?}\n", process.wait().code);
         let spans = spans::from_json_lines(&process.file("spans.jsonl"));
         let written = [
-            describe(&spans, Clock::Recorded),
+            status + &describe(&spans, Clock::Recorded),
             process.file("triton") + "\n",
-            process.file("waterfall"),
+            without_dates(&process.file("waterfall")),
             process.file("summary"),
         ];
         for (text, written) in texts.iter_mut().zip(written) {
@@ -202,13 +203,20 @@ fn describe(spans: &[Span], clock: Clock) -> String {
 /// The attributes, with `null` for each value that differs from run to run.
 fn steady(attributes: &Value, clock: Clock) -> Value {
     let varies = |key: &str| {
-        let is_measured = ["e2e", "time_to_first", "_time", ".port"];
-        key == "service.instance.id"
-            || clock == Clock::OfThisRun && is_measured.iter().any(|part| key.contains(part))
+        let is_measured = ["e2e", "time_to_first", "first_chunk", "http.time.", ".port"];
+        clock == Clock::OfThisRun && is_measured.iter().any(|part| key.contains(part))
     };
     let entries = attributes.as_object().unwrap().iter();
     entries
         .map(|(key, value)| (key.clone(), (!varies(key)).then(|| value.clone())))
+        .collect()
+}
+
+/// A Triton file may have no wall clock, and then its traces are placed on this machine's.
+fn without_dates(waterfall: &str) -> String {
+    let lines = waterfall.split_inclusive('\n');
+    lines
+        .map(|line| line.find("Z  trace ").map_or(line, |at| &line[at + 3..]))
         .collect()
 }
 

@@ -99,9 +99,9 @@ fn inspect_says_what_a_plugin_is() {
     for line in [
         "name       genai",
         concat!("version    ", env!("CARGO_PKG_VERSION")),
-        "hooks      enrichment, naming",
-        "interface  spanloom:plugin@1.0.0",
-        "           spanloom:plugin/host@1.0.0",
+        "hooks      enrichment",
+        "interface  spanloom:plugin@1.1.0",
+        "           spanloom:plugin/host@1.1.0",
     ] {
         assert!(
             out.lines().any(|found| found == line),

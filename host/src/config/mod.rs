@@ -253,6 +253,12 @@ impl Output {
 }
 
 impl Config {
+    /// The least of the budgets that a trace holds a part of while it waits for a worker.
+    pub(crate) fn max_waiting_bytes(&self) -> usize {
+        let others = (self.record.max_tensor_memory.0).min(self.http.max_buffered_size.0);
+        others.min(self.queue.max_size.0)
+    }
+
     /// Refuses the numbers that would make the host drop everything, or take all memory at once.
     fn check(&self) -> Result<(), String> {
         let within = |key: &str, value: usize, max: usize| match (1..=max).contains(&value) {

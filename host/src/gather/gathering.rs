@@ -3,7 +3,7 @@
 //! Of spans from other processes only the ends are seen, so completeness is a guess: the trace has
 //! a top span, and has gone quiet. In this process the starts are counted too, and it is known.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 
@@ -26,6 +26,11 @@ const SPARE_BYTES: usize = size_of::<Trace>() / 2;
 const _: () = assert!(SPARE_BYTES <= SPAN_OVERHEAD);
 /// A trace is released at this size, complete or not.
 const MAX_TRACE_BYTES: usize = 8 << 20;
+
+/// A trace that finds no room holds back those behind it for this long, in which the queues may
+/// empty for it. Other traffic can keep them from that for ever, so then some may overtake it.
+const MAX_HOLD_UP: Duration = Duration::from_secs(5);
+const MAX_OVERTAKEN: usize = 16;
 
 /// The reason for a forced release after which the host keeps running. A trace with no span to
 /// give can then stay.
@@ -195,21 +200,26 @@ impl Gathering {
         let old = self.open.iter().take_while(is_old);
         let urgent = self.urgent.iter().filter_map(|&id| self.open.get(id));
         let mut due = Vec::new();
-        let mut is_all = true;
+        let mut refused = 0;
         for item in old.chain(urgent.filter(|item| !is_old(item))) {
             let must_make_way =
                 self.under_pressure && (bytes_left > max_bytes / 2 || due.is_empty());
             let Some(partial) = self.due(item, forced, must_make_way, now) else {
                 continue;
             };
-            is_all = room.admit(item.bytes);
-            if !is_all {
-                break;
+            if !room.admit(item.bytes) {
+                refused += 1;
+                let waited = (now - item.value.last_arrival).saturating_sub(self.settings.wait.0);
+                if waited < MAX_HOLD_UP || refused > MAX_OVERTAKEN {
+                    break;
+                }
+                continue;
             }
             bytes_left -= item.bytes;
             due.push((item.key, partial, item.bytes));
         }
 
+        let is_all = refused == 0;
         let release = |(id, partial, bytes)| Some((self.release(id, partial)?, bytes));
         let released = due.into_iter().filter_map(release).collect();
         self.urgent.retain(|&id| !is_all && self.open.contains(id));
@@ -269,5 +279,46 @@ impl OpenTrace {
             has_top: false,
             running: None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::config::Time;
+    use crate::model::SpanId;
+
+    #[test]
+    fn a_trace_that_never_finds_room_holds_back_the_others_only_for_a_while() {
+        let wait = Time(Duration::ZERO);
+        let mut gathering = Gathering::new(config::Collect {
+            wait,
+            ..Default::default()
+        });
+        for (id, bytes) in [(1, 100_000), (2, 1)] {
+            let mut trace = Trace::default();
+            let name = trace.store(&"n".repeat(bytes));
+            trace.add_span(SpanId::nonzero(1), name, 0, &Arc::default());
+            trace.id = TraceId::nonzero(id);
+            gathering.add(vec![trace]);
+        }
+        let room = Room {
+            bytes: 10_000,
+            is_idle: false,
+            ..Room::UNLIMITED
+        };
+        let mut released_after = |waited: Duration| {
+            let large = gathering
+                .open
+                .add(TraceId::nonzero(1), 0, || unreachable!());
+            large.value.last_arrival = Instant::now() - waited;
+            let (due, is_all) = gathering.take_due(usize::MAX, None, room);
+            (due.len(), is_all)
+        };
+        assert_eq!(released_after(Duration::ZERO), (0, false));
+        assert_eq!(released_after(MAX_HOLD_UP), (1, false));
+        assert!(gathering.holds(TraceId::nonzero(1)));
     }
 }

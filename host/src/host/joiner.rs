@@ -36,6 +36,7 @@ struct Joiner {
 /// Does nothing if there is one already.
 pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Error> {
     let capacity = MAX_PARTS.min(config.queue.max_traces * PARTS_PER_TRACE);
+    let max_bytes = config.max_waiting_bytes();
     let joiner = Joiner {
         pipeline: pipeline.clone(),
         max_bytes: config.collect.max_size.0,
@@ -49,7 +50,7 @@ pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Err
     let own = pipeline.clone();
     thread::spawn("join", move || {
         let queue = &own.recorder.intake.joiner;
-        if queue.set(PolledQueue::new(capacity)).is_ok() {
+        if queue.set(PolledQueue::new(capacity, max_bytes)).is_ok() {
             joiner.run(queue.wait());
         }
     })?;
@@ -68,6 +69,10 @@ pub(super) fn flush(pipeline: &Pipeline, forced: Option<&'static str>, deadline:
     let is_late = loop {
         let pushed = joiner.push(message);
         joiner.wake();
+        if joiner.is_closed() {
+            // The message may have come after the queue was emptied.
+            joiner.close();
+        }
         match pushed {
             Ok(()) => break wait.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout),
             Err(_) if pipeline.is_stopped() || Instant::now() >= deadline => break true,
@@ -103,7 +108,8 @@ impl Joiner {
         match message {
             JoinMessage::Started(id) => self.counting(id, |gathering| gathering.start(id)),
             JoinMessage::Recorded(slot, weight) => {
-                if recorder.finish(slot, weight, &mut self.scratch).is_some() {
+                recorder.note_dequeued(weight);
+                if recorder.finish(slot, &mut self.scratch).is_some() {
                     let part = self.scratch.take();
                     let sampling = part.sampling.clone();
                     self.end(part.id, Some(part), sampling, true);

@@ -8,7 +8,7 @@ use crate::config::{Config, SpanLimits};
 use crate::gather::Room;
 use crate::output::OutputQueue;
 use crate::plugin::Current;
-use crate::record::{Job, Recorder};
+use crate::record::Recorder;
 use crate::support::counter::Counter;
 
 /// How often a flush or a shutdown looks whether it is done.
@@ -35,16 +35,6 @@ pub(super) struct Pipeline {
 pub(super) struct Progress {
     pub(super) taken: Counter,
     pub(super) done: Counter,
-}
-
-impl Progress {
-    /// Counts what a worker has just taken from the queue, if it is a trace.
-    pub(super) fn take(&self, job: Option<Job>) -> Option<Job> {
-        if let Some(Job::Whole(..) | Job::Recorded(..)) = job {
-            self.taken.increment();
-        }
-        job
-    }
 }
 
 impl Pipeline {

@@ -39,13 +39,24 @@ impl Worker<'_> {
         let intake = &recorder.intake;
         // Every trace passes through this one, and leaves its buffers to the next.
         let mut trace = Trace::default();
+        let note_taken = |job: &Job| match *job {
+            Job::Early(_) => {}
+            Job::Whole(_, weight) => {
+                progress.taken.increment();
+                intake.queue_budget.give_back(weight);
+            }
+            Job::Recorded(_, weight) => {
+                progress.taken.increment();
+                recorder.note_dequeued(weight);
+            }
+        };
         // It has the next job in hand as well, whose memory is fetched while the plugins run.
         let mut next = None;
         while let Some(job) = next
             .take()
-            .or_else(|| progress.take(intake.queue.pop(None)))
+            .or_else(|| intake.queue.pop(None).inspect(note_taken))
         {
-            next = progress.take(intake.queue.try_pop());
+            next = intake.queue.try_pop().inspect(note_taken);
             let next_slot = next.as_ref().and_then(Job::slot);
             if let Some(slot) = next_slot {
                 slot.prefetch_state();
@@ -55,11 +66,8 @@ impl Worker<'_> {
                     intake.contain(work);
                     continue;
                 }
-                Job::Whole(whole, weight) => {
-                    intake.queue_budget.give_back(weight);
-                    intake.contain(|| trace.refill(*whole))
-                }
-                Job::Recorded(slot, weight) => recorder.finish(slot, weight, &mut trace),
+                Job::Whole(whole, _) => intake.contain(|| trace.refill(*whole)),
+                Job::Recorded(slot, _) => recorder.finish(slot, &mut trace),
             };
             if let Some(slot) = next_slot {
                 slot.prefetch_buffer();

@@ -82,6 +82,10 @@ impl Call {
         Ok(())
     }
 
+    pub(super) fn spent(&self) -> usize {
+        self.bytes
+    }
+
     /// Counts bytes that cross the boundary, either way. Call it before allocating them.
     #[inline]
     pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {

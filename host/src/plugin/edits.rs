@@ -77,8 +77,7 @@ impl HostEdits for Sandbox {
     }
 
     fn apply(&mut self, _: This, edits: Vec<Edit>, text: String) -> Result<()> {
-        // Each edit pays again for the text that it names, since many may name the same.
-        self.call.spend(text.len())?;
+        let spent_before = self.call.spent();
         let mut editor = Editor {
             call: &mut self.call,
             context: &self.context,
@@ -87,9 +86,12 @@ impl HostEdits for Sandbox {
             text: &text,
             declared: &self.declared,
         };
-        edits
-            .into_iter()
-            .try_for_each(|edit| unpacker.apply(edit, &mut editor))
+        for edit in edits {
+            unpacker.apply(edit, &mut editor)?;
+        }
+        // Each edit has paid for the text that it names. Text that none names has crossed too.
+        let paid = self.call.spent() - spent_before;
+        self.call.spend(text.len().saturating_sub(paid))
     }
 
     fn drop(&mut self, _: This) -> Result<()> {

@@ -1,30 +1,38 @@
 //! Random numbers for ids.
 //!
 //! Ids must differ between replicas that start at the same moment, so the seed comes from the
-//! system, and not from the clock as fastrand's own does. It is fetched once, by the host, and each
-//! thread derives its own from that without a system call.
+//! system, and not from the clock as fastrand's own does. Each host fetches one, so that processes
+//! forked from one parent differ too. A thread derives its own from it without a system call.
 
 use std::cell::Cell;
-use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-static PROCESS_SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+static PROCESS_SEED: AtomicU64 = AtomicU64::new(0);
 static THREADS: AtomicU64 = AtomicU64::new(0);
 
+/// Call it on a new thread: `RandomState` asks the system once on each.
 pub(super) fn seed() {
-    LazyLock::force(&PROCESS_SEED);
+    PROCESS_SEED.store(RandomState::new().hash_one(()), Relaxed);
 }
 
 #[inline]
 pub(super) fn random() -> u64 {
     thread_local! {
-        static STATE: Cell<u64> = Cell::new(PROCESS_SEED.hash_one(THREADS.fetch_add(1, Relaxed)));
+        /// The process's seed that it came from, and the generator's state.
+        static STATE: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
     }
-    STATE.with(|state| {
-        let mut generator = fastrand::Rng::with_seed(state.get());
-        let number = generator.u64(..);
-        state.set(generator.get_seed());
-        number
-    })
+    let (source, state) = STATE.get();
+    let seed = PROCESS_SEED.load(Relaxed);
+    let mut generator = fastrand::Rng::with_seed(if source == seed { state } else { derive(seed) });
+    let number = generator.u64(..);
+    STATE.set((seed, generator.get_seed()));
+    number
+}
+
+#[cold]
+fn derive(seed: u64) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (seed, THREADS.fetch_add(1, Relaxed)).hash(&mut hasher);
+    hasher.finish()
 }

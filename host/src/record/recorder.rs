@@ -1,11 +1,12 @@
 //! The pool of slots.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 use super::Timestamp;
@@ -30,6 +31,8 @@ pub(crate) struct Recorder {
     /// For the buffers of all traces together.
     open_budget: Arc<Budget>,
     free: ArrayQueue<Arc<Slot>>,
+    /// The slots that workers hold.
+    dequeued: CachePadded<AtomicUsize>,
     /// Every slot there is, free or not: how traces that never end are found.
     all: Mutex<Vec<Arc<Slot>>>,
     pub(super) closed: AtomicBool,
@@ -48,7 +51,7 @@ impl Recorder {
         Arc::new_cyclic(|recorder| Self {
             sampler,
             intake: Arc::new(Intake {
-                queue: PolledQueue::new(config.queue.max_traces),
+                queue: PolledQueue::new(config.queue.max_traces, config.max_waiting_bytes()),
                 joiner: OnceLock::new(),
                 queue_budget: Budget::new(config.queue.max_size.0),
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),
@@ -62,6 +65,7 @@ impl Recorder {
             request_headers: ArcSwap::default(),
             open_budget: Budget::new(config.record.max_open_size.0),
             free: ArrayQueue::new(slots),
+            dequeued: CachePadded::default(),
             all: Mutex::default(),
             closed: AtomicBool::new(false),
             ignored_context: AtomicBool::new(false),
@@ -79,7 +83,8 @@ impl Recorder {
     #[cold]
     fn grow(&self) -> Option<Arc<Slot>> {
         let mut all = self.all.lock();
-        let open = all.len().saturating_sub(self.intake.queue.len());
+        let sealed = self.intake.queue.len() + self.dequeued.load(Relaxed);
+        let open = all.len().saturating_sub(sealed);
         if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
             self.intake.counters.sampled.increment();
             self.intake.counters.too_many_open.increment();
@@ -100,11 +105,17 @@ impl Recorder {
         drop(self.free.push(slot));
     }
 
-    /// Decodes a queued slot into `trace`, and frees the slot. It fails only after a panic.
-    pub(crate) fn finish(&self, slot: Arc<Slot>, weight: usize, trace: &mut Trace) -> Option<()> {
+    /// A slot of this weight has left its queue, and will be [finished](Self::finish).
+    pub(crate) fn note_dequeued(&self, weight: usize) {
         self.intake.queue_budget.give_back(weight);
+        self.dequeued.fetch_add(1, Relaxed);
+    }
+
+    /// Decodes such a slot into `trace`, and frees it. It fails only after a panic.
+    pub(crate) fn finish(&self, slot: Arc<Slot>, trace: &mut Trace) -> Option<()> {
         let result = super::decode::decode(&slot, self, trace);
         self.release(slot);
+        self.dequeued.fetch_sub(1, Relaxed);
         result
     }
 

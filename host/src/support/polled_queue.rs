@@ -3,7 +3,7 @@
 //! Waking a thread that sleeps costs several times as much as recording a request. So a push wakes
 //! nobody, and consumers poll: often after work, and ever less often while there is none.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
@@ -13,14 +13,18 @@ use parking_lot::{Condvar, Mutex};
 const SHORTEST_SLEEP: Duration = Duration::from_millis(5);
 /// A poll that finds fewer items than this mostly pays for cold caches, so the next one comes later.
 const WORTHWHILE_ROUND: usize = 64;
-const LIGHT_LOAD_SLEEP: Duration = Duration::from_millis(20);
+/// That later poll comes after this share of the longest sleep.
+const LIGHT_LOAD_DIVISOR: u32 = 10;
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
-/// A small queue is polled more often, so that a burst of one item in this time cannot fill it.
+/// A small queue is polled more often, so that a burst cannot fill it: one of 40,000 items a
+/// second, or of 320 MiB.
 const SLEEP_PER_PLACE: Duration = Duration::from_micros(25);
+const SLEEP_PER_MEBIBYTE: Duration = Duration::from_micros(3125);
 
 pub(crate) struct PolledQueue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
+    longest_sleep: Duration,
     /// The first sleep after work. The one idle consumer that polls holds it. The others wait for
     /// it, and use no CPU.
     polling: Mutex<Duration>,
@@ -29,8 +33,15 @@ pub(crate) struct PolledQueue<T> {
 }
 
 impl<T> PolledQueue<T> {
-    pub(crate) fn new(capacity: usize) -> Self {
+    /// `max_bytes` is the least of the budgets that its items draw on.
+    pub(crate) fn new(capacity: usize, max_bytes: usize) -> Self {
+        let times = |sleep: Duration, count: usize| {
+            sleep.saturating_mul(count.try_into().unwrap_or(u32::MAX))
+        };
+        let until_full =
+            times(SLEEP_PER_PLACE, capacity).min(times(SLEEP_PER_MEBIBYTE, max_bytes >> 20));
         Self {
+            longest_sleep: until_full.clamp(SHORTEST_SLEEP, LONGEST_SLEEP),
             items: ArrayQueue::new(capacity),
             closed: AtomicBool::new(false),
             polling: Mutex::new(SHORTEST_SLEEP),
@@ -65,9 +76,6 @@ impl<T> PolledQueue<T> {
             return Some(item);
         }
         let mut first_sleep = self.polling.lock();
-        let longest_sleep = SLEEP_PER_PLACE
-            .saturating_mul(self.capacity().try_into().unwrap_or(u32::MAX))
-            .clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
         let mut sleep = *first_sleep;
         loop {
             let (item, now) = (self.items.pop(), Instant::now());
@@ -80,22 +88,22 @@ impl<T> PolledQueue<T> {
             *woken = false;
             *first_sleep = match self.len() {
                 WORTHWHILE_ROUND.. => SHORTEST_SLEEP,
-                _ => longest_sleep.min(LIGHT_LOAD_SLEEP),
+                _ => SHORTEST_SLEEP.max(self.longest_sleep / LIGHT_LOAD_DIVISOR),
             };
-            sleep = longest_sleep.min(2 * sleep);
+            sleep = self.longest_sleep.min(2 * sleep);
         }
     }
 
     /// Drops the items, takes no more, and lets the consumers return.
     pub(crate) fn close(&self) {
-        self.closed.store(true, Relaxed);
+        self.closed.store(true, SeqCst);
         while self.items.pop().is_some() {}
         self.wake();
     }
 
     #[inline]
     pub(crate) fn is_closed(&self) -> bool {
-        self.closed.load(Relaxed)
+        self.closed.load(SeqCst)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -116,8 +124,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_queue_that_is_small_in_items_or_in_bytes_is_polled_more_often() {
+        let millis = |(items, mebibytes): (usize, usize)| {
+            PolledQueue::<()>::new(items, mebibytes << 20)
+                .longest_sleep
+                .as_millis()
+        };
+        assert_eq!(
+            [(8192, 64), (800, 64), (8192, 16), (8192, 1)].map(millis),
+            [200, 20, 50, 5]
+        );
+    }
+
+    #[test]
     fn each_item_is_found_without_a_wake_and_closing_ends_every_consumer() {
-        let queue = PolledQueue::new(100);
+        let queue = PolledQueue::new(100, usize::MAX);
         let consume = || std::iter::from_fn(|| queue.pop(None)).sum::<u32>();
         let sum: u32 = std::thread::scope(|scope| {
             let consumers = [(); 3].map(|()| scope.spawn(consume));

@@ -4,11 +4,11 @@ use crate::bindings::spanloom::plugin::packed::{
     Edit, PackedEntry, PackedKey, PackedValue, TextRange,
 };
 use crate::bindings::spanloom::plugin::types::Place;
-use crate::{Key, SpanKind, StatusCode, TraceMut, ValueRef, raw};
+use crate::{Key, SpanKind, StatusCode, TraceMut, Value, ValueRef, raw};
 
 /// A batch is sent at either size, which keeps it well under the host's limit for one call.
 const MAX_EDITS: usize = 1024;
-const MAX_TEXT_BYTES: usize = 64 << 10;
+const MAX_BYTES: usize = 64 << 10;
 
 /// Edits that go to the host together, in their order. See [`Snapshot`](crate::Snapshot).
 ///
@@ -18,6 +18,8 @@ pub struct Batch<'a> {
     raw: &'a raw::Edits,
     edits: Vec<Edit>,
     text: String,
+    /// The size of the bytes and lists among the edits.
+    unpacked_bytes: usize,
 }
 
 impl<'a> TraceMut<'a> {
@@ -27,6 +29,7 @@ impl<'a> TraceMut<'a> {
             raw: self.edits,
             edits: Vec::with_capacity(32),
             text: String::with_capacity(256),
+            unpacked_bytes: 0,
         }
     }
 }
@@ -94,6 +97,7 @@ impl Batch<'_> {
             self.raw.apply(&self.edits, &self.text);
             self.edits.clear();
             self.text.clear();
+            self.unpacked_bytes = 0;
         }
     }
 
@@ -104,7 +108,10 @@ impl Batch<'_> {
             ValueRef::Boolean(boolean) => PackedValue::Boolean(boolean),
             ValueRef::Int(number) => PackedValue::Int(number),
             ValueRef::Double(number) => PackedValue::Double(number),
-            ValueRef::Compound(value) => PackedValue::Unpacked(value.clone()),
+            ValueRef::Compound(value) => {
+                self.unpacked_bytes += size(value);
+                PackedValue::Unpacked(value.clone())
+            }
         };
         self.push(Edit::Set((
             place,
@@ -134,14 +141,51 @@ impl Batch<'_> {
     #[inline]
     fn push(&mut self, edit: Edit) {
         self.edits.push(edit);
-        if self.edits.len() >= MAX_EDITS || self.text.len() >= MAX_TEXT_BYTES {
+        if self.edits.len() >= MAX_EDITS || self.text.len() + self.unpacked_bytes >= MAX_BYTES {
             self.flush();
         }
+    }
+}
+
+/// What the host allocates for it.
+fn size(value: &Value) -> usize {
+    match value {
+        Value::Boolean(_) | Value::Int(_) | Value::Double(_) => 0,
+        Value::Text(text) | Value::Other(text) => text.len(),
+        Value::Bytes(bytes) => bytes.len(),
+        Value::Texts(texts) => texts.iter().map(|text| text.len() + 24).sum(),
+        Value::Booleans(items) => items.len(),
+        Value::Ints(items) => 8 * items.len(),
+        Value::Doubles(items) => 8 * items.len(),
     }
 }
 
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
         self.flush();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::TestTrace;
+    use crate::{Enrich, Result, TraceMut, Value};
+
+    struct Large;
+
+    impl Enrich for Large {
+        fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
+            let mut batch = trace.batch();
+            for (key, bytes, is_sent) in [("small", 10, false), ("large", super::MAX_BYTES, true)] {
+                batch.set_attribute(0, key, &Value::Bytes(vec![0; bytes]));
+                assert_eq!(trace.root().attributes().get(key).is_some(), is_sent);
+            }
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn bytes_and_lists_fill_a_batch_as_text_does() -> Result {
+        TestTrace::new("request").enrich(&mut Large)
     }
 }

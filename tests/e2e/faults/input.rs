@@ -22,7 +22,7 @@ fn a_million_events_meet_the_default_cap() {
     let span = rig.span();
     assert_eq!(span["spanloom.partial"], "size");
     assert!(
-        (30_000..45_000).contains(&span.events.len()),
+        (55_000..70_000).contains(&span.events.len()),
         "{}",
         span.events.len()
     );
