@@ -60,6 +60,8 @@ mod record;
 mod otlp;
 
 mod gather;
+mod metrics;
+
 mod plugin;
 
 mod output;

@@ -19,11 +19,12 @@ mod server;
 mod streams;
 mod tracers;
 
-const GROUPS: [(&str, fn()); 12] = [
+const GROUPS: [(&str, fn()); 13] = [
     ("record", recording::sampled),
     ("slow", recording::slow),
     ("threads", recording::threads),
     ("unsampled", recording::unsampled),
+    ("metered", recording::metered),
     ("plugins", recording::plugins),
     ("scale", scale::run),
     ("export", export::run),

@@ -40,7 +40,7 @@ impl Process {
         let (mut command, folder) = (Command::new(env!("CARGO_BIN_EXE_spanloom")), folder());
         command
             .args(arguments)
-            .arg("--admin=0")
+            .args(["--admin=0", "--set=metrics.enabled=false"])
             .arg(format!("--set=cache.dir={CACHE}"))
             .env_clear()
             .current_dir(&folder);

@@ -107,6 +107,20 @@ pub(crate) fn plugins() {
     ratio("pipeline_no_plugin_vs_sdk", bare.process, sdk.process);
 }
 
+/// A request that is measured and not sampled, beside one that the SDK exports.
+pub(crate) fn metered() {
+    let ours = Spanloom::with(&[("sampling.ratio", "0"), ("metrics.enabled", "true")]);
+    let sdk = Sdk::new(1.0);
+    let [metered, exported] = costs([&ours, &sdk], PAUSE);
+    assert_eq!(
+        (ours.measured(), ours.arrived(), sdk.arrived()),
+        (REQUESTS, 0, REQUESTS * SPANS)
+    );
+    figure("metered_spanloom", metered.process, "ns");
+    figure("metered_sdk", exported.process, "ns");
+    ratio("metered_vs_sdk", metered.process, exported.process);
+}
+
 pub(crate) fn unsampled() {
     let [ours, sdk] = measure([&Spanloom::new(0.0), &Sdk::new(0.0)], 0);
     figure("unsampled_spanloom", ours.own_thread, "ns");
@@ -116,11 +130,18 @@ pub(crate) fn unsampled() {
 
 fn measure<const N: usize>(tracers: [&dyn Tracer; N], spans: usize) -> [Cost; N] {
     let pause = if spans > 0 { PAUSE } else { Duration::ZERO };
+    let costs = costs(tracers, pause);
+    for (at, tracer) in tracers.iter().enumerate() {
+        assert_eq!(tracer.arrived(), spans, "tracer {at} dropped spans");
+    }
+    costs
+}
+
+fn costs<const N: usize>(tracers: [&dyn Tracer; N], pause: Duration) -> [Cost; N] {
     let rounds: Vec<_> = (0..ROUNDS)
         .map(|_| tracers.map(|tracer| round(tracer, pause)))
         .collect();
     std::array::from_fn(|at| {
-        assert_eq!(tracers[at].arrived(), spans, "tracer {at} dropped spans");
         let costs = || rounds[1..].iter().map(|round| &round[at]);
         Cost {
             own_thread: median(costs().map(|cost| cost.own_thread).collect()),

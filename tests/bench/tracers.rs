@@ -85,6 +85,14 @@ impl Spanloom {
         }
     }
 
+    /// How many requests the metrics have.
+    pub(crate) fn measured(&self) -> usize {
+        let page = self.host.prometheus_metrics();
+        let count = (page.lines())
+            .find(|line| line.starts_with("gen_ai_server_request_duration_seconds_count"));
+        count.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
     /// How many traces the `genai` plugin has edited.
     pub(crate) fn edited(&self) -> u64 {
         let plugins = self.host.stats().plugins;

@@ -76,7 +76,10 @@ fn as_recorded(rig: &Rig, name: &str) -> Span {
 fn gen_ai(span: &Span) -> Value {
     let mut attributes = span.under("gen_ai.");
     for (key, value) in attributes.as_object_mut().unwrap() {
-        if key.ends_with("e2e") || key.contains("time_to_first") {
+        if ["e2e", "time_to_first", "longest_gap", "per_output"]
+            .iter()
+            .any(|part| key.contains(part))
+        {
             assert!(
                 value.as_f64().unwrap() <= (span.end - span.start + 1000) as f64 / 1e9,
                 "{span:#?}"
@@ -107,7 +110,13 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
     };
     let usage = |input, cached, output| json!({"usage.input_tokens": input, "usage.cache_read.input_tokens": cached, "usage.output_tokens": output});
     let times = |prefill, decode| json!({"latency.time_in_model_prefill": prefill, "latency.time_in_model_decode": decode});
-    let stream = json!({"request.stream": true, "response.time_to_first_chunk": true, "latency.time_to_first_token": true});
+    let stream = |chunks| {
+        json!({
+            "request.stream": true, "response.time_to_first_chunk": true, "latency.time_to_first_token": true,
+            "response.chunks": chunks, "latency.longest_gap": true, "latency.longest_gap_start": true,
+            "latency.time_per_output_token": true,
+        })
+    };
     let chat = |id, reason| answered("chat", 40, id, reason);
     let rows = [
         (
@@ -140,7 +149,7 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
                 &chat("chatcmpl-OhvKkuHHGOwKyrMtl2GtwPy8xdgZ4GzG", "stop"),
                 &usage(41, 40, 8),
                 &times(0.033888, 0.172095),
-                &stream,
+                &stream(7),
             ]),
         ),
         (
@@ -150,7 +159,7 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
                 &chat("chatcmpl-1oMOdYkMGW1BW2T9hLhjYmvfDsO4zQ3G", "stop"),
                 &usage(41, 40, 8),
                 &times(0.017608, 0.131475),
-                &stream,
+                &stream(7),
             ]),
         ),
         (
@@ -165,7 +174,7 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
                 ),
                 &usage(8, 0, 10),
                 &times(0.153134, 0.224298),
-                &stream,
+                &stream(10),
             ]),
         ),
         (
@@ -201,7 +210,7 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
             merged(&[
                 &chat("chatcmpl-5VAZ5zIRrCzFlHEKQJGDdWE1A9UMey43", "end_turn"),
                 &usage(41, 40, 8),
-                &stream,
+                &stream(7),
             ]),
         ),
         ("models", None, json!({})),
@@ -219,7 +228,7 @@ fn expected() -> Vec<(&'static str, String, Option<&'static str>, Value)> {
             merged(&[
                 &chat("resp_R1KVhK41JuvUCtQdwbAlMoXojIlFuYSJ", "stop"),
                 &usage(41, 40, 8),
-                &stream,
+                &stream(7),
             ]),
         ),
     ];

@@ -164,3 +164,59 @@ async fn five_hundred_reloads_under_traffic_lose_no_trace_and_memory_levels_off(
         most(400..500)
     );
 }
+
+#[test]
+fn a_reload_applies_sampling_names_what_needs_a_restart_and_reopens_a_renamed_file() {
+    let write = |folder: &Path, text: &str| std::fs::write(folder.join("s.toml"), text).unwrap();
+    let rig = Rig::with(|folder| {
+        write(folder, "sampling.rate = 2");
+        builder(&[])
+            .config_file(folder.join("s.toml"))
+            .output("triton", folder.join("out").display())
+    });
+    let (host, folder) = (&rig.host, rig.folder.path());
+    let traced_of_six = || {
+        for _ in 0..6 {
+            host.tracer()
+                .request("request")
+                .start()
+                .record_error("bad", "it failed");
+        }
+        rig.spans().len()
+    };
+    assert_eq!(traced_of_six(), 3);
+
+    // An update lasts as long as the file's sampling is unchanged.
+    host.update_trace_settings(None, &spanloom::TraceUpdate::new().rate(6))
+        .unwrap();
+    assert_eq!((host.reload().unwrap(), traced_of_six()), (vec![], 1));
+    write(
+        folder,
+        "sampling = { rate = 3, modules = ['a'] }\nqueue.workers = 2\nplugins.genai.order = 1",
+    );
+    assert_eq!(
+        host.reload().unwrap(),
+        ["queue.workers", "sampling.modules"]
+    );
+    assert_eq!(traced_of_six(), 2);
+    write(folder, "sampling = { ratio = 0, keep.errors = true }");
+    assert_eq!((host.reload().unwrap(), traced_of_six()), (vec![], 6));
+
+    std::fs::rename(folder.join("out"), folder.join("out.1")).unwrap();
+    let before = rig.file("out.1");
+    write(folder, "sampling.ratio = 7");
+    assert!(
+        host.reload()
+            .unwrap_err()
+            .to_string()
+            .contains("sampling.ratio is 7")
+    );
+    assert_eq!(traced_of_six(), 6);
+    assert_eq!(rig.file("out.1"), before);
+    assert!(
+        rig.file("out")
+            .parse::<serde_json::Value>()
+            .unwrap()
+            .is_array()
+    );
+}

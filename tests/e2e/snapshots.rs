@@ -203,7 +203,15 @@ fn describe(spans: &[Span], clock: Clock) -> String {
 /// The attributes, with `null` for each value that differs from run to run.
 fn steady(attributes: &Value, clock: Clock) -> Value {
     let varies = |key: &str| {
-        let is_measured = ["e2e", "time_to_first", "first_chunk", "http.time.", ".port"];
+        let is_measured = [
+            "e2e",
+            "time_to_first",
+            "first_chunk",
+            "longest_gap",
+            "per_output_token",
+            "http.time.",
+            ".port",
+        ];
         clock == Clock::OfThisRun && is_measured.iter().any(|part| key.contains(part))
     };
     let entries = attributes.as_object().unwrap().iter();

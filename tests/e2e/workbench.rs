@@ -68,7 +68,7 @@ fn a_missing_target_or_toolchain_is_explained() {
 
     let (tools, project) = (
         tempfile::tempdir().unwrap(),
-        repository("examples/plugins/cost"),
+        repository("examples/plugins/perfetto"),
     );
     let build = |folder: &Path| {
         run(
@@ -127,7 +127,7 @@ fn test_runs_on_the_samples() {
         "{out}{}",
         ended.stderr
     );
-    assert!(out.starts_with("chat smollm2-135m-instruct (") && out.contains("s)\n  + attribute probe.calls = 1\n  + attribute probe.label = \"x\"\n  > \"smollm2"), "{out}");
+    assert!(out.starts_with("chat smollm2-135m-instruct (") && out.contains("s)\n  + attribute probe.calls = 1\n  + attribute probe.label = \"x\"\n  + measurement probe.calls = 1\n  > \"smollm2"), "{out}");
     assert!(
         out.contains("InferRequest (") && out.contains("the end of the output"),
         "{out}"

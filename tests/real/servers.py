@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sysconfig
 import time
+import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -137,15 +138,44 @@ def nginx(upstream: str, folder: Path) -> Iterator[str]:
 
 
 @contextmanager
-def rotel(folder: Path) -> Iterator[tuple[dict[str, str], Server]]:
+def rotel(folder: Path, signal_name: str = "traces") -> Iterator[tuple[dict[str, str], Server]]:
     """A real OTLP collector. Yields its URL for each kind of output."""
     addresses = {kind: f"127.0.0.1:{free_port()}" for kind in ("otlp-grpc", "otlp-http")}
     command: list[str | Path] = [SITE_PACKAGES / "rotel/rotel-agent", "start"]
     command += [f"--{kind}-endpoint={address}" for kind, address in addresses.items()]
-    command += ["--exporter=blackhole", "--debug-log=traces", "--debug-log-verbosity=detailed"]
+    command += [
+        "--exporter=blackhole",
+        f"--debug-log={signal_name}",
+        "--debug-log-verbosity=detailed",
+    ]
     with running(command, folder / "rotel.log") as server:
         server.logged("(Starting Rotel)")
         yield {kind: f"http://{address}" for kind, address in addresses.items()}, server
+
+
+@contextmanager
+def prometheus(target: str, folder: Path) -> Iterator[Callable[[str], list[tuple[Span, float]]]]:
+    """A real Prometheus that scrapes `target`. Yields a function that runs an instant query."""
+    job = {
+        "job_name": "spanloom",
+        "scrape_interval": "1s",
+        "static_configs": [{"targets": [target]}],
+    }
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    command = [f"{required('PROMETHEUS_BIN')}/prometheus", f"--web.listen-address={address}"]
+    command += [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/tsdb"]
+
+    def query(text: str) -> list[tuple[Span, float]]:
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': text})}"
+        with urllib.request.urlopen(url) as response:
+            rows = json.load(response)["data"]["result"]
+        return [(row["metric"], float(row["value"][1])) for row in rows]
+
+    with running(command, folder / "prometheus.log") as server:
+        server.wait_for("it is ready", lambda: answers(f"http://{address}/-/ready"))
+        server.wait_for("it has scraped", lambda: query("up == 1"))
+        yield query
 
 
 def collected(collector: Server, count: int) -> list[Span]:

@@ -75,16 +75,16 @@ def test_the_other_kinds_work_as_their_hints_say(shell, outside, kind, expected)
 
 
 def test_cost_and_perfetto(shell, generator, tmp_path):
-    built = [
-        shell("spanloom plugin build", EXAMPLES / name).strip() for name in ("cost", "perfetto")
-    ]
-    flags = [f"--plugin={path}" for path in built] + [f"--config={EXAMPLES}/cost/spanloom.toml"]
+    # `cost` is built in, and these are the settings that it had as an example.
+    config = EXAMPLES.parents[1] / "tests/fixtures/cost-example.toml"
+    built = shell("spanloom plugin build", EXAMPLES / "perfetto").strip()
+    flags = [f"--plugin={built}", f"--config={config}"]
     flags += [f"--output=otlp-json={tmp_path}/spans", f"--output=perfetto={tmp_path}/perfetto"]
     with proxy(generator[0], tmp_path, *flags) as (address, _):
         usage = chat(address, "Hello", extra_headers={"X-User-Id": "u-7"}).usage
 
     (span,) = filed(tmp_path / "spans")
-    settings = tomllib.loads((EXAMPLES / "cost/spanloom.toml").read_text())
+    settings = tomllib.loads(config.read_text())
     price = settings["plugins"]["cost"]["config"]["prices"][MODEL]
     cached = usage.prompt_tokens_details.cached_tokens
     cost = (usage.prompt_tokens - cached) * price["input"] + cached * price["cached_input"]

@@ -43,7 +43,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
         "/metrics" => {
             return Ok((
                 "text/plain; version=0.0.4",
-                metrics::text(&admin.host.stats()),
+                metrics::text(&admin.host.stats()) + &admin.host.prometheus_metrics(),
             ));
         }
         "/set_trace_level" => {

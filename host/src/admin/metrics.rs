@@ -66,6 +66,16 @@ pub(super) fn text(stats: &Stats) -> String {
             one(stats.not_kept),
         ),
         (
+            "traces_discarded_total",
+            "Traces that a plugin kept from the outputs on purpose.",
+            one(stats.discarded),
+        ),
+        (
+            "requests_unmeasured_total",
+            "Requests that are missing from the metrics of plugins.",
+            one(stats.unmeasured),
+        ),
+        (
             "traces_dropped_total",
             "Traces lost before the outputs.",
             dropped,
@@ -154,6 +164,11 @@ pub(super) fn text(stats: &Stats) -> String {
             "plugin_seconds_total",
             "Time in hook calls.",
             plugins(|plugin| plugin.time.as_secs_f64()),
+        ),
+        (
+            "output_filtered_total",
+            "Traces that an output did not want.",
+            outputs(|output| output.filtered),
         ),
         (
             "output_accepted_total",

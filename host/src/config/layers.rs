@@ -1,5 +1,6 @@
 //! Merges files and flags into one configuration, and checks its keys.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use toml::{Table, Value};
@@ -70,6 +71,15 @@ impl Layers {
         self.insert(&["outputs", &name, "kind"], kind);
         self.insert(&["outputs", &name, "target"], target);
         name
+    }
+
+    /// The keys that have another value in `other`, or that only one of the two has.
+    pub(crate) fn differences(&self, other: &Self) -> BTreeSet<String> {
+        let [ours, theirs] = [self, other].map(|layers| flatten(layers.0.clone(), ""));
+        let keys = ours.keys().chain(theirs.keys());
+        keys.filter(|&key| ours.get(key) != theirs.get(key))
+            .cloned()
+            .collect()
     }
 
     /// These settings on top of `below`.

@@ -6,6 +6,7 @@ pub(crate) mod env;
 mod layers;
 mod level;
 pub(crate) mod otel;
+mod otel_metrics;
 pub(crate) mod triton;
 mod units;
 
@@ -52,6 +53,7 @@ settings! {
         sampling: Sampling,
         record: Record,
         span_limits: SpanLimits,
+        metrics: Metrics,
         gpu: Gpu,
         queue: Queue,
         http: Http,
@@ -92,7 +94,40 @@ settings! {
     Keep {
         errors: bool,
         slower_than: Option<Time>,
+        first_token_slower_than: Option<Time>,
         non_finite: bool,
+    }
+
+    /// The traces that an output takes.
+    Only {
+        errors: bool,
+        slower_than: Option<Time>,
+        first_token_slower_than: Option<Time>,
+        non_finite: bool,
+        models: Vec<String>,
+        request_ids: Vec<String>,
+    }
+
+    Metrics {
+        enabled: Option<bool>,
+        /// Attributes that become labels of every instrument.
+        labels: Vec<String>,
+        /// By the name of the instrument.
+        buckets: IndexMap<String, Vec<f64>>,
+        max_series: usize = 2000,
+        /// Where they are exported to. The settings after it are for that.
+        target: Option<String>,
+        kind: MetricsProtocol,
+        interval: Time = Time(Duration::from_secs(60)),
+        temporality: Temporality,
+        timeout: Time = Time(Duration::from_secs(10)),
+        gzip: bool,
+        headers_env: Option<String>,
+        headers_file: Option<PathBuf>,
+        ca_file: Option<PathBuf>,
+        client_cert_file: Option<PathBuf>,
+        client_key_file: Option<PathBuf>,
+        exact_url: bool,
     }
 
     Record {
@@ -131,6 +166,8 @@ settings! {
         max_body_size: Size = Size(16 * MIB),
         max_buffered_size: Size = Size(256 * MIB),
         other_routes: bool = true,
+        /// The response header that gives the client its trace id.
+        trace_id_header: Option<String>,
         skip_paths: Vec<String> = HEALTH_CHECKS.map(String::from).into(),
     }
 
@@ -178,6 +215,10 @@ settings! {
         /// The grant of content. Built-ins have it unless told otherwise.
         content: Option<bool>,
         headers: Vec<String>,
+        response_headers: Vec<String>,
+        baggage: Vec<String>,
+        request_fields: Vec<String>,
+        response_fields: Vec<String>,
         timeout: Time = Time(Duration::from_millis(100)),
         max_memory: Size = Size(64 * MIB),
         max_transfer: Size = Size(8 * MIB),
@@ -188,6 +229,11 @@ settings! {
         /// The output's own name, if left out.
         kind: Option<String>,
         target: String,
+        content: bool = true,
+        only: Only,
+        /// These run for this output alone.
+        plugins: Vec<String>,
+        requests: Requests,
         max_queue_traces: usize = 65_536,
         max_queue_size: Size = Size(64 * MIB),
         batch_delay: Time = Time(Duration::from_millis(500)),
@@ -246,6 +292,38 @@ pub(crate) enum OnError {
     Drop,
 }
 
+/// Which requests an output gets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Requests {
+    /// Those that are sampled, or that a keep rule keeps.
+    #[default]
+    Sampled,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum MetricsProtocol {
+    #[default]
+    OtlpHttp,
+    OtlpGrpc,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Temporality {
+    #[default]
+    Cumulative,
+    Delta,
+}
+
+impl Metrics {
+    pub(crate) fn are_on(&self) -> bool {
+        self.enabled.unwrap_or(self.target.is_some())
+    }
+}
+
 impl Output {
     pub(crate) fn kind<'a>(&'a self, name: &'a str) -> &'a str {
         self.kind.as_deref().unwrap_or(name)
@@ -253,6 +331,12 @@ impl Output {
 }
 
 impl Config {
+    /// Whether the requests that are not sampled must be recorded too.
+    pub(crate) fn needs_every_request(&self) -> bool {
+        self.metrics.are_on()
+            || (self.outputs.values()).any(|output| output.requests == Requests::All)
+    }
+
     /// The least of the budgets that a trace holds a part of while it waits for a worker.
     pub(crate) fn max_waiting_bytes(&self) -> usize {
         let others = (self.record.max_tensor_memory.0).min(self.http.max_buffered_size.0);
@@ -281,6 +365,7 @@ impl Config {
             1 << 30,
         )?;
         within("queue.max_traces", self.queue.max_traces, 1 << 22)?;
+        within("metrics.max_series", self.metrics.max_series, 1 << 20)?;
         within("queue.workers", self.queue.workers, 256)?;
         let timeout = |key: &str, value: Time| match value.0.is_zero() {
             true => Err(format!(
@@ -293,6 +378,25 @@ impl Config {
         timeout("proxy.keep_alive_timeout", self.proxy.keep_alive_timeout)?;
         if self.proxy.upstream_http1 && self.proxy.upstream_http2 {
             return Err("set only one of proxy.upstream_http1 and proxy.upstream_http2".into());
+        }
+        if let Some(name) = &self.http.trace_id_header {
+            let frames = [
+                "connection",
+                "content-encoding",
+                "content-length",
+                "content-type",
+                "transfer-encoding",
+            ];
+            if !http::HeaderName::try_from(name).is_ok_and(|name| !frames.contains(&name.as_str()))
+            {
+                return Err(format!(
+                    "http.trace_id_header is {name:?}; give a header of your own, such as \"x-trace-id\""
+                ));
+            }
+        }
+        timeout("metrics.timeout", self.metrics.timeout)?;
+        if self.metrics.interval.0 < Duration::from_millis(100) {
+            return Err("metrics.interval is under 100 ms; give a time such as \"60s\"".into());
         }
         timeout("gpu.copy_timeout", self.gpu.copy_timeout)?;
         for (name, plugin) in &self.plugins {

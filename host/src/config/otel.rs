@@ -68,7 +68,10 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
     let mut layers = Layers::default();
     general(&mut layers);
     sampler(&mut layers);
-    let outputs = named.config()?.outputs;
+    let Config {
+        outputs, metrics, ..
+    } = named.config()?;
+    super::otel_metrics::apply(&mut layers, &metrics);
     let protocol = otlp("PROTOCOL", choice(&["grpc", "http/protobuf", "http/json"]));
     let protocol = protocol.map(|(_, protocol)| protocol);
     let endpoint = endpoint(protocol);
@@ -172,25 +175,32 @@ fn sampler(layers: &mut Layers) {
     layers.insert(&["sampling", "ratio"], ratio);
 }
 
-fn is_grpc(protocol: Option<&str>, url: &str) -> bool {
+pub(super) fn is_grpc(protocol: Option<&str>, url: &str) -> bool {
     match protocol {
         Some(protocol) => protocol == "grpc",
         None => url.trim_end_matches('/').ends_with(":4317"),
     }
 }
 
-fn endpoint(protocol: Option<&str>) -> Option<Endpoint> {
-    let with_scheme = |value: &str| {
-        let url = match value.contains("://") || !is_grpc(protocol, value) {
-            true => value.to_owned(),
-            false => match otlp("INSECURE", boolean) {
-                Some((_, true)) => format!("http://{value}"),
-                _ => format!("https://{value}"),
-            },
-        };
-        url::parse(&url).map(|_| url)
+/// An endpoint for gRPC may come without one.
+pub(super) fn with_scheme(
+    value: &str,
+    protocol: Option<&str>,
+    is_insecure: impl Fn() -> bool,
+) -> Result<String, String> {
+    let url = match value.contains("://") || !is_grpc(protocol, value) {
+        true => value.to_owned(),
+        false if is_insecure() => format!("http://{value}"),
+        false => format!("https://{value}"),
     };
-    let (variable, url) = otlp("ENDPOINT", with_scheme)?;
+    url::parse(&url).map(|_| url)
+}
+
+fn endpoint(protocol: Option<&str>) -> Option<Endpoint> {
+    let is_insecure = || otlp("INSECURE", boolean).is_some_and(|(_, insecure)| insecure);
+    let (variable, url) = otlp("ENDPOINT", |value| {
+        with_scheme(value, protocol, is_insecure)
+    })?;
     let exact = variable.contains("TRACES");
     Some(Endpoint { url, exact })
 }
@@ -272,7 +282,7 @@ fn exporter(
     }
 }
 
-fn read<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+pub(super) fn read<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
     parse(&env::var(name)?)
         .inspect_err(|problem| log::warn!("{name} is ignored: {problem}"))
         .ok()
@@ -312,18 +322,20 @@ fn expected(value: &str, what: &str) -> String {
     format!("it is `{}`; use {what}", text::printable(value))
 }
 
-fn choice(choices: &'static [&'static str]) -> impl Fn(&str) -> Result<&'static str, String> {
+pub(super) fn choice(
+    choices: &'static [&'static str],
+) -> impl Fn(&str) -> Result<&'static str, String> {
     move |value| {
         let found = choices.iter().find(|name| name.eq_ignore_ascii_case(value));
         (found.copied()).ok_or_else(|| expected(value, &format!("one of {}", choices.join(", "))))
     }
 }
 
-fn boolean(value: &str) -> Result<bool, String> {
+pub(super) fn boolean(value: &str) -> Result<bool, String> {
     choice(&["true", "false"])(value).map(|name| name == "true")
 }
 
-fn number(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String> {
+pub(super) fn number(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String> {
     move |value| match value.parse() {
         Ok(number) if range.contains(&number) => Ok(number),
         _ => {

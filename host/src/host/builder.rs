@@ -11,15 +11,16 @@ use super::pipeline::Pipeline;
 use super::reload::Reloader;
 use super::sources::{Sources, Step};
 use super::{Host, Running, housekeeper, worker};
-use crate::Error;
 use crate::config::Config;
+use crate::metrics::Metrics;
 use crate::model::{Origin, OwnedTable, OwnedValue, Resource};
-use crate::output::{self, EmbeddedExporter};
+use crate::output::{self, EmbeddedExporter, MetricsExporter};
 use crate::plugin::{Engine, PluginSet};
 use crate::record::Recorder;
 use crate::sampling::Sampler;
 use crate::support::budget::Budget;
 use crate::support::thread;
+use crate::{Error, otlp};
 
 /// The settings of a [`Host`]. Each method is also a flag of the `spanloom` command.
 ///
@@ -97,11 +98,18 @@ impl Builder {
 }
 
 fn start(sources: Sources, exporters: Vec<(String, EmbeddedExporter)>) -> Result<Host, Error> {
-    let config = sources
-        .config(!exporters.is_empty())
-        .map_err(Error::config)?;
+    let (config, at_start) = sources.read(!exporters.is_empty()).map_err(Error::config)?;
     let (sampler, origin) = (Sampler::new(&config.sampling)?, origin(&config)?);
-    let engine = Engine::new(&config.cache)?;
+    Metrics::check(&config.metrics)?;
+    let metrics = || Metrics::new(&config.metrics, otlp::resource_to_sdk(&origin.resource));
+    let metrics = config.metrics.are_on().then(metrics).transpose()?;
+    let export_reader = metrics
+        .as_ref()
+        .and_then(|metrics| metrics.export_reader.clone());
+    let metrics_exporter = (export_reader
+        .map(|reader| MetricsExporter::start(&config.metrics, reader)))
+    .transpose()?;
+    let engine = Engine::new(&config.cache, metrics.clone())?;
     let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
     let outputs = output::start(&config, &plugins, exporters)?;
@@ -110,21 +118,21 @@ fn start(sources: Sources, exporters: Vec<(String, EmbeddedExporter)>) -> Result
         log::warn!("{reason}, so nothing is traced until the settings change");
     }
     let recorder = Recorder::new(&config, sampler, origin);
-    recorder
-        .request_headers
-        .store(Arc::new(plugins.load().headers()));
-    let pipeline = Arc::new(Pipeline::new(recorder, plugins, outputs, &config));
+    recorder.grants.store(Arc::new(plugins.load().grants()));
+    let pipeline = Arc::new(Pipeline::new(recorder, plugins, outputs, metrics, &config));
     worker::start(&pipeline)?;
     Ok(Host(Arc::new(Running {
         housekeeper: housekeeper::start(pipeline.clone())?,
-        body_budget: Budget::new(config.http.max_buffered_size.0),
+        body_budgets: [(); 2].map(|()| Budget::new(config.http.max_buffered_size.0)),
         config,
         pipeline,
         reloader: Reloader {
             sources,
+            at_start,
             engine,
             turn: Mutex::default(),
         },
+        metrics_exporter,
         stopped: Mutex::new(None),
     })))
 }

@@ -11,8 +11,7 @@ use crate::support::counter::{ByReason, Counter};
 pub(super) struct WorkerCounters {
     /// Tentative traces that no keep rule kept.
     pub(super) not_kept: Counter,
-    pub(super) withheld: Counter,
-    pub(super) lost_to_panic: Counter,
+    pub(super) discarded: Counter,
     pub(super) partial: Counter,
     pub(super) without_usage: Counter,
     /// The last `request.number`.
@@ -33,7 +32,7 @@ pub(crate) struct CollectCounters {
 /// How many losses of each kind have been logged.
 #[derive(Default)]
 pub(super) struct Reported {
-    pub(super) losses: [AtomicU64; 7],
+    pub(super) losses: [AtomicU64; 8],
     pub(super) ignored_context: AtomicBool,
 }
 

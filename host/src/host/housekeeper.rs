@@ -41,7 +41,10 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
         );
     }
     let counters = &recorder.intake.counters;
-    let over_budget = (counters.unread.iter()).filter_map(|body| body.get().remove("over_budget"));
+    let over_budget = (recorder
+        .pools()
+        .flat_map(|pool| &pool.intake.counters.unread))
+    .filter_map(|body| body.get().remove("over_budget"));
     let losses = [
         (
             counters.queue_full.get(),
@@ -50,6 +53,13 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
         (
             counters.too_many_open.get(),
             "requests were not recorded because too many traces were open; raise `record.max_open_traces`",
+        ),
+        (
+            pipeline
+                .measured
+                .as_ref()
+                .map_or(0, |measured| measured.lost()),
+            "requests that were not sampled could not be measured; raise `queue.workers`, its limits or `record.max_open_traces`",
         ),
         (
             counters.late_spans.get(),

@@ -108,8 +108,11 @@ impl Joiner {
         match message {
             JoinMessage::Started(id) => self.counting(id, |gathering| gathering.start(id)),
             JoinMessage::Recorded(slot, weight) => {
-                recorder.note_dequeued(weight);
-                if recorder.finish(slot, &mut self.scratch).is_some() {
+                recorder.traced.note_dequeued(weight);
+                if recorder
+                    .finish(&recorder.traced, slot, &mut self.scratch)
+                    .is_some()
+                {
                     let part = self.scratch.take();
                     let sampling = part.sampling.clone();
                     self.end(part.id, Some(part), sampling, true);

@@ -6,9 +6,12 @@ mod housekeeper;
 mod joiner;
 mod pipeline;
 mod reload;
+mod router;
+mod sample_marks;
 mod sources;
 mod span_limits;
 mod stats;
+mod work_queue;
 mod worker;
 
 use std::fmt;
@@ -25,6 +28,7 @@ pub use stats::{CollectStats, OutputStats, PluginStats, Stats};
 use crate::config::Config;
 use crate::gather::Room;
 use crate::model::{Origin, OwnedTable};
+use crate::output::MetricsExporter;
 use crate::record::Tracer;
 use crate::support::budget::Budget;
 use crate::{Error, TraceSettings, TraceUpdate};
@@ -42,8 +46,10 @@ pub struct Host(Arc<Running>);
 struct Running {
     config: Config,
     pipeline: Arc<Pipeline>,
-    body_budget: Arc<Budget>,
+    /// For the requests that are traced, and for those that are only measured.
+    body_budgets: [Arc<Budget>; 2],
     reloader: reload::Reloader,
+    metrics_exporter: Option<MetricsExporter>,
     housekeeper: Thread,
     /// Held during a shutdown, and set after one.
     stopped: Mutex<Option<Result<(), Unflushed>>>,
@@ -72,6 +78,14 @@ impl Host {
     /// The counters, now.
     pub fn stats(&self) -> Stats {
         Stats::of(&self.0.pipeline)
+    }
+
+    /// The metrics that plugins define, in Prometheus's text format. It is empty while they are off.
+    pub fn prometheus_metrics(&self) -> String {
+        let metrics = self.0.pipeline.metrics.as_ref();
+        metrics
+            .map(|metrics| metrics.prometheus_text())
+            .unwrap_or_default()
     }
 
     /// The sampling settings in force for a model, or with `None` the global ones.
@@ -114,15 +128,30 @@ impl Host {
     ///
     /// It blocks while they compile, and traffic continues meanwhile. Each trace is edited by the old
     /// plugins or by the new ones. If anything is wrong, nothing changes. A plugin whose file and
-    /// settings are as before keeps its instances. Settings outside `plugins` need a restart.
+    /// settings are as before keeps its instances. It changes nothing outside `plugins`.
     pub fn reload_plugins(&self) -> Result<(), Error> {
+        let running = &*self.0;
+        crate::support::thread::run("reload", || {
+            running
+                .reloader
+                .reload_plugins(&running.config, &running.pipeline)
+        })
+    }
+
+    /// What the command does on SIGHUP: [`reload_plugins`](Self::reload_plugins), and more.
+    ///
+    /// If the settings under `sampling` have changed, they replace those in force, updates included.
+    /// An output whose file has been renamed or deleted starts a new one, even if the settings are
+    /// wrong. It returns the keys of the changed settings that need a restart.
+    pub fn reload(&self) -> Result<Vec<String>, Error> {
         let running = &*self.0;
         crate::support::thread::run("reload", || {
             running.reloader.reload(&running.config, &running.pipeline)
         })
     }
 
-    /// Blocks until every trace that is complete now has been delivered or dropped.
+    /// Blocks until every trace that is complete now has been delivered or dropped, and the
+    /// metrics have been exported if they have a target.
     pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
         self.flush_all(None, timeout)
     }
@@ -135,11 +164,16 @@ impl Host {
     ) -> Result<(), Unflushed> {
         let (pipeline, deadline) = (&self.0.pipeline, deadline(timeout));
         let before_outputs = joiner::flush(pipeline, forced, deadline) + pipeline.drain(deadline);
-        let flushes: Vec<_> = pipeline.outputs.iter().map(|queue| queue.flush()).collect();
-        unflushed(
+        let flushes: Vec<_> = pipeline
+            .output_queues()
+            .map(|queue| queue.flush())
+            .collect();
+        let result = unflushed(
             before_outputs,
             flushes.iter().map(|flush| flush.wait(deadline)),
-        )
+        );
+        self.0.flush_metrics(deadline);
+        result
     }
 
     /// Stops recording, exports the traces that are open as partial ones, and closes the outputs.
@@ -179,13 +213,13 @@ impl Host {
 
     /// Whether a trace waits for a worker, or is with one.
     pub(crate) fn is_busy(&self) -> bool {
-        self.0.pipeline.backlog() > 0
+        self.0.pipeline.traced.backlog() > 0
     }
 
     /// The traces before the outputs, and those of the output that has the most.
     pub(crate) fn pending(&self) -> u64 {
-        let backlog = self.0.pipeline.backlog();
-        let outputs = self.0.pipeline.outputs.iter();
+        let backlog = self.0.pipeline.traced.backlog();
+        let outputs = self.0.pipeline.output_queues();
         backlog
             + outputs
                 .map(|queue| queue.counts().pending)
@@ -195,7 +229,7 @@ impl Host {
 
     /// Waits until the workers have finished with what is queued now.
     pub(crate) fn drain(&self, timeout: Duration) {
-        self.0.pipeline.drain(deadline(timeout));
+        self.0.pipeline.traced.drain(deadline(timeout));
     }
 
     pub(crate) fn collect_counters(&self) -> &CollectCounters {
@@ -208,18 +242,24 @@ impl Host {
 
     /// For the copies of bodies, over all listeners.
     #[cfg(feature = "http")]
-    pub(crate) fn body_budget(&self) -> Arc<Budget> {
-        self.0.body_budget.clone()
+    pub(crate) fn body_budgets(&self) -> [Arc<Budget>; 2] {
+        self.0.body_budgets.clone()
     }
 }
 
 impl Running {
+    fn flush_metrics(&self, deadline: Instant) {
+        if let Some(exporter) = &self.metrics_exporter {
+            exporter.flush(deadline);
+        }
+    }
+
     fn shutdown(&self, timeout: Duration) -> Result<(), Unflushed> {
         let mut stopped = self.stopped.lock();
         let shut_down = || {
             let (pipeline, deadline) = (&self.pipeline, deadline(timeout));
-            let queue = &pipeline.recorder.intake.queue;
-            pipeline.recorder.close(|| {
+            pipeline.recorder.close(|intake| {
+                let queue = &intake.queue;
                 while queue.room() == 0 && Instant::now() < deadline {
                     queue.wake();
                     std::thread::sleep(POLL);
@@ -230,15 +270,16 @@ impl Running {
             let before_outputs =
                 joiner::flush(pipeline, Some("shutdown"), early) + pipeline.drain(early);
             pipeline
-                .outputs
-                .iter()
+                .output_queues()
                 .for_each(|queue| queue.close(deadline));
             pipeline.stop();
             self.housekeeper.unpark();
             housekeeper::report(pipeline);
+            // The outputs are closing meanwhile.
+            self.flush_metrics(deadline);
             unflushed(
                 before_outputs,
-                pipeline.outputs.iter().map(|queue| queue.join(deadline)),
+                pipeline.output_queues().map(|queue| queue.join(deadline)),
             )
         };
         stopped.get_or_insert_with(shut_down).clone()

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::counters::{CollectCounters, Reported, WorkerCounters};
-use crate::config::{Config, SpanLimits};
+use super::work_queue::WorkQueue;
+use crate::config::{self, Config, SpanLimits};
 use crate::gather::Room;
+use crate::metrics::Metrics;
 use crate::output::OutputQueue;
 use crate::plugin::Current;
-use crate::record::Recorder;
-use crate::support::counter::Counter;
+use crate::record::{Recorder, SlotPool};
 
 /// How often a flush or a shutdown looks whether it is done.
 pub(super) const POLL: Duration = Duration::from_millis(1);
@@ -21,20 +22,21 @@ const GROWTH: usize = 4;
 pub(super) struct Pipeline {
     pub(super) recorder: Arc<Recorder>,
     pub(super) plugins: Current,
-    pub(super) outputs: Vec<Arc<OutputQueue>>,
+    pub(super) outputs: Vec<Output>,
     pub(super) span_limits: Option<SpanLimits>,
     pub(super) counters: WorkerCounters,
     pub(super) collect: CollectCounters,
     pub(super) reported: Reported,
-    /// One for each worker.
-    pub(super) progress: Vec<Progress>,
+    /// Absent while metrics are off.
+    pub(super) metrics: Option<Arc<Metrics>>,
+    /// The queues of the recorder's two pools.
+    pub(super) traced: WorkQueue,
+    pub(super) measured: Option<WorkQueue>,
 }
 
-/// How many traces a worker has taken from the queue, and how many it has finished.
-#[derive(Default)]
-pub(super) struct Progress {
-    pub(super) taken: Counter,
-    pub(super) done: Counter,
+pub(super) struct Output {
+    pub(super) queue: Arc<OutputQueue>,
+    pub(super) settings: config::Output,
 }
 
 impl Pipeline {
@@ -42,37 +44,35 @@ impl Pipeline {
         recorder: Arc<Recorder>,
         plugins: Current,
         outputs: Vec<Arc<OutputQueue>>,
+        metrics: Option<Arc<Metrics>>,
         config: &Config,
     ) -> Self {
+        let work_queue = |pool: &Arc<SlotPool>| WorkQueue::new(pool.clone(), config.queue.workers);
+        let output = |queue: Arc<OutputQueue>| Output {
+            settings: config.outputs.get(&queue.name).cloned().unwrap_or_default(),
+            queue,
+        };
         Self {
+            traced: work_queue(&recorder.traced),
+            measured: recorder.measured.as_ref().map(work_queue),
             recorder,
             plugins,
-            outputs,
+            metrics,
+            outputs: outputs.into_iter().map(output).collect(),
             span_limits: Some(config.span_limits.clone())
                 .filter(|set| *set != SpanLimits::default()),
             counters: WorkerCounters::default(),
             collect: CollectCounters::new(config.collect.max_size.0),
             reported: Reported::default(),
-            progress: (0..config.queue.workers)
-                .map(|_| Progress::default())
-                .collect(),
         }
     }
 
-    /// Traces that workers have finished with.
-    pub(super) fn done(&self) -> u64 {
-        self.progress.iter().map(|worker| worker.done.get()).sum()
+    pub(super) fn work_queues(&self) -> impl Iterator<Item = &WorkQueue> {
+        std::iter::once(&self.traced).chain(&self.measured)
     }
 
-    /// Traces that wait for a worker, or are with one.
-    pub(super) fn backlog(&self) -> u64 {
-        let done = self.done();
-        self.recorder
-            .intake
-            .counters
-            .queued
-            .get()
-            .saturating_sub(done)
+    pub(super) fn output_queues(&self) -> impl Iterator<Item = &OutputQueue> {
+        self.outputs.iter().map(|output| &*output.queue)
     }
 
     /// In the workers' queue. This is all that live traffic waits for, since one slow output must
@@ -93,7 +93,7 @@ impl Pipeline {
             round_bytes: MAX_ROUND_BYTES,
             ..self.queue_room()
         };
-        self.outputs.iter().fold(first, |room, output| {
+        self.output_queues().fold(first, |room, output| {
             let mut next = output.room();
             next.bytes /= GROWTH;
             room.min(next)
@@ -102,27 +102,15 @@ impl Pipeline {
 
     /// Waits until what is queued now has reached the outputs, and returns how much has not.
     pub(super) fn drain(&self, deadline: Instant) -> u64 {
-        let wait = |done: &dyn Fn() -> bool| {
-            while !done() && !self.is_stopped() && Instant::now() < deadline {
-                self.recorder.intake.queue.wake();
-                std::thread::sleep(POLL);
-            }
-        };
-        let queued = self.recorder.intake.counters.queued.get();
-        wait(&|| self.done() >= queued);
-        // Later traces may have overtaken one that a slow worker still has.
-        for worker in &self.progress {
-            let taken = worker.taken.get();
-            wait(&|| worker.done.get() >= taken);
-        }
-        queued.saturating_sub(self.done())
+        self.work_queues().map(|queue| queue.drain(deadline)).sum()
     }
 
     /// Ends the workers and the joiner.
     pub(super) fn stop(&self) {
-        let intake = &self.recorder.intake;
-        intake.queue.close();
-        if let Some(joiner) = intake.joiner.get() {
+        self.recorder
+            .pools()
+            .for_each(|pool| pool.intake.queue.close());
+        if let Some(joiner) = self.recorder.intake.joiner.get() {
             joiner.close();
         }
     }

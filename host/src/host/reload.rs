@@ -1,29 +1,70 @@
-//! Replaces the plugins of a running host.
+//! Reads the settings of a running host again.
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use parking_lot::Mutex;
 
 use super::pipeline::Pipeline;
 use super::sources::Sources;
 use crate::Error;
-use crate::config::Config;
+use crate::config::{self, Config, Layers};
+use crate::output::OutputQueue;
 use crate::plugin::{Engine, PluginSet};
+use crate::sampling::Sampler;
 
-/// What it takes to load the plugins again.
+/// What it takes to do that.
 pub(super) struct Reloader {
     pub(super) sources: Sources,
+    /// The settings as they were written then.
+    pub(super) at_start: Layers,
     pub(super) engine: Arc<Engine>,
     /// Two reloads at once could finish in the wrong order.
     pub(super) turn: Mutex<()>,
 }
 
 impl Reloader {
-    /// `config` is the one from start-up. Only its plugins' settings are read again.
-    pub(super) fn reload(&self, config: &Config, pipeline: &Pipeline) -> Result<(), Error> {
+    /// Applies what can change, and returns the keys of the other settings that differ from those
+    /// at the start. `config` is the one from then.
+    pub(super) fn reload(
+        &self,
+        config: &Config,
+        pipeline: &Pipeline,
+    ) -> Result<Vec<String>, Error> {
+        // Log rotation must work even while the settings are wrong.
+        pipeline.output_queues().for_each(OutputQueue::reopen);
         let _turn = self.turn.lock();
+        let (new, layers) = self.sources.read(true).map_err(Error::config)?;
+        // Checked first, so that nothing changes if it is wrong.
+        Sampler::new(&new.sampling)?;
+        self.replace_plugins(config, new.plugins, pipeline)?;
+        pipeline.recorder.sampler.reconfigure(&new.sampling)?;
+        let is_applied = |key: &str| {
+            key.starts_with("plugins.")
+                || (key.starts_with("sampling.") && key != "sampling.modules")
+        };
+        Ok(self
+            .at_start
+            .differences(&layers)
+            .into_iter()
+            .filter(|key| !is_applied(key))
+            .collect())
+    }
+
+    pub(super) fn reload_plugins(&self, config: &Config, pipeline: &Pipeline) -> Result<(), Error> {
+        let _turn = self.turn.lock();
+        let plugins = self.sources.plugin_settings().map_err(Error::config)?;
+        self.replace_plugins(config, plugins, pipeline)
+    }
+
+    fn replace_plugins(
+        &self,
+        config: &Config,
+        plugins: IndexMap<String, config::Plugin>,
+        pipeline: &Pipeline,
+    ) -> Result<(), Error> {
         let config = Config {
-            plugins: self.sources.plugin_settings().map_err(Error::config)?,
+            plugins,
             ..config.clone()
         };
         let old = pipeline.plugins.load_full();
@@ -45,10 +86,7 @@ impl Reloader {
                 });
             }
         }
-        pipeline
-            .recorder
-            .request_headers
-            .store(Arc::new(new.headers()));
+        pipeline.recorder.grants.store(Arc::new(new.grants()));
         pipeline.plugins.store(Arc::new(new));
         Ok(())
     }

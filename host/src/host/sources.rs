@@ -37,11 +37,17 @@ impl Sources {
     }
 
     pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
+        self.read(has_exporter).map(|(config, _)| config)
+    }
+
+    /// Also returns the settings as they were written.
+    pub(super) fn read(&self, has_exporter: bool) -> Result<(Config, Layers), String> {
         let (layers, opentelemetry_mode) = self.layers()?;
-        Ok(Config {
+        let config = Config {
             opentelemetry_mode,
             ..config::otel::resolve(&layers, has_exporter)?
-        })
+        };
+        Ok((config, layers))
     }
 
     /// All but the environment's.

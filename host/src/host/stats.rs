@@ -9,8 +9,8 @@ use crate::record::Direction;
 
 /// What the host has done since it started.
 ///
-/// Every trace that is `sampled` is at last `open`, `queued`, `not_kept`, `dropped`, or accepted
-/// by every output. The numbers are read one after another, so they add up exactly when the host
+/// Every trace that is `sampled` is at last `open`, `queued`, `not_kept`, `discarded`, `dropped`,
+/// or else `accepted` or `filtered` by every output. The numbers are read one after another, so they add up exactly when the host
 /// is at rest.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -25,6 +25,11 @@ pub struct Stats {
     pub queued: u64,
     /// Traces that the keep rules did not keep.
     pub not_kept: u64,
+    /// Traces that a plugin kept from the outputs on purpose.
+    pub discarded: u64,
+    /// Requests, sampled or not, that are missing from the metrics and from the outputs with
+    /// `requests = "all"`, for any reason of `dropped`. It is 0 while neither is in use.
+    pub unmeasured: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
     /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
     /// ended when the trace had to be released, and `panic` for a bug in Spanloom. More reasons may come.
@@ -96,11 +101,14 @@ pub struct PluginStats {
 pub struct OutputStats {
     /// Its name in the settings.
     pub name: String,
+    /// Left out by its `only`, or discarded by one of its own plugins. These are not `accepted`.
+    pub filtered: u64,
     /// Handed to it.
     pub accepted: u64,
     /// Written, or taken by the receiver.
     pub delivered: u64,
-    /// Lost, by reason: `queue_full`, `rejected`, `formatter_failed`, `write_failed`, `shutdown`.
+    /// Lost, by reason: `queue_full`, `rejected`, `formatter_failed`, `write_failed`, `shutdown`, and
+    /// `withheld` by the failure of one of its own plugins.
     pub dropped: BTreeMap<&'static str, u64>,
     /// In its queue, or being delivered.
     pub pending: u64,
@@ -150,10 +158,11 @@ impl Stats {
     pub(super) fn of(pipeline: &Pipeline) -> Self {
         let (intake, later) = (&pipeline.recorder.intake.counters, &pipeline.counters);
         // Later stages are read first, so that a trace on its way is never counted twice.
-        let outputs = pipeline.outputs.iter().map(|queue| {
+        let outputs = pipeline.output_queues().map(|queue| {
             let counts = queue.counts();
             OutputStats {
                 name: queue.name.clone(),
+                filtered: queue.filtered.get(),
                 accepted: counts.accepted,
                 delivered: counts.delivered,
                 dropped: counts.dropped,
@@ -176,20 +185,29 @@ impl Stats {
                 time: Duration::from_nanos(counters.nanos.get()),
             }
         });
-        let (done, queued) = (pipeline.done(), intake.queued.get());
+        let (done, queued) = (pipeline.traced.done(), intake.queued.get());
         let (queue_full, too_many_open) = (intake.queue_full.get(), intake.too_many_open.get());
         let unfinished = intake.unfinished.get();
         let panicked = intake.lost_to_panic.get();
         let lost_while_open = panicked + queue_full + too_many_open + unfinished;
         let counts = [
-            panicked + later.lost_to_panic.get(),
+            panicked + pipeline.traced.lost_to_panic.get(),
             queue_full,
             too_many_open,
             unfinished,
-            later.withheld.get(),
+            pipeline.traced.withheld.get(),
         ];
         let mut dropped: BTreeMap<_, _> = Self::LOSSES.into_iter().zip(counts).collect();
         dropped.retain(|_, count| *count > 0);
+        let pools = || pipeline.recorder.pools().map(|pool| &pool.intake.counters);
+        let unread = |body: Direction| {
+            let mut sums = BTreeMap::new();
+            for (reason, count) in pools().flat_map(|counters| counters.unread[body as usize].get())
+            {
+                *sums.entry(reason).or_default() += count;
+            }
+            sums
+        };
         let sampled = intake.sampled.get();
         Self {
             not_sampled: intake.not_sampled.get(),
@@ -197,14 +215,17 @@ impl Stats {
             open: sampled.saturating_sub(queued + lost_while_open),
             queued: queued.saturating_sub(done),
             not_kept: later.not_kept.get(),
+            discarded: later.discarded.get(),
+            unmeasured: (pipeline.measured.as_ref())
+                .map_or(0, |measured| measured.lost() + pipeline.traced.lost()),
             dropped,
             partial: later.partial.get(),
             late_spans: intake.late_spans.get(),
             dropped_spans: intake.dropped_spans.get(),
             llm_without_usage: later.without_usage.get(),
-            unread_request_bodies: intake.unread[Direction::Request as usize].get(),
-            unread_response_bodies: intake.unread[Direction::Response as usize].get(),
-            panics: intake.panics.get(),
+            unread_request_bodies: unread(Direction::Request),
+            unread_response_bodies: unread(Direction::Response),
+            panics: pools().map(|counters| counters.panics.get()).sum(),
             collect: pipeline.collect.read(),
             plugins: plugins.collect(),
             outputs,

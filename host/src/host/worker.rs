@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::pipeline::{Pipeline, Progress};
-use super::span_limits;
+use super::pipeline::Pipeline;
+use super::router::Router;
+use super::sample_marks;
+use super::work_queue::{Progress, WorkQueue};
 use crate::Error;
 use crate::model::{SpanRef, Trace};
-use crate::output::FanOut;
 use crate::plugin::Chain;
 use crate::record::Job;
 use crate::support::thread;
@@ -14,29 +15,35 @@ use crate::tensor::Tensor;
 
 struct Worker<'a> {
     pipeline: &'a Pipeline,
+    queue: &'a WorkQueue,
     plugins: Chain,
-    outputs: FanOut,
+    router: Router<'a>,
 }
 
 pub(super) fn start(pipeline: &Arc<Pipeline>) -> Result<(), Error> {
-    for index in 0..pipeline.progress.len() {
-        let pipeline = pipeline.clone();
-        thread::spawn("worker", move || {
-            let worker = Worker {
-                pipeline: &pipeline,
-                plugins: Chain::new(pipeline.plugins.load_full()),
-                outputs: FanOut::new(pipeline.outputs.clone()),
-            };
-            worker.run(&pipeline.progress[index]);
-        })?;
+    for (queue, role) in pipeline.work_queues().zip(["worker", "meter"]) {
+        for index in 0..queue.progress.len() {
+            let (pipeline, is_traced) = (pipeline.clone(), std::ptr::eq(queue, &pipeline.traced));
+            thread::spawn(role, move || {
+                let measured = pipeline.measured.as_ref().filter(|_| !is_traced);
+                let queue = measured.unwrap_or(&pipeline.traced);
+                let worker = Worker {
+                    pipeline: &pipeline,
+                    queue,
+                    plugins: Chain::new(pipeline.plugins.load_full(), None),
+                    router: Router::new(&pipeline),
+                };
+                worker.run(&queue.progress[index]);
+            })?;
+        }
     }
     Ok(())
 }
 
 impl Worker<'_> {
     fn run(mut self, progress: &Progress) {
-        let recorder = &self.pipeline.recorder;
-        let intake = &recorder.intake;
+        let (recorder, pool) = (&self.pipeline.recorder, &self.queue.pool);
+        let intake = &pool.intake;
         // Every trace passes through this one, and leaves its buffers to the next.
         let mut trace = Trace::default();
         let note_taken = |job: &Job| match *job {
@@ -47,7 +54,7 @@ impl Worker<'_> {
             }
             Job::Recorded(_, weight) => {
                 progress.taken.increment();
-                recorder.note_dequeued(weight);
+                pool.note_dequeued(weight);
             }
         };
         // It has the next job in hand as well, whose memory is fetched while the plugins run.
@@ -67,7 +74,7 @@ impl Worker<'_> {
                     continue;
                 }
                 Job::Whole(whole, _) => intake.contain(|| trace.refill(*whole)),
-                Job::Recorded(slot, _) => recorder.finish(slot, &mut trace),
+                Job::Recorded(slot, _) => recorder.finish(pool, slot, &mut trace),
             };
             if let Some(slot) = next_slot {
                 slot.prefetch_buffer();
@@ -76,7 +83,7 @@ impl Worker<'_> {
                 .and_then(|()| intake.contain(|| self.process(&mut trace)))
                 .is_none()
             {
-                self.pipeline.counters.lost_to_panic.increment();
+                self.queue.lost_to_panic.increment();
             }
             // Its tensors and origins give their memory back to the budgets.
             trace.clear();
@@ -88,25 +95,45 @@ impl Worker<'_> {
         let Pipeline {
             counters, recorder, ..
         } = self.pipeline;
+        let (keep, measured_only) = (recorder.sampler.keep(), trace.sampling.measured_only);
         trace.tensors_mut().iter_mut().for_each(Tensor::examine);
-        if trace.sampling.tentative && !recorder.sampler.keep.keeps(trace) {
+        let is_selective = trace.sampling.tentative || trace.sampling.sample.is_some();
+        let mut kept_for = (is_selective && !measured_only)
+            .then(|| keep.reason(trace))
+            .flatten();
+        let mut is_sampled = !trace.sampling.tentative || kept_for.is_some();
+        // Of a span from elsewhere, only a plugin can tell when its first token came.
+        let may_be_kept_later = !measured_only && keep.first_token_slower_than.is_some();
+        if !is_sampled && !may_be_kept_later && recorder.measured.is_none() {
             return counters.not_kept.increment();
-        }
-        if trace.partial.is_some() {
-            counters.partial.increment();
         }
         if lacks_usage(trace) {
             counters.without_usage.increment();
         }
-        trace.number_requests(|| counters.requests.next());
+        if is_sampled {
+            trace.number_requests(|| counters.requests.next());
+        }
         self.plugins.follow(&self.pipeline.plugins.load());
         if self.plugins.run(trace).is_err() {
-            return counters.withheld.increment();
+            return self.queue.withheld.increment();
         }
-        if let Some(limits) = &self.pipeline.span_limits {
-            span_limits::apply(limits, trace);
+        if let Some(metrics) = &self.pipeline.metrics {
+            metrics.record(trace);
         }
-        self.outputs.send(trace);
+        if !is_sampled && may_be_kept_later && keep.has_slow_first_token(trace) {
+            (is_sampled, kept_for) = (true, Some("first_token_slower_than"));
+            trace.number_requests(|| counters.requests.next());
+        }
+        match (is_sampled, trace.discarded) {
+            (false, _) if !measured_only => counters.not_kept.increment(),
+            (true, true) => counters.discarded.increment(),
+            (true, false) if trace.partial.is_some() => counters.partial.increment(),
+            _ => {}
+        }
+        if !trace.discarded {
+            sample_marks::write(trace, kept_for);
+            self.router.send(trace, is_sampled);
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::request::Parts;
+use http::{HeaderName, HeaderValue};
 use http::{Request, Response};
 use http_body::Body;
 use opentelemetry::trace::TraceContextExt;
@@ -27,10 +28,18 @@ pin_project! {
         ahead: Option<Box<ReadAhead<S, B>>>,
         #[pin]
         inner: Option<S::Future>,
-        pending: Option<PendingResponse>,
-        // What is current while the service runs.
-        inside: Option<opentelemetry::Context>,
+        started: Started,
     }
+}
+
+/// What is kept of a request until its response begins.
+#[derive(Default)]
+struct Started {
+    pending: Option<PendingResponse>,
+    /// What is current while the service runs.
+    inside: Option<opentelemetry::Context>,
+    /// For the response, if the settings ask for that.
+    trace_id: Option<(HeaderName, HeaderValue)>,
 }
 
 /// A request whose sampling waits for the model's name in its body.
@@ -55,12 +64,11 @@ where
             TracedBody::new(body),
         );
         if arrived.ahead.is_none() {
-            let (inner, pending, inside) = call(service, tracer, head, body, arrived);
+            let (inner, started) = call(service, tracer, head, body, arrived);
             return Self {
                 ahead: None,
                 inner: Some(inner),
-                pending,
-                inside,
+                started,
             };
         }
         // The service that was polled for readiness is the one to call.
@@ -76,8 +84,7 @@ where
         Self {
             ahead,
             inner: None,
-            pending: None,
-            inside: None,
+            started: Started::default(),
         }
     }
 }
@@ -88,11 +95,7 @@ fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
     mut head: Parts,
     body: TracedBody<B>,
     arrived: PendingRequest,
-) -> (
-    S::Future,
-    Option<PendingResponse>,
-    Option<opentelemetry::Context>,
-) {
+) -> (S::Future, Started) {
     let outside = arrived.current.clone();
     let pending = tracer
         .contain(|| tracer.start(&mut head, arrived))
@@ -113,10 +116,14 @@ fn call<S: Service<Request<TracedBody<B>>>, B: Body<Data = Bytes>>(
             .as_ref()
             .and_then(|pending| pending.request(&head.headers)),
     );
+    let trace_id = tracer.trace_id_header(&head);
     (
         service.call(Request::from_parts(head, body)),
-        pending,
-        inside,
+        Started {
+            pending,
+            inside,
+            trace_id,
+        },
     )
 }
 
@@ -147,18 +154,23 @@ where
                 body,
                 arrived,
             } = *ahead;
-            let (inner, pending, inside) = call(&mut service, &tracer, head, body, arrived);
+            let (inner, started) = call(&mut service, &tracer, head, body, arrived);
             this.inner.set(Some(inner));
-            (*this.pending, *this.inside) = (pending, inside);
+            *this.started = started;
         }
         let Some(inner) = this.inner.as_pin_mut() else {
             return Poll::Pending;
         };
-        let _current = this.inside.clone().map(opentelemetry::Context::attach);
-        let (result, pending) = (ready!(inner.poll(cx)), this.pending.take());
+        let _current = this
+            .started
+            .inside
+            .clone()
+            .map(opentelemetry::Context::attach);
+        let (result, pending) = (ready!(inner.poll(cx)), this.started.pending.take());
         Poll::Ready(match result {
             Ok(response) => {
-                let (head, body) = response.into_parts();
+                let (mut head, body) = response.into_parts();
+                head.headers.extend(this.started.trace_id.take());
                 let body =
                     TracedBody::new(body).with_tap(pending.map(|pending| pending.response(&head)));
                 Ok(Response::from_parts(head, body))

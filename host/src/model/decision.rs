@@ -11,13 +11,27 @@ pub(crate) struct SamplingDecision {
     pub(crate) level: Level,
     /// It was not sampled, and is exported only if a keep rule says so.
     pub(crate) tentative: bool,
+    /// Not even that: it is recorded for metrics, and for the outputs that take every request.
+    pub(crate) measured_only: bool,
+    /// Absent if all requests are traced, and for one that is not sampled.
+    pub(crate) sample: Option<Sample>,
     pub(crate) log_frequency: u32,
     /// Changes with every update of the trace's settings.
     pub(crate) settings_version: u64,
     /// The count that it was drawn from, if that is limited.
     pub(crate) quota: Option<Arc<Quota>>,
+    /// It was recorded by another tracer, or in an earlier run.
+    pub(crate) imported: bool,
     /// It is read from a file, so no traffic waits behind it.
     pub(crate) offline: bool,
+}
+
+/// Why a request is traced when others are not.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sample {
+    pub(crate) reason: &'static str,
+    /// How many requests it stands for, if that is known.
+    pub(crate) weight: Option<f64>,
 }
 
 /// A limited count of traces. Every rule that inherits it spends from the same one.
@@ -28,6 +42,15 @@ pub(crate) struct Quota {
 }
 
 impl SamplingDecision {
+    pub(crate) fn only_measure() -> Self {
+        Self {
+            level: Level::TIMESTAMPS,
+            tentative: true,
+            measured_only: true,
+            ..Self::default()
+        }
+    }
+
     /// For a trace of two parts. It is sampled if either was, and the later settings stand.
     pub(crate) fn merge(self, other: Self) -> Self {
         let tentative = self.tentative && other.tentative;

@@ -4,8 +4,10 @@
 //! that point into those, so a worker reuses one trace for all its work and allocates next to
 //! nothing. [`SpanRef`] and [`TableRef`] put the parts together for reading.
 
+mod content;
 mod context;
 mod decision;
+mod grants;
 mod key;
 mod list;
 mod merge;
@@ -18,7 +20,8 @@ mod value;
 
 pub(crate) use context::parse_state;
 pub use context::{SpanContext, SpanId, TraceId};
-pub(crate) use decision::{Quota, SamplingDecision};
+pub(crate) use decision::{Quota, Sample, SamplingDecision};
+pub(crate) use grants::{Grant, Grants, Part};
 pub(crate) use key::{Key, KeyNumber, MAX_KEYS, PrefixFilter};
 pub(crate) use origin::{Origin, Resource};
 pub use span::SpanKind;
@@ -26,7 +29,7 @@ pub(crate) use span::{Span, StatusCode};
 pub(crate) use table::{
     Arena, EntryRef, MAX_ENTRIES, OwnedTable, Storable, StoredValue, TableMut, TableRef, Text,
 };
-pub(crate) use trace::{EventRef, LinkRef, Place, SpanRef, Trace, tensor_weight};
+pub(crate) use trace::{EventRef, LinkRef, Measurement, Place, SpanRef, Trace, tensor_weight};
 pub(crate) use transaction::Transaction;
 pub(crate) use value::{OwnedValue, Value};
 
@@ -39,15 +42,16 @@ pub(crate) mod mark {
     pub(crate) const UNFINISHED: &str = "spanloom.unfinished";
     /// On a span with a value that was truncated or left out for its size.
     pub(crate) const TRUNCATED: &str = "spanloom.truncated";
+    /// On the first span, unless all requests are traced: why this one is.
+    pub(crate) const SAMPLING_REASON: &str = "spanloom.sampling.reason";
+    /// With it: how many requests the trace stands for, if that is known.
+    pub(crate) const SAMPLING_WEIGHT: &str = "spanloom.sampling.weight";
     /// On the first span: the plugins whose edits are missing.
     pub(crate) const FAILED_PLUGINS: &str = "spanloom.failed_plugins";
 }
 
 /// An OTLP attribute with this prefix is a fact.
 pub(crate) const FACT_ATTRIBUTE: &str = "spanloom.fact.";
-
-/// The facts that hold request headers begin with this. Each is granted to a plugin by name.
-pub(crate) const HEADER_FACT: &str = "http.request.header.";
 
 /// Two sizes are in use. A *footprint* is the memory that something holds, and queues are bounded
 /// by it. A *weight* is the size of what it says, and a plugin's limits grow with that.

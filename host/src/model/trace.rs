@@ -29,6 +29,10 @@ pub(crate) struct Trace {
     pub(crate) wall_offset: i64,
     pub(crate) partial: Option<&'static str>,
     pub(crate) sampling: SamplingDecision,
+    /// What plugins have measured, until it is added to the metrics.
+    pub(crate) measurements: Vec<Measurement>,
+    /// A plugin has asked that it reach no output.
+    pub(crate) discarded: bool,
     /// Once it is built there is at least one, and a parent comes before its children.
     pub(super) spans: Vec<Span>,
     pub(super) origins: SmallVec<[Arc<Origin>; 2]>,
@@ -38,6 +42,15 @@ pub(crate) struct Trace {
     /// Each span's tensors, as indices of `tensors`.
     pub(super) tensor_indices: Pool<u32>,
     pub(super) tensors: Vec<Tensor>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Measurement {
+    /// Its attributes are the labels.
+    pub(crate) span: u32,
+    /// The instrument's number in the host's metrics.
+    pub(crate) instrument: u32,
+    pub(crate) value: f64,
 }
 
 /// One of the tables that can be edited, by the index of its span and of its event or link.
@@ -66,6 +79,8 @@ impl Default for Trace {
             wall_offset: 0,
             partial: None,
             sampling: SamplingDecision::default(),
+            measurements: Vec::new(),
+            discarded: false,
             spans: Vec::new(),
             origins: SmallVec::new(),
             arena: Arena::default(),
@@ -157,6 +172,7 @@ impl Trace {
         let tensor = |one: &Tensor| footprint::of_string(&one.name) + footprint::of_vec(&one.shape);
         size_of::<Self>()
             + footprint::of_vec(&self.spans)
+            + footprint::of_vec(&self.measurements)
             + origins
             + self.arena.footprint()
             + self.events.footprint()
@@ -349,6 +365,8 @@ impl Trace {
         self.wall_offset = 0;
         self.partial = None;
         self.sampling = SamplingDecision::default();
+        self.measurements.clear();
+        self.discarded = false;
         self.spans.clear();
         self.origins.clear();
         self.arena.clear();

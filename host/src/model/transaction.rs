@@ -14,6 +14,8 @@ pub(crate) struct Transaction {
     spans: Vec<Span>,
     text_bytes: usize,
     owned_values: usize,
+    measurements: usize,
+    discarded: bool,
     /// The index, data and problem of each tensor whose data has been dropped.
     dropped_tensors: Vec<(usize, Option<Bytes>, Option<&'static str>)>,
 }
@@ -26,6 +28,8 @@ impl Transaction {
         self.spans.clone_from(&trace.spans);
         self.text_bytes = trace.arena.text.len();
         self.owned_values = trace.arena.owned.len();
+        self.measurements = trace.measurements.len();
+        self.discarded = trace.discarded;
         self.dropped_tensors.clear();
         trace.arena.entries.freeze();
         trace.events.freeze();
@@ -50,6 +54,8 @@ impl Transaction {
             trace.spans.clone_from(&self.spans);
             trace.arena.text.truncate(self.text_bytes);
             trace.arena.owned.truncate(self.owned_values);
+            trace.measurements.truncate(self.measurements);
+            trace.discarded = self.discarded;
             for (index, data, problem) in self.dropped_tensors.drain(..).rev() {
                 trace.tensors[index].data = data;
                 trace.tensors[index].problem = problem;

@@ -59,7 +59,7 @@ impl SpanProcessor {
 
     fn wanted(&self, context: &SpanContext) -> Option<TraceId> {
         TraceId::from_bytes(context.trace_id().to_bytes())
-            .filter(|_| context.is_sampled() || self.recorder.sampler.keep.is_set())
+            .filter(|_| context.is_sampled() || self.recorder.sampler.keep().is_set())
     }
 
     fn flush(&self, timeout: Duration) -> OTelSdkResult {

@@ -18,7 +18,7 @@ use crate::model::{
 use crate::support::budget::Charge;
 
 /// The facts that are integers, besides `llm.usage.*`.
-const WHOLE_NUMBERS: [&str; 15] = [
+const WHOLE_NUMBERS: [&str; 19] = [
     "image.request.count",
     "image.request.height",
     "image.request.seed",
@@ -27,9 +27,13 @@ const WHOLE_NUMBERS: [&str; 15] = [
     "inference.parent_number",
     "inference.version",
     "llm.kv_transfer.bytes",
+    "llm.partial.chunks",
+    "llm.partial.input_tokens",
+    "llm.partial.output_tokens",
     "llm.request.choices",
     "llm.request.max_tokens",
     "llm.request.seed",
+    "llm.response.chunks",
     "llm.response.dimensions",
     "request.number",
     "stage.level",

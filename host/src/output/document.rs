@@ -149,7 +149,16 @@ impl Sink for Document {
             if (status.close_by).is_some_and(|by| status.is_empty || by <= Instant::now()) {
                 break;
             }
-            let Some(batch) = queue.take() else {
+            let batch = queue.take();
+            if queue.take_reopen()
+                && let Err(error) = self.files.reopen()
+            {
+                let name = self.files.name();
+                (queue.log).warn(format_args!(
+                    "cannot open {name} again: {error}; the renamed file stays in use"
+                ));
+            }
+            let Some(batch) = batch else {
                 queue.wait(true, None);
                 continue;
             };

@@ -1,4 +1,4 @@
-//! Hands a finished trace to every output.
+//! Hands a finished trace to some outputs.
 
 use std::sync::Arc;
 
@@ -8,22 +8,15 @@ use crate::model::Trace;
 use crate::otlp::{EncodedSpans, Encoding};
 
 /// One worker's way to the outputs.
+#[derive(Default)]
 pub(crate) struct FanOut {
-    queues: Vec<Arc<OutputQueue>>,
     encoding_buffer: Vec<u8>,
 }
 
 impl FanOut {
-    pub(crate) fn new(queues: Vec<Arc<OutputQueue>>) -> Self {
-        Self {
-            queues,
-            encoding_buffer: Vec::new(),
-        }
-    }
-
     /// Each representation is made once, and shared. `trace` may be left empty.
-    pub(crate) fn send(&mut self, trace: &mut Trace) {
-        let is_wanted = |wanted| (self.queues.iter()).any(|queue| queue.representation == wanted);
+    pub(crate) fn send(&mut self, trace: &mut Trace, queues: &[&OutputQueue]) {
+        let is_wanted = |wanted| queues.iter().any(|queue| queue.representation == wanted);
         let spans = trace.spans().len();
         // All are made before any is offered, so that a panic here leaves every ledger right.
         let encoded = is_wanted(Representation::Protobuf)
@@ -36,7 +29,7 @@ impl FanOut {
             .filter(|_| wants_no_data)
             .map(without_tensor_data);
 
-        for queue in &self.queues {
+        for queue in queues {
             let shared = |trace: &Arc<Trace>| (Contents::Trace(trace.clone()), trace.footprint());
             let queued = match queue.representation {
                 Representation::Whole => whole.as_ref().map(shared),

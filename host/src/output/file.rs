@@ -102,6 +102,20 @@ impl Target {
         Ok(())
     }
 
+    /// Starts a new document if the file is no longer at its path. The old one is whole as it is.
+    pub(super) fn reopen(&mut self) -> io::Result<()> {
+        if let Writer::File(file, _) = &self.writer
+            && let own = file.metadata()?
+            && !self
+                .path
+                .metadata()
+                .is_ok_and(|found| is_same_file(&found, &own))
+        {
+            *self = Self::open(&self.path, self.framing.clone())?;
+        }
+        Ok(())
+    }
+
     /// Gives the file the first of `names` that is free. If it has been moved, what is at its path
     /// now is not ours, and stays.
     pub(super) fn rename(self, names: impl Iterator<Item = PathBuf>) -> io::Result<()> {

@@ -154,6 +154,10 @@ impl FileSet {
         })
     }
 
+    pub(super) fn reopen(&mut self) -> io::Result<()> {
+        self.plain.as_mut().map_or(Ok(()), Target::reopen)
+    }
+
     pub(super) fn close(&mut self) -> io::Result<()> {
         self.plain.as_mut().map_or(Ok(()), Target::close)
     }

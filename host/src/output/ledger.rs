@@ -12,13 +12,15 @@ pub(crate) mod loss {
     pub(crate) const FORMATTER_FAILED: &str = "formatter_failed";
     pub(crate) const WRITE_FAILED: &str = "write_failed";
     pub(crate) const SHUTDOWN: &str = "shutdown";
+    pub(crate) const WITHHELD: &str = "withheld";
 
-    pub(crate) const ALL: [&str; 5] = [
+    pub(crate) const ALL: [&str; 6] = [
         QUEUE_FULL,
         REJECTED,
         FORMATTER_FAILED,
         WRITE_FAILED,
         SHUTDOWN,
+        WITHHELD,
     ];
 }
 

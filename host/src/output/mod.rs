@@ -15,9 +15,9 @@ mod sink;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use exporter::EmbeddedExporter;
 #[cfg(feature = "otel-0_33")]
 pub(crate) use exporter::custom;
+pub(crate) use exporter::{EmbeddedExporter, MetricsExporter};
 pub(crate) use fan_out::FanOut;
 pub(crate) use ledger::loss;
 pub(crate) use queue::OutputQueue;

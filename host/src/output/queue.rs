@@ -10,9 +10,12 @@ use super::logger::Logger;
 use super::queued_trace::{QueuedTrace, Representation};
 use crate::config;
 use crate::gather::Room;
+use crate::support::counter::Counter;
 
 pub(crate) struct OutputQueue {
     pub(crate) name: String,
+    /// Traces that it did not want. They are not in its ledger.
+    pub(crate) filtered: Counter,
     pub(super) representation: Representation,
     pub(super) log: Logger,
     max_traces: usize,
@@ -44,6 +47,8 @@ struct State {
     batcher: Batcher,
     /// Something has changed that the output's thread may be waiting for.
     woken: bool,
+    /// Its file may have been renamed.
+    must_reopen: bool,
     /// How many callers wait for a flush.
     flushing: usize,
     close_by: Option<Instant>,
@@ -67,6 +72,7 @@ impl OutputQueue {
         Self {
             log: Logger::new(&name),
             name,
+            filtered: Counter::default(),
             representation,
             max_traces: settings.max_queue_traces,
             max_bytes: settings.max_queue_size.0,
@@ -74,6 +80,7 @@ impl OutputQueue {
                 ledger: Ledger::default(),
                 batcher: Batcher::new(settings),
                 woken: false,
+                must_reopen: false,
                 flushing: 0,
                 close_by: None,
                 closed: false,
@@ -98,6 +105,11 @@ impl OutputQueue {
                 self.work.notify_one();
             }
         }
+    }
+
+    /// Counts a trace on which one of its own plugins failed, with `on_error = "drop"`.
+    pub(crate) fn count_withheld(&self) {
+        self.state.lock().ledger.refuse(loss::WITHHELD);
     }
 
     pub(crate) fn room(&self) -> Room {
@@ -129,6 +141,12 @@ impl OutputQueue {
             queue: self,
             traces,
         }
+    }
+
+    /// Asks for a new file, if its own is no longer at its path.
+    pub(crate) fn reopen(&self) {
+        self.state.lock().must_reopen = true;
+        self.wake();
     }
 
     /// Takes no more traces. What is not delivered by `deadline` is dropped.
@@ -178,6 +196,10 @@ impl OutputQueue {
                 None => self.work.wait(&mut state),
             }
         }
+    }
+
+    pub(super) fn take_reopen(&self) -> bool {
+        std::mem::take(&mut self.state.lock().must_reopen)
     }
 
     pub(super) fn wake(&self) {

@@ -9,6 +9,8 @@ use crate::model::{OwnedValue, Trace, mark};
 
 pub(crate) struct Chain {
     set: Arc<PluginSet>,
+    /// An output's own plugins. Without this, it has those that run for all outputs.
+    names: Option<Vec<String>>,
     runners: Vec<Runner>,
 }
 
@@ -16,9 +18,10 @@ pub(crate) struct Chain {
 pub(crate) struct Withheld;
 
 impl Chain {
-    pub(crate) fn new(set: Arc<PluginSet>) -> Self {
+    pub(crate) fn new(set: Arc<PluginSet>, names: Option<Vec<String>>) -> Self {
         let mut chain = Self {
             set: Arc::default(),
+            names,
             runners: Vec::new(),
         };
         chain.follow(&set);
@@ -31,7 +34,13 @@ impl Chain {
             return;
         }
         let mut old = std::mem::take(&mut self.runners);
-        for plugin in set.plugins.iter().filter(|plugin| plugin.edits()) {
+        let plugins: Vec<_> = match &self.names {
+            Some(names) => names.iter().filter_map(|name| set.get(name)).collect(),
+            None => (set.plugins.iter())
+                .filter(|plugin| plugin.edits() && !set.for_outputs.contains(&plugin.context.name))
+                .collect(),
+        };
+        for plugin in plugins {
             let kept = old
                 .iter()
                 .position(|runner| Arc::ptr_eq(&runner.plugin, plugin));

@@ -12,12 +12,11 @@ use wasmtime::component::{Component, InstancePre};
 use super::bindings::{enrichment, formatting, naming, plugin};
 use super::builtin::Builtin;
 use super::engine::Engine;
+use super::interfaces::{self, PACKAGE, VERSION};
 use super::sandbox::Sandbox;
 use super::wasi;
 use crate::support::text;
 
-const PACKAGE: &str = "spanloom:plugin/";
-const VERSION: &str = "1.1.0";
 const REBUILD: &str = "`spanloom plugin build` makes one from a Rust project";
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -92,8 +91,9 @@ impl Code {
                 ));
             }
         }
+        // Compiling an interpreter takes many seconds, so this comes first.
+        let (interface, imports) = interfaces::check(wasm)?;
         let component = load_or_compile(engine, &source)?;
-        let (interface, imports) = check_interfaces(engine, &component)?;
         if imports.iter().any(|name| wasi::provides(name)) {
             engine.prepare_wasi().map_err(|error| error.to_string())?;
         }
@@ -172,54 +172,9 @@ fn load_or_compile(engine: &Engine, source: &Source) -> Result<Component, String
         .build()
         .map_err(|error| format!("cannot start the threads that compile it: {error}"))?;
     let compiled = pool.install(|| Component::from_binary(&engine.wasm, &source.wasm));
-    let component = compiled.map_err(|error| {
-        let cause = text::printable(&error.root_cause().to_string());
-        format!("it is damaged or only partly written ({cause}); build or copy it again")
-    })?;
+    let component = compiled.map_err(|error| interfaces::damaged(error.root_cause()))?;
     if let Some(cache) = cache {
         cache.store(&source.sha256, &component);
     }
     Ok(component)
-}
-
-/// Returns the version of our package that it uses, and its imports.
-fn check_interfaces(
-    engine: &Engine,
-    component: &Component,
-) -> Result<(String, Vec<String>), String> {
-    let shape = component.component_type();
-    let imports: Vec<_> = shape
-        .imports(&engine.wasm)
-        .map(|(name, _)| name.to_owned())
-        .collect();
-    let exports = shape.exports(&engine.wasm).map(|(name, _)| name);
-    let mut interface = VERSION;
-    for name in imports
-        .iter()
-        .map(String::as_str)
-        .chain(exports)
-        .filter(|name| name.starts_with(PACKAGE))
-    {
-        interface = name
-            .split_once('@')
-            .map_or("no version", |(_, version)| version);
-        if !interface.starts_with("1.") {
-            return Err(format!(
-                "it was built for spanloom:plugin at {}, and this host has {VERSION}; build it \
-                 against {VERSION}, or use a host that has its version",
-                text::printable(interface)
-            ));
-        }
-    }
-    if let Some(name) = imports
-        .iter()
-        .find(|name| !name.starts_with(PACKAGE) && !wasi::provides(name))
-    {
-        return Err(format!(
-            "it imports `{}`, which the sandbox does not have; a plugin can import \
-             spanloom:plugin and WASI 0.2 without HTTP, so remove what needs the rest",
-            text::printable(name)
-        ));
-    }
-    Ok((interface.into(), imports))
 }

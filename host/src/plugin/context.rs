@@ -6,23 +6,22 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::config;
-use crate::model::{EntryRef, HEADER_FACT};
+use crate::model::{EntryRef, Grants};
 use crate::support::counter::Counter;
-use crate::support::credentials::is_credential;
 use crate::support::text;
 use crate::support::throttle::Throttle;
 
 /// A plugin's own lines in each of the log's windows.
 const LOG_LINES: u32 = 100;
 
+#[derive(Clone)]
 pub(crate) struct PluginContext {
     pub(crate) name: String,
     pub(crate) settings: config::Plugin,
     /// Absent for a built-in.
     pub(crate) path: Option<PathBuf>,
     pub(super) content: bool,
-    /// Granted request headers, in lower case.
-    pub(crate) headers: Vec<String>,
+    pub(super) grants: Grants,
     pub(crate) counters: Arc<PluginCounters>,
 }
 
@@ -45,28 +44,11 @@ impl PluginContext {
         settings: config::Plugin,
         path: Option<&Path>,
     ) -> Result<Self, String> {
-        let headers: Vec<_> = settings
-            .headers
-            .iter()
-            .map(|h| h.to_ascii_lowercase())
-            .collect();
-        for header in &headers {
-            let problem = match http::HeaderName::try_from(header) {
-                Err(_) => "is not a header's name",
-                Ok(_) if is_credential(header) => {
-                    "holds a credential, and those are never recorded"
-                }
-                Ok(_) => continue,
-            };
-            return Err(format!(
-                "`{header}` {problem}; take it out of `plugins.{name}.headers`"
-            ));
-        }
         Ok(Self {
             name: name.into(),
             path: path.map(Into::into),
             content: settings.content.unwrap_or(path.is_none()),
-            headers,
+            grants: Grants::of_plugin(name, &settings)?,
             settings,
             counters: Arc::new(PluginCounters {
                 calls: Counter::default(),
@@ -83,10 +65,7 @@ impl PluginContext {
 
     #[inline]
     pub(super) fn may_see(&self, entry: EntryRef<'_>) -> bool {
-        let is_granted = |header: &str| self.headers.iter().any(|granted| granted == header);
-        (self.content || !entry.is_sensitive())
-            && (!entry.has_prefix(HEADER_FACT)
-                || is_granted(&entry.key().as_str()[HEADER_FACT.len()..]))
+        (self.content || !entry.is_sensitive()) && self.grants.allow(entry)
     }
 
     /// A line of the plugin's own.

@@ -1,13 +1,15 @@
-//! What an instance has declared: its keys, its selections and its wish for indexed files.
+//! What an instance has declared: its keys, selections, instruments and needs, and its wish for indexed files.
 
 use wasmtime::{Result, ensure, format_err};
 
+use super::bindings::declarations::Need;
 use super::bindings::packed;
 use crate::model::{Key, KeyNumber, MAX_KEYS, PrefixFilter};
 
 const MAX_DECLARED_KEYS: usize = 1024;
 const MAX_SELECTIONS: usize = 16;
 const MAX_PREFIXES: usize = 256;
+const MAX_NEEDS: usize = 256;
 const MAX_KEY_BYTES: usize = 1024;
 
 #[derive(Default)]
@@ -17,6 +19,9 @@ pub(super) struct Declared {
     /// The plugin's id for each of the host's numbers. It is empty until a key is declared.
     ids: Vec<Option<u16>>,
     selections: Vec<Selection>,
+    /// The host's number for each of the plugin's ids.
+    instruments: Vec<u32>,
+    pub(super) needs: Vec<Need>,
     pub(super) indexed_files: bool,
 }
 
@@ -75,6 +80,30 @@ impl Declared {
                 .then(|| PrefixFilter::new(selection.event_attributes)),
         });
         Ok(self.selections.len() as u32 - 1)
+    }
+
+    pub(super) fn add_instrument(&mut self, number: u32) -> u32 {
+        let id = self.instruments.iter().position(|&known| known == number);
+        id.unwrap_or_else(|| {
+            self.instruments.push(number);
+            self.instruments.len() - 1
+        }) as u32
+    }
+
+    pub(super) fn add_need(&mut self, need: Need) -> Result<()> {
+        ensure!(
+            self.needs.len() < MAX_NEEDS,
+            "it declared more than {MAX_NEEDS} needs"
+        );
+        self.needs.push(need);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn instrument(&self, id: u32) -> Result<u32> {
+        let declared = self.instruments.len();
+        (self.instruments.get(id as usize).copied())
+            .ok_or_else(|| format_err!("it used instrument {id}, and has declared {declared}"))
     }
 
     #[inline]

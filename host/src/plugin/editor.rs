@@ -6,7 +6,9 @@ use super::bindings::types;
 use super::bounds;
 use super::call::{Call, CallTrace, Editing};
 use super::context::PluginContext;
-use crate::model::{Key, MAX_ENTRIES, OVERHEAD, OwnedValue, Span, SpanId, Storable, Trace};
+use crate::model::{
+    Key, MAX_ENTRIES, Measurement, OVERHEAD, OwnedValue, Span, SpanId, Storable, Trace,
+};
 
 /// The margin lets plugins describe a span that the program has filled.
 const MAX_EDITED_ENTRIES: usize = MAX_ENTRIES + 256;
@@ -145,6 +147,25 @@ impl Editor<'_> {
         let index = trace.add_child(parent, id, name, start);
         trace.span_mut(index).end = end.max(start);
         Ok(index)
+    }
+
+    /// Values come from clients, so one that no metric can hold is no failure of the plugin.
+    #[inline]
+    pub(super) fn measure(&mut self, span: u32, instrument: u32, value: f64) -> Result<()> {
+        let trace = self.trace_with(span, 0)?;
+        if value.is_finite() && value >= 0.0 {
+            trace.measurements.push(Measurement {
+                span,
+                instrument,
+                value,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn discard_trace(&mut self) -> Result<()> {
+        self.editing(0)?.trace.discarded = true;
+        Ok(())
     }
 
     pub(super) fn drop_tensor_data(&mut self, span: u32, tensor: u32) -> Result<()> {

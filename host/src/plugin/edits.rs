@@ -76,6 +76,15 @@ impl HostEdits for Sandbox {
         self.editor().drop_tensor_data(span, tensor)
     }
 
+    fn measure(&mut self, _: This, span: u32, instrument: u32, value: f64) -> Result<()> {
+        let instrument = self.declared.instrument(instrument)?;
+        self.editor().measure(span, instrument, value)
+    }
+
+    fn discard_trace(&mut self, _: This) -> Result<()> {
+        self.editor().discard_trace()
+    }
+
     fn apply(&mut self, _: This, edits: Vec<Edit>, text: String) -> Result<()> {
         let spent_before = self.call.spent();
         let mut editor = Editor {
@@ -111,6 +120,9 @@ impl<'a> Unpacker<'a> {
             Edit::Set((place, entry)) => self.set(place, entry, editor),
             Edit::Remove((place, key)) => editor.remove(place, self.key(key)?.as_str()),
             Edit::SetName((span, name)) => editor.set_name(span, self.text(name)?),
+            Edit::Measure((span, id, value)) => {
+                editor.measure(span, self.declared.instrument(id)?, value)
+            }
             Edit::SetKind((span, kind)) => editor.set_kind(span, kind),
             Edit::SetStatus((span, code, message)) => {
                 editor.set_status(span, code, self.text(message)?)

@@ -9,6 +9,7 @@ use super::bindings::Everything;
 use super::cache::Cache;
 use super::sandbox::Sandbox;
 use super::ticker::{TickGuard, Ticker};
+use crate::metrics::Metrics;
 use crate::support::thread;
 use crate::{Error, config};
 
@@ -16,6 +17,8 @@ pub(crate) struct Engine {
     pub(super) wasm: wasmtime::Engine,
     pub(super) linker: Linker<Sandbox>,
     pub(super) cache: Option<Cache>,
+    /// Absent while metrics are off.
+    pub(super) metrics: Option<Arc<Metrics>>,
     ticker: Ticker,
     /// For the timers of WASI, once a plugin imports it. Otherwise wasmtime-wasi would start a
     /// runtime of its own for the whole process.
@@ -23,7 +26,10 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(cache: &config::Cache) -> Result<Arc<Self>, Error> {
+    pub(crate) fn new(
+        cache: &config::Cache,
+        metrics: Option<Arc<Metrics>>,
+    ) -> Result<Arc<Self>, Error> {
         let system = |error| Error::system(format!("WebAssembly cannot run here: {error:#}"));
         let mut config = wasmtime::Config::new();
         config
@@ -47,6 +53,7 @@ impl Engine {
             cache: cache_dir.and_then(|dir| Cache::open(dir, &wasm)),
             wasm,
             linker,
+            metrics,
             ticker,
             runtime: OnceLock::new(),
         }))

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use wasmtime::component::Resource;
 use wasmtime::{Store, Trap, UpdateDeadline};
 
+use super::bindings::declarations::Need;
 use super::bindings::{Framing, enrichment, formatting, naming, plugin};
 use super::call::{Call, CallTrace};
 use super::code::Code;
@@ -65,6 +66,7 @@ impl Instance {
         let sandbox = Sandbox {
             context: context.clone(),
             limiter: Limiter::new(context.settings.max_memory.0),
+            metrics: code.engine.metrics.clone(),
             declared: Declared::default(),
             call: Call::default(),
             wasi: None,
@@ -132,6 +134,10 @@ impl Instance {
 
     pub(super) fn frame(&mut self) -> Result<Framing, Failure> {
         Ok(formatter(&self.formatting)?.call_frame(&mut self.store)?)
+    }
+
+    pub(super) fn take_needs(&mut self) -> Vec<Need> {
+        std::mem::take(&mut self.store.data_mut().declared.needs)
     }
 
     pub(super) fn wants_indexed_files(&self) -> bool {

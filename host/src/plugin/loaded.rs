@@ -8,6 +8,7 @@ use super::call::{Call, CallTrace};
 use super::code::Code;
 use super::context::PluginContext;
 use super::instance::{Failure, Instance};
+use super::needs;
 use crate::config::{self, OnError};
 use crate::model::{PrefixFilter, TableRef, Trace};
 use crate::support::text;
@@ -71,6 +72,11 @@ impl Plugin {
             ),
             trapped => did_not_start(&trapped),
         })?;
+        let mut context = PluginContext::clone(&plugin.context);
+        for warning in needs::settle(&instance.take_needs(), &mut context)? {
+            log::warn!("plugin {}: {warning}", context.name);
+        }
+        plugin.context = Arc::new(context);
         if plugin.code.formatting.is_some() {
             let framing = instance.run(
                 &mut Call::new(&plugin.context, CallTrace::None),

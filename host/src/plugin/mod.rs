@@ -5,6 +5,7 @@ mod bindings;
 mod builtin;
 mod cache;
 mod context;
+mod interfaces;
 mod limiter;
 mod ticker;
 
@@ -18,6 +19,7 @@ mod sandbox;
 mod snapshot;
 
 mod edits;
+mod needs;
 mod reads;
 mod wasi;
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use wasmtime::Result;
 use wasmtime::component::Resource;
+use wasmtime::{Result, format_err};
 
 use super::bindings::{declarations, host, logging, packed, types};
 use super::call::Call;
@@ -11,11 +11,14 @@ use super::context::PluginContext;
 use super::declared::Declared;
 use super::limiter::Limiter;
 use super::wasi_context::Wasi;
+use crate::metrics::{Definition, Kind, Metrics};
 use crate::model::OVERHEAD;
+use crate::support::text;
 
 pub(super) struct Sandbox {
     pub(super) context: Arc<PluginContext>,
     pub(super) limiter: Limiter,
+    pub(super) metrics: Option<Arc<Metrics>>,
     pub(super) declared: Declared,
     pub(super) call: Call,
     /// Made when the plugin first uses WASI.
@@ -35,6 +38,33 @@ impl declarations::Host for Sandbox {
 
     fn declare_selection(&mut self, selection: packed::Selection) -> Result<u32> {
         self.declared.add_selection(selection)
+    }
+
+    fn declare_instrument(&mut self, instrument: declarations::Instrument) -> Result<Option<u32>> {
+        let Some(metrics) = &self.metrics else {
+            return Ok(None);
+        };
+        let name = text::head(&instrument.name, 128).to_owned();
+        let number = metrics.declare(Definition {
+            name: instrument.name,
+            unit: instrument.unit,
+            description: instrument.description,
+            kind: match instrument.kind {
+                declarations::InstrumentKind::Counter => Kind::Counter,
+                declarations::InstrumentKind::Histogram(buckets) => Kind::Histogram(buckets),
+            },
+            labels: instrument.labels,
+            fixed_labels: instrument.fixed_labels,
+        });
+        let number = number
+            .map_err(|problem| format_err!("its instrument `{name}` is refused: {problem}"))?;
+        Ok(Some(self.declared.add_instrument(number)))
+    }
+
+    fn declare_need(&mut self, need: declarations::Need) -> Result<()> {
+        self.call
+            .spend(OVERHEAD + super::needs::part_of(&need).map_or(0, |(_, name)| name.len()))?;
+        self.declared.add_need(need)
     }
 
     fn use_indexed_files(&mut self) -> Result<()> {

@@ -3,18 +3,21 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::builtin::BUILTINS;
+use super::builtin::{BUILTINS, Builtin, Role};
 use super::code::{Code, Source};
 use super::context::PluginContext;
 use super::engine::Engine;
 use super::loaded::Plugin;
 use crate::Error;
 use crate::config::{self, Config};
+use crate::model::Grants;
 use crate::support::text;
 
 #[derive(Default)]
 pub(crate) struct PluginSet {
     pub(crate) plugins: Vec<Arc<Plugin>>,
+    /// The names of those that run only for the outputs that list them.
+    pub(super) for_outputs: Vec<String>,
 }
 
 struct Loader<'a> {
@@ -27,7 +30,7 @@ struct Loader<'a> {
 }
 
 impl PluginSet {
-    /// Loads the built-ins, then the configuration's plugins, then `files`, which name themselves.
+    /// The built-ins run first, then the configuration's plugins, then `files`, which name themselves.
     /// A plugin of this set whose bytes and settings are unchanged is in the new set too.
     pub(crate) fn successor(
         &self,
@@ -42,29 +45,8 @@ impl PluginSet {
             plugins: Vec::new(),
             names: Vec::new(),
         };
-        let is_builtin = |name: &str| BUILTINS.iter().any(|builtin| builtin.name == name);
-        for builtin in BUILTINS {
-            let settings = loader.settings(builtin.name);
-            let used = config
-                .outputs
-                .iter()
-                .any(|(name, o)| o.kind(name) == builtin.name);
-            if let Some(path) = &settings.path {
-                loader.file(path, Some(builtin.name))?;
-            } else if settings.enabled {
-                loader
-                    .names
-                    .push((builtin.name.into(), "a built-in plugin".into()));
-                if used || !builtin.only_formats {
-                    let code = loader.code(Source::builtin(builtin));
-                    let added = code.and_then(|code| loader.add(builtin.name, code, None));
-                    added.map_err(|problem| {
-                        failed(format!("{} (built in)", builtin.name), problem)
-                    })?;
-                }
-            }
-        }
-        for (name, settings) in config.plugins.iter().filter(|(name, _)| !is_builtin(name)) {
+        // The user's own are loaded first, since one of them wins over a built-in of its name.
+        for (name, settings) in &config.plugins {
             if let Some(path) = &settings.path {
                 loader.file(path, Some(name))?;
             }
@@ -72,9 +54,23 @@ impl PluginSet {
         for path in files {
             loader.file(path, None)?;
         }
+        for builtin in BUILTINS {
+            let is_replaced = loader.names.iter().any(|(name, _)| name == builtin.name);
+            if !is_replaced && loader.settings(builtin.name).enabled && builtin.is_used(config) {
+                let code = loader.code(Source::builtin(builtin));
+                let added = code.and_then(|code| loader.add(builtin.name, code, None));
+                added.map_err(|problem| failed(format!("{} (built in)", builtin.name), problem))?;
+            }
+        }
 
-        let known = || loader.names.iter().map(|(name, _)| name);
-        let unknown = |name: &&String| !is_builtin(name) && known().all(|known| known != *name);
+        let known = || {
+            loader
+                .names
+                .iter()
+                .map(|(name, _)| &**name)
+                .chain(BUILTINS.iter().map(|builtin| builtin.name))
+        };
+        let unknown = |name: &&String| known().all(|known| known != *name);
         if let Some(name) = config.plugins.keys().find(unknown) {
             let nearest = text::nearest(name, known());
             let nearest =
@@ -85,8 +81,39 @@ impl PluginSet {
             )));
         }
         let mut plugins = loader.plugins;
-        plugins.sort_by_key(|plugin| plugin.context.settings.order);
-        Ok(Self { plugins })
+        plugins.sort_by_key(|plugin| {
+            // A file that replaces a built-in takes its place, if that is one which always runs.
+            let takes_its_place = |builtin: &Builtin| {
+                builtin.name == plugin.context.name
+                    && (plugin.context.path.is_none() || builtin.role == Role::Always)
+            };
+            let place = BUILTINS.iter().position(takes_its_place);
+            (plugin.context.settings.order, place.unwrap_or(usize::MAX))
+        });
+        let for_outputs = config
+            .outputs
+            .values()
+            .flat_map(|output| output.plugins.clone());
+        let set = Self {
+            plugins,
+            for_outputs: for_outputs.collect(),
+        };
+        set.check_outputs(config)?;
+        Ok(set)
+    }
+
+    fn check_outputs(&self, config: &Config) -> Result<(), Error> {
+        for (output, settings) in &config.outputs {
+            let edits = |name: &&String| self.get(name).is_some_and(|plugin| plugin.edits());
+            if let Some(name) = settings.plugins.iter().find(|name| !edits(name)) {
+                return Err(Error::config(format!(
+                    "`outputs.{output}.plugins` has `{}`, and no plugin of that name is on and edits \
+                     traces; load or configure it, or take it out",
+                    text::printable(name)
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<Plugin>> {
@@ -101,7 +128,9 @@ impl PluginSet {
             .plugins
             .iter()
             .filter(|plugin| plugin.framing.is_some());
-        let builtin = BUILTINS.iter().filter(|builtin| builtin.only_formats);
+        let builtin = BUILTINS
+            .iter()
+            .filter(|builtin| builtin.role == Role::Formatter);
         let mut names: Vec<_> = (loaded.map(|plugin| &*plugin.context.name))
             .chain(builtin.map(|builtin| builtin.name))
             .collect();
@@ -110,16 +139,13 @@ impl PluginSet {
         names
     }
 
-    /// The request headers that some plugin is granted. No other is recorded.
-    pub(crate) fn headers(&self) -> Vec<String> {
-        let granted = self
-            .plugins
-            .iter()
-            .flat_map(|plugin| &plugin.context.headers);
-        let mut headers: Vec<_> = granted.cloned().collect();
-        headers.sort_unstable();
-        headers.dedup();
-        headers
+    /// All that any of them is granted.
+    pub(crate) fn grants(&self) -> Grants {
+        let mut all = Grants::default();
+        for plugin in &self.plugins {
+            all.extend(plugin.context.grants.iter().cloned());
+        }
+        all
     }
 }
 

@@ -55,6 +55,11 @@ impl Timestamp {
         Self(nanos.min(!IN_NANOS) | IN_NANOS)
     }
 
+    /// For two readings of [`now`](Self::now). It is cheap, and good only for comparing.
+    pub(crate) fn ticks_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+
     /// The time from `earlier` to this, or zero.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         let anchor = Anchor::now();

@@ -94,7 +94,7 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
         live: Some(Recording::new(
             slot.clone(),
             state.generation,
-            header.sampling.level,
+            &header.sampling,
             u8::MAX,
             recorder,
         )),

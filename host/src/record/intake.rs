@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use crossbeam_channel::Sender;
 
+use super::pool::SlotPool;
+use super::prefetch;
 use super::slot::{Sealed, Slot};
-use super::{Recorder, prefetch};
 use crate::model::{Trace, TraceId};
 use crate::support::budget::Budget;
 use crate::support::counter::{ByReason, Counter, StripedCounter};
@@ -61,7 +62,7 @@ pub(crate) struct SdkSpan {
 /// Makes a span a trace of its own, given a scratch one. That is too much work for a request's thread.
 type Convert = dyn FnOnce(&mut Trace) -> Option<Trace> + Send;
 
-/// The part of the recorder that slots refer to.
+/// The part of a pool that slots refer to.
 pub(crate) struct Intake {
     pub(crate) queue: PolledQueue<Job>,
     /// Present once an SDK's spans are joined with ours.
@@ -73,7 +74,7 @@ pub(crate) struct Intake {
     /// The modules whose stages are recorded. None means all.
     pub(super) modules: Vec<String>,
     pub(crate) counters: Counters,
-    pub(super) recorder: Weak<Recorder>,
+    pub(super) pool: Weak<SlotPool>,
 }
 
 #[derive(Default)]
@@ -204,8 +205,8 @@ impl Intake {
     #[cold]
     fn refuse(&self, slot: Arc<Slot>, loss: &Counter, count: u32) {
         loss.add(count.into());
-        if let Some(recorder) = self.recorder.upgrade() {
-            recorder.release(slot);
+        if let Some(pool) = self.pool.upgrade() {
+            pool.release(slot);
         }
     }
 }

@@ -9,7 +9,7 @@ use super::intake::Direction;
 use super::slot::Slot;
 use super::{Recorder, Timestamp, Value};
 use crate::config::Level;
-use crate::model::SpanContext;
+use crate::model::{SamplingDecision, SpanContext};
 
 /// A span that ends when it is dropped. It derefs to a [`SpanHandle`], which does the recording.
 ///
@@ -41,6 +41,8 @@ pub(super) struct Recording {
     pub(super) level: Level,
     pub(super) detail: u8,
     pub(super) content: bool,
+    /// It is only measured, so its context stays the one that it was given.
+    pub(super) measured_only: bool,
 }
 
 impl Recording {
@@ -49,7 +51,7 @@ impl Recording {
     pub(super) fn new(
         slot: Arc<Slot>,
         generation: u64,
-        level: Level,
+        sampling: &SamplingDecision,
         detail: u8,
         recorder: &Recorder,
     ) -> Self {
@@ -59,9 +61,10 @@ impl Recording {
             index: 0,
             skipped: false,
             in_stage: false,
-            level,
+            level: sampling.level,
             detail,
-            content: recorder.limits.content,
+            content: recorder.limits.content && !sampling.measured_only,
+            measured_only: sampling.measured_only,
         }
     }
 }
@@ -130,7 +133,8 @@ impl Deref for Span {
 }
 
 impl SpanHandle {
-    /// Whether this span is recorded. Ask before doing work only to record its result.
+    /// Whether this span is recorded. Ask before doing work only to record its result. While
+    /// metrics are on, that includes the spans of requests that are not sampled.
     #[inline]
     pub fn is_recording(&self) -> bool {
         self.recording().is_some()
@@ -292,6 +296,10 @@ impl SpanHandle {
             }),
         };
         live.slot.intake.run_early(Box::new(move || work(&handle)));
+    }
+
+    pub(crate) fn is_measured_only(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.measured_only)
     }
 
     /// Whether what is recorded now still reaches the trace.

@@ -112,7 +112,7 @@ impl SpanHandle {
     /// links to that stage. It survives a process that has tracing off.
     pub fn handoff(&self) -> Option<SpanContext> {
         let mut context = self.context.clone()?;
-        if let Some(live) = &self.live {
+        if let Some(live) = self.live.as_ref().filter(|live| !live.measured_only) {
             let state = live.slot.state.lock();
             let last = state
                 .last_stage

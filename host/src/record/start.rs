@@ -9,8 +9,8 @@ use super::random::random;
 use super::slot::{Header, State};
 use super::span::Recording;
 use super::{Recorder, Span, SpanHandle, Timestamp};
-use crate::model::{SpanContext, SpanId, SpanKind, TraceId};
-use crate::sampling::SamplingResult;
+use crate::model::{SamplingDecision, SpanContext, SpanId, SpanKind, TraceId};
+use crate::sampling::{SamplingResult, without_threshold};
 
 /// Starts traces. It comes from [`Host::tracer`](crate::Host::tracer), and cloning it is cheap.
 #[derive(Clone)]
@@ -101,48 +101,69 @@ impl<'a> RequestBuilder<'a> {
             || TraceId::nonzero(u128::from(random()) << 64 | u128::from(random())),
             |parent| parent.trace_id,
         );
-        let decision = match recorder.closed.load(Relaxed) {
-            true => SamplingResult::NotSampled,
-            false => recorder
+        let passed_on = |parent: Option<SpanContext>| {
+            Some(parent.unwrap_or(SpanContext::new(trace_id, span_id, false)))
+        };
+        let not_sampled = &recorder.intake.counters.not_sampled;
+        if recorder.closed.load(Relaxed) {
+            not_sampled.increment();
+            return not_recorded(passed_on(parent));
+        }
+        let mut has_threshold = false;
+        let (pool, sampling, detail) =
+            match recorder
                 .sampler
-                .decide(trace_id, parent.as_ref(), self.model),
-        };
-        let unrecorded = |parent: Option<SpanContext>| {
-            let context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
-            not_recorded(Some(context))
-        };
-        let (sampling, detail) = match decision {
-            SamplingResult::Record { sampling, detail } => (sampling, detail),
-            SamplingResult::NotSampled => {
-                recorder.intake.counters.not_sampled.increment();
-                return unrecorded(parent);
-            }
-            SamplingResult::Off => {
-                recorder.intake.counters.not_sampled.increment();
-                if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
-                    recorder.ignored_context.store(true, Relaxed);
+                .decide(trace_id, parent.as_ref(), self.model)
+            {
+                SamplingResult::Record {
+                    sampling,
+                    detail,
+                    has_threshold: is_true,
+                } => {
+                    has_threshold = is_true;
+                    (&recorder.traced, sampling, detail)
                 }
-                return not_recorded(parent);
-            }
-        };
-        let Some(slot) = recorder.acquire() else {
-            return unrecorded(parent);
+                SamplingResult::NotSampled { detail } => {
+                    not_sampled.increment();
+                    match &recorder.measured {
+                        Some(pool) => (pool, SamplingDecision::only_measure(), detail),
+                        None => return not_recorded(passed_on(parent)),
+                    }
+                }
+                SamplingResult::Off => {
+                    not_sampled.increment();
+                    if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
+                        recorder.ignored_context.store(true, Relaxed);
+                    }
+                    return not_recorded(parent);
+                }
+            };
+        let Some(slot) = pool.acquire() else {
+            return not_recorded(passed_on(parent));
         };
 
-        let joins = recorder.intake.announce(trace_id);
+        let joins = pool.intake.announce(trace_id);
         if !joins {
-            recorder.intake.counters.sampled.increment();
+            pool.intake.counters.sampled.increment();
         }
+        let unchanged = sampling.measured_only.then(|| passed_on(parent.clone()));
         let parent_id = parent.as_ref().map(|parent| parent.span_id);
         let remote_parent = parent.as_ref().is_some_and(|parent| parent.remote);
         let mut context = parent.unwrap_or(SpanContext::new(trace_id, span_id, false));
         let (detail, last_stage) =
             super::stage::take_handoff(&mut context).unwrap_or((detail, None));
+        if let Some(state) =
+            (context.tracestate().filter(|_| !has_threshold)).and_then(without_threshold)
+        {
+            context.state = (!state.is_empty()).then(|| state.into());
+        }
         (context.span_id, context.remote) = (span_id, false);
         context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!sampling.tentative);
-        let (opened, level) = (Timestamp::now(), sampling.level);
-        let mut state = slot.state.lock();
+        let opened = Timestamp::now();
+        let mut live = Recording::new(slot, 0, &sampling, detail, recorder);
+        let mut state = live.slot.state.lock();
         state.buffer.prefetch_room();
+        live.generation = state.generation;
         state.header = Some(Header {
             context: context.clone(),
             parent_id,
@@ -162,11 +183,10 @@ impl<'a> RequestBuilder<'a> {
             self.kind,
             self.start.unwrap_or(opened),
         );
-        let generation = state.generation;
         drop(state);
         Span(SpanHandle {
-            context: Some(context),
-            live: Some(Recording::new(slot, generation, level, detail, recorder)),
+            context: unchanged.unwrap_or(Some(context)),
+            live: Some(live),
         })
     }
 }
@@ -230,7 +250,8 @@ impl SpanBuilder<'_> {
         };
         Span(SpanHandle {
             context: context.map(|context| SpanContext {
-                span_id: started.map_or(context.span_id, |(_, id)| id),
+                span_id: (started.filter(|_| !parent.measured_only))
+                    .map_or(context.span_id, |(_, id)| id),
                 ..context.clone()
             }),
             live: Some(Recording {

@@ -1,9 +1,11 @@
 //! Which requests are recorded, and which of those are kept.
 
-mod keep;
+mod filter;
 mod rules;
 mod settings;
+mod threshold;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
@@ -11,16 +13,21 @@ use parking_lot::Mutex;
 use rules::{Layers, Rule, Rules};
 
 pub use self::settings::{TraceSettings, TraceUpdate};
+pub(crate) use self::threshold::without_threshold;
 use crate::Error;
 use crate::config::{self, Level, Parent};
-use crate::model::{SamplingDecision, SpanContext, TraceId};
+use crate::model::{Sample, SamplingDecision, SpanContext, TraceId};
 
 pub(crate) enum SamplingResult {
     Off,
-    NotSampled,
+    NotSampled {
+        detail: u8,
+    },
     Record {
         sampling: SamplingDecision,
         detail: u8,
+        /// The parent's threshold is still true, so it may be passed on.
+        has_threshold: bool,
     },
 }
 
@@ -28,8 +35,6 @@ pub(crate) struct Sampler {
     /// Read by every request, and replaced whole by an update.
     rules: ArcSwap<Rules>,
     layers: Mutex<Layers>,
-    parent: Parent,
-    pub(crate) keep: config::Keep,
 }
 
 impl Sampler {
@@ -38,9 +43,24 @@ impl Sampler {
         Ok(Self {
             rules: ArcSwap::from_pointee(layers.resolve()),
             layers: Mutex::new(layers),
-            parent: config.parent,
-            keep: config.keep.clone(),
         })
+    }
+
+    /// Changes over to another configuration, unless it is the same. That undoes all updates.
+    pub(crate) fn reconfigure(&self, config: &config::Sampling) -> Result<(), Error> {
+        let mut layers = self.layers.lock();
+        if layers.source != *config {
+            *layers = Layers {
+                versions: layers.versions,
+                ..Layers::new(config).map_err(Error::config)?
+            };
+            self.rules.store(Arc::new(layers.resolve()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn keep(&self) -> config::Keep {
+        self.rules.load().keep.clone()
     }
 
     /// Whether the decision can depend on the model.
@@ -65,29 +85,52 @@ impl Sampler {
         if rule.level == Level::OFF || rules.detail == 0 {
             return SamplingResult::Off;
         }
-        let (sampled, drawn) = match (parent, self.parent) {
+        let (sampled, drawn) = match (parent, rules.parent) {
             (Some(parent), Parent::Follow) => (parent.is_sampled(), false),
             _ => {
                 let drawn = draw(rule, trace_id);
                 (
-                    drawn || (parent.is_some() && self.parent == Parent::Force),
+                    drawn || (parent.is_some() && rules.parent == Parent::Force),
                     drawn,
                 )
             }
         };
-        if !sampled && !self.keep.is_set() {
-            return SamplingResult::NotSampled;
+        if !sampled && !rules.keep.is_set() {
+            return SamplingResult::NotSampled {
+                detail: rules.detail,
+            };
         }
+        let followed = parent.filter(|_| sampled && rules.parent == Parent::Follow);
+        let inherited = followed.and_then(threshold::weight);
+        let by_parent = |weight| Sample {
+            reason: "parent",
+            weight,
+        };
+        let sample = match (rule.sample(), inherited) {
+            _ if !sampled => None,
+            (_, Some(weight)) => (weight > 1.0).then(|| by_parent(inherited)),
+            (Some(_), _) if parent.is_some() && rules.parent != Parent::Ignore => {
+                Some(by_parent(None))
+            }
+            (own, _) => own,
+        };
         let sampling = SamplingDecision {
+            sample,
+            imported: false,
             offline: false,
             level: rule.level,
             tentative: !sampled,
+            measured_only: false,
             log_frequency: rule.log_frequency,
             settings_version: rule.version,
             quota: rule.quota.as_ref().filter(|_| drawn).cloned(),
         };
         let detail = rules.detail;
-        SamplingResult::Record { sampling, detail }
+        SamplingResult::Record {
+            sampling,
+            detail,
+            has_threshold: inherited.is_some(),
+        }
     }
 }
 

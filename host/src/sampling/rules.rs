@@ -1,11 +1,11 @@
-//! The three layers of settings (start-up, global, per model), and the rules they come to.
+//! The three layers of settings (the configuration, global, per model), and the rules they come to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use crate::config::{self, Level};
-use crate::model::Quota;
+use crate::config::{self, Keep, Level, Parent};
+use crate::model::{Quota, Sample};
 
 /// Model names come from clients, so their table is bounded.
 const MAX_MODELS: usize = 1024;
@@ -29,6 +29,8 @@ pub(super) struct Rules {
     pub(super) global: Rule,
     pub(super) models: HashMap<String, Rule>,
     pub(super) any_tensors: bool,
+    pub(super) parent: Parent,
+    pub(super) keep: Keep,
     pub(super) detail: u8,
 }
 
@@ -50,7 +52,23 @@ pub(super) struct Layers {
     pub(super) global: Layer,
     pub(super) models: HashMap<String, Layer>,
     pub(super) detail: u8,
-    versions: u64,
+    /// What they were made from.
+    pub(super) source: config::Sampling,
+    pub(super) versions: u64,
+}
+
+impl Rule {
+    /// What is true of a request that it chooses, unless it chooses all.
+    #[inline]
+    pub(super) fn sample(&self) -> Option<Sample> {
+        let (reason, weight) = match self.ratio {
+            Some(ratio) => ("ratio", 1.0 / ratio),
+            None => ("rate", self.rate.into()),
+        };
+        // Nobody knows how many requests come after a count has run out.
+        let weight = Some(weight).filter(|_| self.quota.is_none());
+        (weight != Some(1.0)).then_some(Sample { reason, weight })
+    }
 }
 
 impl Rules {
@@ -114,6 +132,7 @@ impl Layers {
             global: Layer::default(),
             models: HashMap::new(),
             detail: config.detail,
+            source: config.clone(),
             versions: 0,
         };
         for (model, rule) in &config.models {
@@ -148,6 +167,8 @@ impl Layers {
             .any(|rule| rule.level.contains(Level::TENSORS));
         Rules {
             any_tensors,
+            parent: self.source.parent,
+            keep: self.source.keep.clone(),
             global,
             models,
             detail: self.detail,

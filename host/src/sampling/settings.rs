@@ -161,7 +161,7 @@ impl Sampler {
     /// Why no request can be traced, if none can.
     pub(crate) fn idle_because(&self) -> Option<&'static str> {
         let rules = self.rules.load();
-        let only_drawn = self.parent == crate::config::Parent::Ignore && !self.keep.is_set();
+        let only_drawn = rules.parent == crate::config::Parent::Ignore && !rules.keep.is_set();
         let reason = |rule: &Rule| match rule {
             _ if rule.level == Level::OFF => Some("the trace level is OFF"),
             _ if rules.detail == 0 => Some("sampling.detail is 0"),

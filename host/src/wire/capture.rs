@@ -9,6 +9,7 @@ use http::header::CONTENT_LENGTH;
 use super::inflate::{Encoding, Inflater};
 use super::shorten::Shortener;
 use super::{INCOMPLETE, OVER_BUDGET, TOO_LARGE, Unread};
+use crate::model::Grants;
 use crate::support::budget::{Budget, Lease};
 
 #[derive(Clone)]
@@ -19,6 +20,8 @@ pub(crate) struct Limits {
     pub(crate) budget: Arc<Budget>,
     /// Of a string in a request, no more than this is recorded.
     pub(crate) max_string: usize,
+    /// The headers and fields that may be recorded.
+    pub(crate) grants: Arc<Grants>,
 }
 
 pub(crate) struct Capture {

@@ -3,12 +3,14 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode, request, response};
 
+use super::granted::{self, Fields};
 use super::kserve::{self, Payload, Times};
 use super::reading::{ApiError, Reading};
 use super::request::RequestBody;
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
 use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, image, llm};
+use crate::model::Part;
 use crate::record::Direction;
 use crate::{SpanHandle, Timestamp};
 
@@ -35,6 +37,7 @@ pub(crate) struct Exchange {
     span: Option<SpanHandle>,
     status: Option<StatusCode>,
     timing: ServerTiming,
+    response_headers: granted::Facts,
     body: Body,
     grpc_error: Option<ApiError>,
     end: Option<End>,
@@ -55,20 +58,20 @@ impl Exchange {
         ahead: Option<Payload>,
         span: &SpanHandle,
         started: Timestamp,
-        limits: &Limits,
+        limits: Limits,
     ) -> Self {
         let (content, tensors) = (span.content_limit(), span.records_tensors());
         let received = ahead.as_ref().map(|_| Timestamp::now());
         let is_complete = ahead
             .as_ref()
             .is_some_and(|body| body.capture.is_complete());
-        let request = ahead.or_else(|| route.request_payload(&head.headers, limits, tensors));
+        let request = ahead.or_else(|| route.request_payload(&head.headers, &limits, tensors));
         let request = request.map(|payload| match is_complete {
-            true => RequestBody::Copied(payload).complete(&route, span),
+            true => RequestBody::Copied(payload).complete(&route, &limits.grants, span),
             false => RequestBody::Copied(payload),
         });
         Self {
-            limits: limits.clone(),
+            limits,
             content,
             tensors,
             secrets: content.map_or_else(Secrets::default, |_| Secrets::of(head)),
@@ -83,6 +86,7 @@ impl Exchange {
             route,
             status: None,
             timing: ServerTiming::default(),
+            response_headers: Vec::new(),
             body: Body::Ignored,
             grpc_error: None,
             end: None,
@@ -91,11 +95,12 @@ impl Exchange {
 
     /// Reads the bodies, on a worker. An exchange whose trace was sealed early has no end.
     fn record(mut self, span: &SpanHandle) {
-        let body = std::mem::replace(&mut self.body, Body::Ignored);
+        let mut body = std::mem::replace(&mut self.body, Body::Ignored);
+        self.record_granted(&mut body, span);
         let request = self.request.take();
         let asked = request
             .as_ref()
-            .map(|body| body.record(&self.route, span))
+            .map(|body| body.record(&self.route, &self.limits.grants, span))
             .unwrap_or_default();
         let mut reading = match &self.route {
             Route::Llm(api) => {
@@ -167,6 +172,24 @@ impl Exchange {
         }
     }
 
+    fn record_granted(&self, body: &mut Body, span: &SpanHandle) {
+        for (key, value) in &self.response_headers {
+            span.set_fact(key, value);
+        }
+        let of_body = |capture| Fields::of_body(&self.limits.grants, Part::ResponseField, capture);
+        let fields = match body {
+            Body::Whole(payload) if matches!(self.route, Route::Llm(_)) => {
+                of_body(&payload.capture)
+            }
+            Body::Outline(outline) => of_body(&outline.capture),
+            Body::Stream(stream) => stream.fields.take(),
+            Body::Whole(_) | Body::Ignored => None,
+        };
+        if let Some(fields) = fields {
+            fields.record(span, &self.secrets);
+        }
+    }
+
     /// The kind of error, our words for it, and the server's.
     fn failure(&mut self, reading: &mut Reading) -> Option<(String, String, Option<String>)> {
         // The conventions blame some failures on the client. An inference that got one has failed.
@@ -225,7 +248,8 @@ impl Observer for Exchange {
 
     fn request_end(&mut self) {
         if let Some(span) = self.span.take() {
-            self.request = (self.request.take()).map(|body| body.complete(&self.route, &span));
+            self.request = (self.request.take())
+                .map(|body| body.complete(&self.route, &self.limits.grants, &span));
         }
         self.times.received = Some(Timestamp::now()).filter(|_| self.status.is_none());
     }
@@ -254,6 +278,8 @@ impl Observer for Exchange {
                 .map_or(Body::Ignored, Body::Whole),
         };
         self.status = Some(head.status);
+        self.response_headers =
+            granted::header_facts(&self.limits.grants, Part::ResponseHeader, &head.headers);
         self.timing = ServerTiming::of(&head.headers);
         self.grpc_error = kserve::status_error(&head.headers);
         self.times.responded = Some(Timestamp::now());

@@ -6,6 +6,7 @@
 
 mod capture;
 mod exchange;
+mod granted;
 pub(crate) mod grpc;
 pub(crate) mod headers;
 mod image;

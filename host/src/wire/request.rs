@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::granted::Fields;
 use super::kserve::Payload;
+use super::secrets::Secrets;
 use super::{Route, Unread, image, llm};
 use crate::SpanHandle;
+use crate::model::{Grants, Part};
 
 /// A smaller copy costs less to hold than the worker's extra turn does.
 const MIN_EARLY_BYTES: usize = 16 << 10;
@@ -43,7 +46,7 @@ impl RequestBody {
     }
 
     /// Takes the end of the body.
-    pub(super) fn complete(self, route: &Route, span: &SpanHandle) -> Self {
+    pub(super) fn complete(self, route: &Route, grants: &Arc<Grants>, span: &SpanHandle) -> Self {
         let Self::Copied(mut payload) = self else {
             return self;
         };
@@ -53,14 +56,14 @@ impl RequestBody {
             return Self::Copied(payload);
         }
         let early = Arc::new(Mutex::new(Early::Waiting(payload)));
-        let (shared, route) = (Arc::downgrade(&early), route.clone());
+        let (shared, route, grants) = (Arc::downgrade(&early), route.clone(), grants.clone());
         span.run_early(move |span| {
             let Some(early) = shared.upgrade() else {
                 return;
             };
             let early = &mut *early.lock();
             if let Early::Waiting(payload) = early {
-                let summary = read(&route, payload, span);
+                let summary = read(&route, &grants, payload, span);
                 // If the trace has ended meanwhile, some of those facts did not reach it.
                 if span.is_open() {
                     *early = Early::Read(summary);
@@ -71,11 +74,11 @@ impl RequestBody {
     }
 
     /// Records its facts, unless that has been done.
-    pub(super) fn record(&self, route: &Route, span: &SpanHandle) -> Summary {
+    pub(super) fn record(&self, route: &Route, grants: &Arc<Grants>, span: &SpanHandle) -> Summary {
         match self {
-            Self::Copied(payload) => read(route, payload, span),
+            Self::Copied(payload) => read(route, grants, payload, span),
             Self::Handed(early) => match &*early.lock() {
-                Early::Waiting(payload) => read(route, payload, span),
+                Early::Waiting(payload) => read(route, grants, payload, span),
                 Early::Read(summary) => summary.clone(),
             },
         }
@@ -90,7 +93,7 @@ impl RequestBody {
     }
 }
 
-fn read(route: &Route, payload: &Payload, span: &SpanHandle) -> Summary {
+fn read(route: &Route, grants: &Arc<Grants>, payload: &Payload, span: &SpanHandle) -> Summary {
     let mut summary = Summary::default();
     match route {
         Route::Llm(api) => match llm::record_request(span, *api, &payload.capture) {
@@ -100,6 +103,11 @@ fn read(route: &Route, payload: &Payload, span: &SpanHandle) -> Summary {
         Route::Image => summary.unread = image::record_request(span, &payload.capture),
         Route::Kserve(_) => (summary.inference, summary.unread) = payload.names(),
         Route::KserveStream | Route::Other => {}
+    }
+    if matches!(route, Route::Llm(_) | Route::Image)
+        && let Some(fields) = Fields::of_body(grants, Part::RequestField, &payload.capture)
+    {
+        fields.record(span, &Secrets::default());
     }
     summary
 }

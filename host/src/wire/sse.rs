@@ -121,6 +121,7 @@ mod tests {
 
     fn split<'a>(chunks: impl IntoIterator<Item = &'a [u8]>, max_body: usize) -> Vec<String> {
         let mut splitter = Splitter::new(&Limits {
+            grants: Default::default(),
             max_body,
             max_string: 0,
             budget: Budget::new(1 << 20),

@@ -1,13 +1,13 @@
 //! Starts the span of an HTTP request, for any source that sees requests pass.
 
-use http::{Method, Version, request};
+use std::sync::Arc;
+
+use http::{HeaderName, HeaderValue, Method, Version, request};
 use opentelemetry::Context;
 use opentelemetry::trace::TraceContextExt;
 
-use super::{Exchange, Limits, Payload, PendingResponse, Route, Streamed, headers};
-use crate::model::HEADER_FACT;
-use crate::support::budget::Lease;
-use crate::support::credentials;
+use super::{Exchange, Limits, Payload, PendingResponse, Route, Streamed, granted, headers};
+use crate::support::budget::{Budget, Lease};
 use crate::{Host, SpanHandle, Timestamp, Tracer, config, otlp};
 
 /// Without content, the strings that are recorded of a request are names and ids.
@@ -18,6 +18,8 @@ pub(crate) struct HttpTracer {
     tracer: Tracer,
     settings: config::Http,
     limits: Limits,
+    /// For the bodies of requests that are only measured.
+    measured_budget: Arc<Budget>,
     pub(crate) under_current_span: bool,
 }
 
@@ -48,9 +50,11 @@ impl HttpTracer {
     pub(crate) fn new(host: &Host) -> Self {
         let settings = host.config().http.clone();
         let record = &host.config().record;
+        let [budget, measured_budget] = host.body_budgets();
         let limits = Limits {
+            grants: Arc::default(),
             max_body: settings.max_body_size.0,
-            budget: host.body_budget(),
+            budget,
             max_string: match record.content {
                 true => record.max_value_size.0.max(MAX_NAME_BYTES),
                 false => MAX_NAME_BYTES,
@@ -60,6 +64,7 @@ impl HttpTracer {
             tracer: host.tracer(),
             settings,
             limits,
+            measured_budget,
             under_current_span: false,
         }
     }
@@ -107,7 +112,7 @@ impl HttpTracer {
                         self.tracer.clone(),
                         head,
                         parent,
-                        self.header_facts(head),
+                        granted::request_facts(&self.tracer.0.grants.load(), &head.headers),
                         &self.limits,
                     )
                 });
@@ -140,7 +145,8 @@ impl HttpTracer {
         span.set_attribute("http.request.method", method.unwrap_or("_OTHER"));
         span.set_attribute("url.path", head.uri.path());
         span.set_attribute("network.protocol.version", version(head.version));
-        for (key, value) in self.header_facts(head) {
+        let limits = self.limits_for(&span);
+        for (key, value) in granted::request_facts(&limits.grants, &head.headers) {
             span.set_fact(&key, value);
         }
         let reads_request = route != Route::Other
@@ -148,14 +154,7 @@ impl HttpTracer {
                 .ahead
                 .as_ref()
                 .is_none_or(|body| body.capture.wants_more());
-        let exchange = Exchange::new(
-            route,
-            head,
-            arrived.ahead,
-            &span,
-            arrived.time,
-            &self.limits,
-        );
+        let exchange = Exchange::new(route, head, arrived.ahead, &span, arrived.time, limits);
         Some(PendingResponse::new(
             Some(span),
             exchange,
@@ -163,6 +162,16 @@ impl HttpTracer {
             reads_request,
             &self.tracer,
         ))
+    }
+
+    /// The header that tells the client its trace, for a request that has been started.
+    pub(crate) fn trace_id_header(
+        &self,
+        head: &request::Parts,
+    ) -> Option<(HeaderName, HeaderValue)> {
+        let name = self.settings.trace_id_header.as_ref()?.parse().ok()?;
+        let id = head.extensions.get::<SpanHandle>()?.context()?.trace_id;
+        Some((name, id.to_string().parse().ok()?))
     }
 
     /// For the frames that are read ahead.
@@ -175,22 +184,15 @@ impl HttpTracer {
         self.tracer.0.intake.contain(work)
     }
 
-    fn header_facts(&self, head: &request::Parts) -> Vec<(String, String)> {
-        let fact = |name: &String| {
-            let mut values = head.headers.get_all(name).iter();
-            let value = match values.any(|value| credentials::has_scheme(value.as_bytes())) {
-                true => credentials::REDACTED.into(),
-                false => headers::joined(&head.headers, name)?,
-            };
-            Some((format!("{HEADER_FACT}{name}"), value))
-        };
-        self.tracer
-            .0
-            .request_headers
-            .load()
-            .iter()
-            .filter_map(fact)
-            .collect()
+    fn limits_for(&self, span: &SpanHandle) -> Limits {
+        Limits {
+            budget: match span.is_measured_only() {
+                true => self.measured_budget.clone(),
+                false => self.limits.budget.clone(),
+            },
+            grants: self.tracer.0.grants.load_full(),
+            ..self.limits
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::changes;
 use crate::convert::{ConvertError, Reader};
+use crate::metrics::Metrics;
 use crate::model::Trace;
 use crate::plugin::{Chain, Engine, Plugin, PluginSet, Runner, Terminal, failed};
 use crate::support::{text, thread};
@@ -67,8 +68,13 @@ pub fn trial(
         .collect();
 
     thread::run("trial", || {
-        let mut set =
-            PluginSet::default().successor(&Engine::new(&config.cache)?, &config, &files)?;
+        Metrics::check(&config.metrics)?;
+        let metrics = Metrics::new(
+            &config.metrics,
+            opentelemetry_sdk::Resource::builder_empty().build(),
+        )?;
+        let engine = Engine::new(&config.cache, Some(metrics.clone()))?;
+        let mut set = PluginSet::default().successor(&engine, &config, &files)?;
         let at = set
             .plugins
             .iter()
@@ -79,7 +85,7 @@ pub fn trial(
                 "the settings turn it off; turn it on".into(),
             )
         })?;
-        let mut harness = Harness::new(set.plugins.split_off(at).swap_remove(0), set);
+        let mut harness = Harness::new(set.plugins.split_off(at).swap_remove(0), set, metrics);
 
         let mut reader = Reader::new(Arc::default());
         let mut feed = |trace| {
@@ -103,14 +109,16 @@ struct Harness {
     before: Chain,
     editor: Runner,
     formatter: Runner,
+    metrics: Arc<Metrics>,
     requests: u64,
 }
 
 impl Harness {
-    fn new(plugin: Arc<Plugin>, before: PluginSet) -> Self {
+    fn new(plugin: Arc<Plugin>, before: PluginSet, metrics: Arc<Metrics>) -> Self {
         plugin.context.counters.keep_transcript();
         Self {
-            before: Chain::new(Arc::new(before)),
+            before: Chain::new(Arc::new(before), None),
+            metrics,
             editor: Runner::new(plugin.clone()),
             formatter: Runner::new(plugin),
             requests: 0,
@@ -134,6 +142,15 @@ impl Harness {
                 harness.editor.resume();
                 harness.editor.edit(&mut after);
                 trial.changes = changes::between(&before, &after);
+                for one in &after.measurements[before.measurements.len()..] {
+                    let name = harness.metrics.name_of(one.instrument);
+                    trial
+                        .changes
+                        .push(format!("+ measurement {name} = {}", one.value));
+                }
+                if after.discarded && !before.discarded {
+                    trial.changes.push("- the whole trace, on purpose".into());
+                }
             }
             if plugin.framing.is_some() {
                 harness.formatter.resume();

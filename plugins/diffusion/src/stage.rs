@@ -1,6 +1,6 @@
 //! What each stage is called.
 
-use spanloom_plugin::{Batch, SpanView, key};
+use spanloom_plugin::{Batch, Instrument, SpanView, key};
 
 pub(crate) const DENOISING: &str = "denoising";
 const STEP: &str = "denoising_step";
@@ -19,6 +19,16 @@ const KNOWN: [(&str, &str); 11] = [
     ("DecodingStage", "decoding"),
     ("PostprocessStage", "postprocess"),
 ];
+
+const BUCKETS: &[f64] = &[
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0,
+];
+
+static STAGE_TIME: Instrument = Instrument::histogram("diffusion.stage.duration", "s", BUCKETS)
+    .description("The time of a stage, with the stages inside it.")
+    .labels(&["diffusion.stage"]);
+static STEP_TIME: Instrument = Instrument::histogram("diffusion.step.duration", "s", BUCKETS)
+    .description("The time of a denoising step.");
 
 pub(crate) struct Stage<'a> {
     pub(crate) span: SpanView<'a>,
@@ -63,6 +73,15 @@ impl<'a> Stage<'a> {
         batch.set_name(index, self.step.map_or(self.name, |_| STEP));
         if let Some(step) = self.step {
             batch.set_attribute(index, key!("diffusion.step"), step);
+        }
+        if self
+            .span
+            .attributes()
+            .get(key!("spanloom.unfinished"))
+            .is_none()
+        {
+            let instrument = self.step.map_or(&STAGE_TIME, |_| &STEP_TIME);
+            batch.measure(index, instrument, self.span.seconds());
         }
     }
 

@@ -44,6 +44,9 @@ pub(crate) fn update_all<'a>(
             clean(&mut attributes, options, outer);
             complete(&mut attributes, engine, options, outer);
         }
+        if is_collected(was) && span.facts().get(key!("llm.operation")).is_none() {
+            tell_the_filters(&mut attributes);
+        }
         handed.push(Outer {
             has_usage: outer.has_usage || attributes.entries.iter().any(|entry| is_usage(entry.0)),
             model: attributes
@@ -53,6 +56,31 @@ pub(crate) fn update_all<'a>(
                 .text(key!("gen_ai.operation.name"))
                 .or(outer.operation),
         });
+    }
+}
+
+/// The host's filters know no convention's names, so they are given facts.
+fn tell_the_filters(attributes: &mut Attributes<'_, '_, '_>) {
+    for (fact, first, second) in [
+        (
+            key!("request.model"),
+            key!("gen_ai.request.model"),
+            key!("gen_ai.response.model"),
+        ),
+        (
+            key!("request.id"),
+            key!("gen_ai.request.id"),
+            key!("gen_ai.response.id"),
+        ),
+        (
+            key!("request.first_token"),
+            key!("gen_ai.latency.time_to_first_token"),
+            key!("gen_ai.response.time_to_first_chunk"),
+        ),
+    ] {
+        if let Some(value) = attributes.get(first).or_else(|| attributes.get(second)) {
+            attributes.batch.set_fact(attributes.span, fact, value);
+        }
     }
 }
 
@@ -69,7 +97,7 @@ fn is_usage(key: Key<'_>) -> bool {
 }
 
 /// The engine that made a request's span, if one did.
-fn engine(span: SpanView<'_>) -> Option<&'static str> {
+pub(crate) fn engine(span: SpanView<'_>) -> Option<&'static str> {
     let (attributes, name) = (span.attributes(), span.name());
     match attributes.text(key!("module")) {
         Some(module) if module.starts_with("sglang::") => {

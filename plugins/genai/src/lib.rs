@@ -5,6 +5,7 @@ mod engines;
 mod errors;
 mod events;
 mod messages;
+mod metrics;
 
 use serde::Deserialize;
 use spanloom_plugin::{
@@ -68,6 +69,7 @@ impl Enrich for Genai {
                 batch.set_name(span.index(), &span_name(operation, model));
             }
         }
+        metrics::measure(&snapshot, &mut batch);
         drop(batch);
         if !self.content {
             for span in snapshot.spans().filter(|&span| engines::is_collected(span)) {

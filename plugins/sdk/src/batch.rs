@@ -4,7 +4,7 @@ use crate::bindings::spanloom::plugin::packed::{
     Edit, PackedEntry, PackedKey, PackedValue, TextRange,
 };
 use crate::bindings::spanloom::plugin::types::Place;
-use crate::{Key, SpanKind, StatusCode, TraceMut, Value, ValueRef, raw};
+use crate::{Instrument, Key, SpanKind, StatusCode, TraceMut, Value, ValueRef, raw};
 
 /// A batch is sent at either size, which keeps it well under the host's limit for one call.
 const MAX_EDITS: usize = 1024;
@@ -89,6 +89,13 @@ impl Batch<'_> {
     pub fn set_status(&mut self, span: u32, code: StatusCode, message: &str) {
         let message = self.text(message);
         self.push(Edit::SetStatus((span, code, message)));
+    }
+
+    /// See [`SpanMut::measure`](crate::SpanMut::measure).
+    pub fn measure(&mut self, span: u32, instrument: &Instrument, value: f64) {
+        if let Some(id) = instrument.id() {
+            self.push(Edit::Measure((span, id, value)));
+        }
     }
 
     /// Sends the edits so far, so that later reads and other edits come after them.

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::bindings::spanloom::plugin::types::Place;
-use crate::{Entry, Span, SpanKind, StatusCode, Table, Trace, Value, raw};
+use crate::{Entry, Instrument, Span, SpanKind, StatusCode, Table, Trace, Value, raw};
 
 /// A [`Trace`] that can be edited. Reads see the edits made so far.
 #[derive(Clone, Copy)]
@@ -38,6 +38,12 @@ impl<'a> TraceMut<'a> {
         SpanMut { span, edits }
     }
 
+    /// Keeps the trace from the outputs, which is no failure. Later plugins still run, and its
+    /// measurements count.
+    pub fn discard(&self) {
+        self.edits.discard_trace();
+    }
+
     /// See [`Trace::root`].
     pub fn root(&self) -> SpanMut<'a> {
         self.edit(self.trace.root())
@@ -57,6 +63,14 @@ impl<'a> TraceMut<'a> {
 }
 
 impl<'a> SpanMut<'a> {
+    /// Adds a value to a metric, with labels from this span. A value that is negative or not finite
+    /// is left out.
+    pub fn measure(&self, instrument: &Instrument, value: f64) {
+        if let Some(id) = instrument.id() {
+            self.edits.measure(self.index(), id, value);
+        }
+    }
+
     /// Sets an attribute.
     pub fn set_attribute(&self, key: &str, value: impl Into<Value>) {
         self.attributes().set(key, value);

@@ -28,6 +28,10 @@ macro_rules! export {
                 const VERSION: &str = env!("CARGO_PKG_VERSION");
                 const PREFIXES: &[&str] = &[$($($prefix),*)?];
 
+                fn needs(plugin: &$plugin) -> ::std::vec::Vec<$crate::Need> {
+                    [$($crate::$hook::needs(plugin)),+].concat()
+                }
+
                 fn with<T>(call: impl FnOnce(&mut Option<$plugin>) -> T) -> T {
                     ::std::thread_local! {
                         static PLUGIN: ::std::cell::RefCell<Option<$plugin>> =
@@ -77,6 +81,7 @@ mod wasm {
     use crate::bindings::exports::spanloom::plugin::plugin;
     use crate::bindings::format::exports::spanloom::plugin::formatting;
     use crate::bindings::name::exports::spanloom::plugin::naming;
+    use crate::bindings::spanloom::plugin::declarations;
     use crate::{Output, Trace, TraceMut, raw};
 
     pub mod base {
@@ -98,6 +103,7 @@ mod wasm {
         const VERSION: &str;
         const PREFIXES: &[&str];
 
+        fn needs(plugin: &Self::Plugin) -> Vec<crate::Need>;
         fn with<T>(call: impl FnOnce(&mut Option<Self::Plugin>) -> T) -> T;
     }
 
@@ -122,6 +128,9 @@ mod wasm {
         fn configure(json: String) -> Result<(), String> {
             std::panic::set_hook(Box::new(|panic| crate::log::error(panic.to_string())));
             let plugin = super::configured(&json)?;
+            R::needs(&plugin)
+                .iter()
+                .for_each(declarations::declare_need);
             R::with(|slot| *slot = Some(plugin));
             Ok(())
         }
@@ -142,7 +151,7 @@ mod wasm {
     impl<R: Registered<Plugin: crate::Format>> formatting::Guest for Exports<R> {
         fn frame() -> formatting::Framing {
             if call::<R, _>(|plugin| Ok(crate::Format::indexed_files(plugin))) == Ok(true) {
-                crate::bindings::spanloom::plugin::declarations::use_indexed_files();
+                declarations::use_indexed_files();
             }
             let framing =
                 call::<R, _>(|plugin| Ok(crate::Format::framing(plugin))).unwrap_or_default();

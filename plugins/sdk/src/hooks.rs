@@ -1,6 +1,6 @@
 //! One trait for each hook.
 
-use crate::{Output, Span, Trace, TraceMut};
+use crate::{Need, Output, Span, Trace, TraceMut};
 
 /// Any error. The host logs its text and counts a failure.
 pub type Error = Box<dyn std::error::Error>;
@@ -10,18 +10,34 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Adds, changes and removes data.
 pub trait Enrich {
+    /// The content, headers and fields that it reads, with its configuration. The host warns of
+    /// each that the settings do not grant it.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
+    }
+
     /// Edits a finished trace. After an error or a panic, none of the edits is kept.
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result;
 }
 
 /// Names spans. It runs after the same plugin's [`Enrich`].
 pub trait Name {
+    /// See [`Enrich::needs`].
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
+    }
+
     /// Returns the span's new name, or `None` to leave it.
     fn name(&mut self, span: Span<'_>) -> Option<String>;
 }
 
 /// An output format, used as `--output NAME=PATH`.
 pub trait Format {
+    /// See [`Enrich::needs`].
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
+    }
+
     /// What the host writes around and between traces.
     fn framing(&self) -> Framing {
         Framing::default()

@@ -43,6 +43,7 @@ mod edit;
 pub mod glue;
 mod hooks;
 mod inherited;
+mod instrument;
 mod key;
 pub mod log;
 mod output;
@@ -56,12 +57,14 @@ mod value;
 mod value_ref;
 
 pub use batch::Batch;
+pub use bindings::spanloom::plugin::declarations::Need;
 pub use bindings::spanloom::plugin::types::{
     Entry, Link, SpanKind, StatusCode, TensorStats, TraceId, Value,
 };
 pub use edit::{SpanMut, TableMut, TraceMut};
 pub use hooks::{Enrich, Error, Format, Framing, Name, Result};
 pub use inherited::Inherited;
+pub use instrument::Instrument;
 pub use key::Key;
 pub use output::Output;
 pub use read::{Event, Span, Table, Tensor, Trace};
@@ -72,7 +75,9 @@ pub use value_ref::ValueRef;
 // The host's resources in wasm, and stand-ins with the same methods in native tests.
 #[cfg(target_arch = "wasm32")]
 mod raw {
-    pub(crate) use crate::bindings::spanloom::plugin::declarations::declare_selection;
+    pub(crate) use crate::bindings::spanloom::plugin::declarations::{
+        declare_instrument, declare_selection,
+    };
     pub(crate) use crate::bindings::spanloom::plugin::host::*;
 
     pub(crate) fn declare_key(key: &str) -> Option<u32> {

@@ -26,6 +26,9 @@ struct Summary {
     slowest: u8,
     #[serde(skip)]
     traces: u64,
+    /// Those that were chosen from more.
+    #[serde(skip)]
+    sampled: u64,
     /// Traces that went to instances which have failed since.
     #[serde(skip)]
     forgotten: i64,
@@ -51,7 +54,12 @@ static SELECTION: Selection = Selection::new(
         "image.request.model",
         "output.",
     ],
-    &["gen_ai.request.model", "gen_ai.usage.", "triton.model_name"],
+    &[
+        "gen_ai.request.model",
+        "gen_ai.usage.",
+        "spanloom.sampling.reason",
+        "triton.model_name",
+    ],
 )
 .every_span();
 
@@ -62,6 +70,7 @@ impl Default for Summary {
         Self {
             slowest: 5,
             traces: 0,
+            sampled: 0,
             forgotten: 0,
             rows: BTreeMap::new(),
             slow: Vec::new(),
@@ -77,6 +86,7 @@ impl Format for Summary {
         if let Some(forgotten) = root.facts().int("output.forgotten_traces") {
             self.forgotten = forgotten;
         }
+        self.sampled += u64::from(root.attributes().get("spanloom.sampling.reason").is_some());
         let short_model = |span| model(span).map(short);
         let mut models: Vec<_> = snapshot.spans().map(short_model).collect();
         // A front end's span is about the first model under it, and any other about its parent's.
@@ -137,6 +147,13 @@ impl Format for Summary {
             self.traces,
             if self.traces == 1 { "trace" } else { "traces" }
         )?;
+        if self.sampled > 0 {
+            writeln!(
+                out,
+                "a sample: {} of these were chosen from more requests, so counts and shares are not totals\n",
+                self.sampled
+            )?;
+        }
         if self.forgotten > 0 {
             let count = self.forgotten;
             writeln!(

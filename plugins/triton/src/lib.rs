@@ -1,6 +1,7 @@
 //! Triton's spans, `triton.*` attributes and trace JSON, from the host's `inference.*` facts.
 
 mod data;
+mod metrics;
 mod non_finite;
 mod records;
 mod spans;
@@ -15,10 +16,17 @@ use spanloom_plugin::{
 #[serde(deny_unknown_fields)]
 struct Triton {}
 
-static REQUESTS: Selection =
-    Selection::new(&["inference.", "request.number", "llm.operation"], &[]).events(&[""]);
+static REQUESTS: Selection = Selection::new(
+    &["inference.", "request.number", "llm.operation"],
+    &[
+        "triton.model_name",
+        "triton.request_id",
+        "spanloom.unfinished",
+    ],
+)
+.events(&[""]);
 
-export!(Triton: Enrich, Format; prefixes = ["inference."]);
+export!(Triton: Enrich, Format; prefixes = ["inference.", "triton.model_name"]);
 
 impl Enrich for Triton {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
@@ -29,7 +37,19 @@ impl Enrich for Triton {
         let mut batch = trace.batch();
         for span in requests.clone() {
             spans::describe(span, parents[span.position()], &mut batch);
+            metrics::measure(span, &mut batch);
             spans::add_activities(trace, span, &mut batch);
+        }
+        // The host's filters know no convention's names, so a span from elsewhere gives them facts.
+        for span in snapshot.spans().filter(|&span| !is_request(span)) {
+            for (fact, attribute) in [
+                ("request.model", "triton.model_name"),
+                ("request.id", "triton.request_id"),
+            ] {
+                if let Some(value) = span.attributes().get(attribute) {
+                    batch.set_fact(span.index(), fact, value);
+                }
+            }
         }
 
         // An LLM's span has the name that the GenAI conventions give it.

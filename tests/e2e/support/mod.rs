@@ -17,7 +17,7 @@ use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use serde_json::Value;
+use serde_json::{Value, json};
 use spanloom::http::{TraceLayer, TracedBody};
 use spanloom::llm::Operation;
 use spanloom::proxy::Proxy;
@@ -182,6 +182,28 @@ pub(crate) fn chat(host: &Host, model: &str) {
     let span = host.tracer().request("request").start();
     span.llm_request(Operation::Chat).model(model);
     span.add_event("first");
+}
+
+/// A chat of `model` for `tenant`, with 7 tokens in and 3 out, or else with an error that echoes the prompt.
+pub(crate) fn tenants_chat(rig: &Rig, tenant: &str, model: &str, prompt: &str, fails: bool) {
+    let body = json!({"model": model, "messages": [{"role": "user", "content": prompt}]});
+    let mut request = post(CHAT, body.to_string());
+    let tenant = http::HeaderValue::from_bytes(tenant.as_bytes()).unwrap();
+    request.headers_mut().insert("x-tenant", tenant);
+    let (status, body) = match fails {
+        true => (
+            400,
+            json!({"error": {"type": "bad", "message": format!("not {prompt}")}}),
+        ),
+        false => (
+            200,
+            json!({"id": "r-1", "usage": {"prompt_tokens": 7, "completion_tokens": 3}}),
+        ),
+    };
+    rig.pass(
+        request,
+        answer(status, "application/json", body.to_string()),
+    );
 }
 
 pub(crate) fn post(path: &str, body: impl Into<Bytes>) -> Request<Full<Bytes>> {

@@ -122,10 +122,12 @@ pub(crate) async fn send(to: SocketAddr, mut request: Request<Full<Bytes>>) -> R
 /// Each sample of a Prometheus page by its name and labels, in whole numbers.
 pub(crate) async fn metrics(from: SocketAddr, path: &str) -> BTreeMap<String, u64> {
     let page = send(from, Request::get(path).body(Full::default()).unwrap()).await;
-    let lines = str::from_utf8(page.body())
-        .unwrap()
-        .lines()
-        .filter(|line| !line.starts_with('#'));
+    samples(str::from_utf8(page.body()).unwrap())
+}
+
+/// The same, of the page itself.
+pub(crate) fn samples(page: &str) -> BTreeMap<String, u64> {
+    let lines = page.lines().filter(|line| !line.starts_with('#'));
     let samples = lines.map(|line| line.rsplit_once(' ').unwrap());
     samples
         .map(|(name, value)| (name.into(), value.parse::<f64>().unwrap() as u64))

@@ -365,7 +365,15 @@ async fn the_table_of_models_and_the_size_of_a_request_are_bounded() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_metrics_are_the_counters() {
     let (_port, down) = net::closed_port();
-    let (mut process, proxy) = Process::proxy(down, &["--admin=0", "--set=sampling.rate=2"], &[]);
+    let (mut process, proxy) = Process::proxy(
+        down,
+        &[
+            "--admin=0",
+            "--set=sampling.rate=2",
+            "--set=metrics.enabled=false",
+        ],
+        &[],
+    );
     let address = process.address_after("admin routes are on http://");
     for _ in 0..4 {
         net::send(proxy, post(CHAT, "{}")).await;

@@ -7,8 +7,8 @@ use std::io::Write;
 
 use serde::Deserialize;
 use spanloom_plugin::{
-    Enrich, Entry, Format, Framing, Name, Output, Result, Selection, Span, SpanKind, StatusCode,
-    Trace, TraceMut, Value, export, log,
+    Enrich, Entry, Format, Framing, Instrument, Name, Need, Output, Result, Selection, Span,
+    SpanKind, StatusCode, Trace, TraceMut, Value, export, log,
 };
 
 #[derive(Default, Deserialize)]
@@ -17,11 +17,16 @@ struct Probe {
     /// Copied to `probe.label`.
     label: String,
     indexed_files: bool,
+    /// Response headers that it says it needs, along with content.
+    needs: Vec<String>,
     #[serde(skip)]
     calls: u32,
 }
 
 export!(Probe: Enrich, Name, Format);
+
+static CALLS: Instrument = Instrument::counter("probe.calls", "{call}").labels(&["probe.label"]);
+static MISNAMED: Instrument = Instrument::counter("spanloom.calls", "");
 
 fn order(trace: Trace<'_>) -> String {
     trace
@@ -107,12 +112,24 @@ fn misbehave(order: &str) -> Result {
 }
 
 impl Enrich for Probe {
+    fn needs(&self) -> Vec<Need> {
+        let headers = self.needs.iter().cloned().map(Need::ResponseHeader);
+        headers.flat_map(|header| [header, Need::Content]).collect()
+    }
+
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         self.calls += 1;
         let (root, order, seen) = (trace.root(), order(*trace), seen(*trace));
         root.set_attribute("probe.calls", self.calls);
         root.set_attribute("probe.label", &*self.label);
+        root.measure(&CALLS, 1.0);
         match &*order {
+            "discard" => trace.discard(),
+            "discard-and-refuse" => {
+                trace.discard();
+                return Err("as ordered".into());
+            }
+            "misname" => root.measure(&MISNAMED, 1.0),
             "report" => {
                 root.set_attribute("probe.seen_in_snapshot", seen_in_snapshot(*trace));
                 root.set_attribute("probe.seen", seen);

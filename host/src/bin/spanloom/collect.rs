@@ -44,7 +44,11 @@ impl Collect {
         let grpc = Port::bind_if(self.grpc.or(usual(4317)), "--grpc")?;
         let http = Port::bind_if(self.http.or(usual(4318)), "--http")?;
         let admin = Port::bind_if(self.admin, "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(self.options.builder(), &signals))? else {
+        let Some(host) = runtime.block_on(serve::start(
+            self.options.serving_builder(admin.is_some()),
+            &signals,
+        ))?
+        else {
             return Ok(());
         };
         let collector = Collector::new(&host)?;

@@ -56,8 +56,21 @@ impl Options {
         !self.output.is_empty() || !self.trace_config.is_empty()
     }
 
+    /// For a command that replays old requests, which must not be added to a live system's metrics.
     pub(crate) fn builder(&self) -> Builder {
-        self.settings.builder(|builder| {
+        self.builder_over(Host::builder().set("metrics.enabled", false))
+    }
+
+    /// For a command that listens. Metrics are on by default if there is an admin listener to read them.
+    pub(crate) fn serving_builder(&self, has_admin: bool) -> Builder {
+        self.builder_over(match has_admin {
+            true => Host::builder().set("metrics.enabled", true),
+            false => Host::builder(),
+        })
+    }
+
+    fn builder_over(&self, defaults: Builder) -> Builder {
+        self.settings.builder(defaults, |builder| {
             let builder = self
                 .trace_config
                 .iter()
@@ -72,8 +85,12 @@ impl Options {
 
 impl Settings {
     /// Other `flags` replace the file, and `--set` replaces those.
-    pub(crate) fn builder(&self, flags: impl FnOnce(Builder) -> Builder) -> Builder {
-        let builder = cache_dir().iter().fold(Host::builder(), |builder, dir| {
+    pub(crate) fn builder(
+        &self,
+        defaults: Builder,
+        flags: impl FnOnce(Builder) -> Builder,
+    ) -> Builder {
+        let builder = cache_dir().iter().fold(defaults, |builder, dir| {
             builder.set("cache.dir", dir.display())
         });
         let builder = flags(self.config.iter().fold(builder, Builder::config_file));

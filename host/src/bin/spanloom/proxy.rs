@@ -33,7 +33,11 @@ impl Proxy {
         let signals = Signals::watch()?;
         let port = Port::bind(self.listen, "--listen")?;
         let admin = Port::bind_if(self.admin, "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(self.options.builder(), &signals))? else {
+        let Some(host) = runtime.block_on(serve::start(
+            self.options.serving_builder(admin.is_some()),
+            &signals,
+        ))?
+        else {
             return Ok(());
         };
         let proxy = spanloom::proxy::Proxy::new(&host, &self.upstream)?;

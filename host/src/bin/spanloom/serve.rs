@@ -65,7 +65,7 @@ fn cannot_listen(address: SocketAddr, flag: &str, error: &std::io::Error) -> any
     anyhow!("cannot listen on {address}: {error}; choose another with {flag}")
 }
 
-/// Starts the host, and from then on reloads its plugins on each SIGHUP, also for one that came
+/// Starts the host, and from then on reloads it on each SIGHUP, also for one that came
 /// while they compiled. There is none if the process is told to stop before that.
 pub(crate) async fn start(builder: Builder, signals: &Signals) -> Result<Option<Host>> {
     #[cfg(unix)]
@@ -170,12 +170,22 @@ pub(crate) fn finish(host: &Host, timeout: Duration) -> bool {
 async fn reload_on(mut hangups: Signal, host: Host) {
     while hangups.recv().await.is_some() {
         let (host, (done, reloaded)) = (host.clone(), oneshot::channel());
-        let reload = move || drop(done.send(host.reload_plugins()));
+        let reload = move || drop(done.send(host.reload()));
         // As at the start, the exit must not wait for this.
         drop(std::thread::Builder::new().spawn(reload));
         match reloaded.await {
-            Ok(Ok(())) => log::info!("the plugins are reloaded"),
-            Ok(Err(error)) => log::error!("the old plugins keep running: {error}"),
+            Ok(Ok(unapplied)) => {
+                if !unapplied.is_empty() {
+                    log::warn!(
+                        "these changed settings need a restart: {}",
+                        unapplied.join(", ")
+                    );
+                }
+                log::info!("the plugins are reloaded, and so are the sampling settings");
+            }
+            Ok(Err(error)) => {
+                log::error!("the old plugins keep running, with the old sampling: {error}")
+            }
             Err(_) => log::error!("the old plugins keep running: the reload did not finish"),
         }
     }

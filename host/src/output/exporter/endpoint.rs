@@ -6,21 +6,21 @@ use http::header::{HeaderMap, HeaderValue, USER_AGENT};
 use crate::config::{self, env};
 use crate::support::{text, tls, url};
 
-const TRACES_PATH: &str = "/v1/traces";
+pub(super) const TRACES_PATH: &str = "/v1/traces";
 
-/// Adds `/v1/traces` to a base URL that lacks it. With `exact`, any path is left as it is.
-pub(super) fn http_url(target: &str, exact: bool) -> Result<Uri, String> {
+/// Adds the signal's path to a base URL that lacks it. With `exact`, any path is left as it is.
+pub(super) fn http_url(target: &str, signal_path: &str, exact: bool) -> Result<Uri, String> {
     let given = url::parse(target)?;
     let path = given.path().trim_end_matches('/');
     if exact && !path.is_empty() {
         return Ok(given);
     }
     let base = url::shown(&given);
-    let base = base.strip_suffix(TRACES_PATH).unwrap_or(&base);
+    let base = base.strip_suffix(signal_path).unwrap_or(&base);
     let query = given
         .query()
         .map_or(String::new(), |query| format!("?{query}"));
-    url::parse(&format!("{base}{TRACES_PATH}{query}"))
+    url::parse(&format!("{base}{signal_path}{query}"))
 }
 
 pub(super) fn connector(
@@ -90,7 +90,7 @@ mod tests {
             ("http://h:1/custom", true, "http://h:1/custom"),
             ("http://h:1", true, "http://h:1/v1/traces"),
         ] {
-            assert_eq!(http_url(target, exact).unwrap(), expected);
+            assert_eq!(http_url(target, TRACES_PATH, exact).unwrap(), expected);
         }
     }
 

@@ -37,7 +37,7 @@ struct Client {
 }
 
 pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
-    let target = endpoint::http_url(&settings.target, settings.exact_url)?;
+    let target = endpoint::http_url(&settings.target, endpoint::TRACES_PATH, settings.exact_url)?;
     let connector = endpoint::connector(settings, &target, &["h2", "http/1.1"])?;
     let (encoding, content_type) = match settings.json {
         true => (Encoding::Json, "application/json"),

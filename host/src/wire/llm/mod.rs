@@ -3,6 +3,7 @@
 mod anthropic;
 mod content;
 mod openai;
+mod pace;
 mod request;
 mod response_state;
 mod responses;
@@ -102,10 +103,10 @@ pub(super) fn record_response(
         return reading;
     };
 
+    let mut pace = None;
     let response = match body {
-        ResponseBody::Stream(stream) => {
-            span.llm_timing()
-                .first_chunk(stream.first_output.map(|time| time.since(started)));
+        ResponseBody::Stream(mut stream) => {
+            pace = stream.pace.take();
             Ok(stream.into_state())
         }
         ResponseBody::Whole(capture) => whole(api, status, &capture, span.content_limit(), limits),
@@ -118,6 +119,15 @@ pub(super) fn record_response(
                 (response.streamed && (finished || unread.is_none())).then_some(finished);
             reading.response_unread = unread;
             reading.error = response.error.take().or_else(|| response.failed_choice());
+            if let Some(pace) = pace {
+                let tokens = response.usage().output.filter(|_| finished);
+                pace.record(
+                    span,
+                    started,
+                    finished,
+                    tokens.map(|all| all / choices.unwrap_or(1).max(1)),
+                );
+            }
             response.record(span, finished, timing);
         }
 

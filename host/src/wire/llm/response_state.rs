@@ -250,6 +250,23 @@ impl ResponseState {
         })
     }
 
+    /// The counts so far. The input includes what was cached.
+    pub(super) fn usage(&self) -> Usage {
+        let mut usage = if self.usage == Usage::default() {
+            self.counted
+        } else {
+            self.usage
+        };
+        if self.api == Api::Messages {
+            let cached = usage
+                .cache_read
+                .unwrap_or(0)
+                .saturating_add(usage.cache_write.unwrap_or(0));
+            usage.input = usage.input.map(|input| input.saturating_add(cached));
+        }
+        usage
+    }
+
     pub(super) fn record(self, span: &SpanHandle, finished: bool, header: &ServerTiming) {
         let response = span.llm_response();
         response
@@ -268,26 +285,24 @@ impl ResponseState {
                 .map(|c| c.finish_reason.as_deref().unwrap_or("error"));
             response.finish_reasons(&reasons.collect::<Vec<_>>());
         }
-        // A running count of a stream that did not end would pass for the whole.
+        let usage = self.usage();
         if finished {
-            let mut usage = if self.usage == Usage::default() {
-                self.counted
-            } else {
-                self.usage
-            };
-            if self.api == Api::Messages {
-                let cached = usage
-                    .cache_read
-                    .unwrap_or(0)
-                    .saturating_add(usage.cache_write.unwrap_or(0));
-                usage.input = usage.input.map(|input| input.saturating_add(cached));
-            }
             span.llm_usage()
                 .input_tokens(usage.input)
                 .output_tokens(usage.output.filter(|_| self.api != Api::Embeddings))
                 .cache_read_tokens(usage.cache_read)
                 .cache_write_tokens(usage.cache_write)
                 .reasoning_tokens(usage.reasoning);
+        } else {
+            // Under the usual names, a running count would pass for the whole.
+            for (key, count) in [
+                ("llm.partial.input_tokens", usage.input),
+                ("llm.partial.output_tokens", usage.output),
+            ] {
+                if let Some(count) = count.and_then(|count| i64::try_from(count).ok()) {
+                    span.set_fact(key, count);
+                }
+            }
         }
         span.llm_timing()
             .queue(self.times.queue.or_else(|| header.get("server_queue")))

@@ -3,8 +3,10 @@
 use http::HeaderMap;
 
 use super::Api;
+use super::pace::Pace;
 use super::response_state::ResponseState;
-use crate::Timestamp;
+use crate::model::Part;
+use crate::wire::granted::Fields;
 use crate::wire::inflate::{Encoding, Inflater};
 use crate::wire::json::{self, Object};
 use crate::wire::reading::ApiError;
@@ -18,8 +20,8 @@ pub(in crate::wire) struct Stream {
     splitter: Splitter,
     response: ResponseState,
     malformed: bool,
-    /// When the first event with output in it came. A role, usage or a keep-alive is none.
-    pub(super) first_output: Option<Timestamp>,
+    pub(super) pace: Option<Pace>,
+    pub(in crate::wire) fields: Option<Fields>,
 }
 
 impl Stream {
@@ -35,7 +37,8 @@ impl Stream {
             splitter: Splitter::new(limits),
             response: ResponseState::new(api, true, content),
             malformed: false,
-            first_output: None,
+            pace: None,
+            fields: Fields::new(&limits.grants, Part::ResponseField),
         }
     }
 
@@ -53,8 +56,8 @@ impl Stream {
             },
         };
         self.splitter.push(chunk, |name, data| {
-            match event(&mut self.response, name, data) {
-                Some(true) => drop(self.first_output.get_or_insert_with(Timestamp::now)),
+            match event(&mut self.response, &mut self.fields, name, data) {
+                Some(true) => Pace::note(&mut self.pace),
                 Some(false) => {}
                 None => self.malformed = true,
             }
@@ -64,7 +67,7 @@ impl Stream {
     /// Half an event at the end is a sign that it broke off, and not of a malformed stream.
     pub(in crate::wire) fn finish(&mut self) {
         self.splitter.finish(|name, data| {
-            event(&mut self.response, name, data);
+            event(&mut self.response, &mut self.fields, name, data);
         });
     }
 
@@ -78,7 +81,12 @@ impl Stream {
 }
 
 /// Says whether the event had output in it, or nothing if it could not be read.
-fn event(response: &mut ResponseState, name: &[u8], data: &[u8]) -> Option<bool> {
+fn event(
+    response: &mut ResponseState,
+    fields: &mut Option<Fields>,
+    name: &[u8],
+    data: &[u8],
+) -> Option<bool> {
     let text = json::text_of(data.trim_ascii());
     if text == "[DONE]" {
         response.done = true;
@@ -91,7 +99,12 @@ fn event(response: &mut ResponseState, name: &[u8], data: &[u8]) -> Option<bool>
             || body.get("type").string().as_bytes() == name
     };
     match Object::parse(&text) {
-        Some(body) => Some(is_ours(&body) && response.absorb(&body, name == b"error")),
+        Some(body) => {
+            if let Some(fields) = fields {
+                fields.absorb(&body);
+            }
+            Some(is_ours(&body) && response.absorb(&body, name == b"error"))
+        }
         None if name == b"error" => {
             let message = response.keeps_content().then(|| text.into());
             response.error.get_or_insert(ApiError {

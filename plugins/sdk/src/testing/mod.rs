@@ -64,6 +64,20 @@ impl TestTrace {
         self.raw.push_tensor(span.index(), tensor, data);
     }
 
+    /// The values that hooks have added to the metric of this name, in their order.
+    pub fn measurements(&self, name: &str) -> Vec<f64> {
+        let all = self.raw.measurements.borrow();
+        all.iter()
+            .filter(|(found, _)| found == name)
+            .map(|&(_, value)| value)
+            .collect()
+    }
+
+    /// Whether a hook has [discarded](TraceMut::discard) it.
+    pub fn is_discarded(&self) -> bool {
+        self.raw.discarded.get()
+    }
+
     /// Runs a plugin's [`Enrich`] hook.
     pub fn enrich(&self, plugin: &mut impl Enrich) -> Result {
         plugin.enrich(self.trace())

@@ -130,6 +130,7 @@ impl Trace {
                 }
                 Edit::Remove((place, name)) => self.remove(place, key(name)),
                 Edit::SetName((span, name)) => self.set_name(span, text(name)),
+                Edit::Measure((span, id, value)) => self.measure(span, id, value),
                 Edit::SetKind((span, kind)) => self.set_kind(span, kind),
                 Edit::SetStatus((span, code, message)) => {
                     self.set_status(span, code, text(message))

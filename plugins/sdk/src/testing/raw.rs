@@ -1,17 +1,31 @@
 //! In-memory stand-ins for the host's resources. A bad index panics, as it traps in the host.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
+use std::sync::{Mutex, PoisonError};
 
+use crate::bindings::spanloom::plugin::declarations::Instrument;
 use crate::bindings::spanloom::plugin::types::{
     Entry, Event, Link, Place, SpanInfo, SpanKind, StatusCode, Tensor, TensorStats, TraceId, Value,
 };
 
 pub(crate) use super::packed::{declare_key, declare_selection};
 
+/// The name of each instrument, by its id.
+static INSTRUMENTS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+pub(crate) fn declare_instrument(instrument: &Instrument) -> Option<u32> {
+    let mut names = INSTRUMENTS.lock().unwrap_or_else(PoisonError::into_inner);
+    names.push(instrument.name.clone());
+    Some(names.len() as u32 - 1)
+}
+
 #[derive(Default)]
 pub(crate) struct Trace {
     spans: RefCell<Vec<Span>>,
     pub(super) partial: RefCell<Option<String>>,
+    /// Each with the name of its instrument.
+    pub(super) measurements: RefCell<Vec<(String, f64)>>,
+    pub(super) discarded: Cell<bool>,
 }
 
 pub(crate) type Edits = Trace;
@@ -190,6 +204,19 @@ impl Trace {
 
     pub(crate) fn add_span(&self, parent: u32, name: &str, start: u64, end: u64) -> u32 {
         self.push_span(Some(parent), name, start, end)
+    }
+
+    pub(crate) fn measure(&self, _span: u32, instrument: u32, value: f64) {
+        let names = INSTRUMENTS.lock().unwrap_or_else(PoisonError::into_inner);
+        if value.is_finite() && value >= 0.0 {
+            self.measurements
+                .borrow_mut()
+                .push((names[instrument as usize].clone(), value));
+        }
+    }
+
+    pub(crate) fn discard_trace(&self) {
+        self.discarded.set(true);
     }
 
     pub(crate) fn drop_tensor_data(&self, span: u32, tensor: u32) {

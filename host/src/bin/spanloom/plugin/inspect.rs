@@ -18,8 +18,12 @@ pub(crate) struct Inspect {
 
 impl Inspect {
     pub(crate) fn run(self) -> Result<()> {
-        let found =
-            spanloom::workbench::inspect(&self.settings.builder(|builder| builder), &self.plugin)?;
+        let found = spanloom::workbench::inspect(
+            &self
+                .settings
+                .builder(spanloom::Host::builder(), |builder| builder),
+            &self.plugin,
+        )?;
         let traces = match found.prefixes.join(", ") {
             prefixes if prefixes.is_empty() => "all".into(),
             prefixes => format!("those with keys that begin {prefixes}"),

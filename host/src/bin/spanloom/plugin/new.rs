@@ -14,8 +14,8 @@ macro_rules! files {
 }
 
 const SDK: &[(&str, &str)] = files!("scaffold/sdk/" => "sdk/src/":
-    "batch.rs" "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "inherited.rs" "key.rs" "lib.rs" "log.rs"
-    "output.rs" "read.rs" "selection.rs" "snapshot.rs" "testing/mod.rs" "testing/packed.rs"
+    "batch.rs" "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "inherited.rs" "instrument.rs" "key.rs"
+    "lib.rs" "log.rs" "output.rs" "read.rs" "selection.rs" "snapshot.rs" "testing/mod.rs" "testing/packed.rs"
     "testing/raw.rs" "text.rs" "value.rs" "value_ref.rs");
 const WIT: &[(&str, &str)] =
     files!("wit/" => "sdk/wit/": "hooks.wit" "host.wit" "packed.wit" "types.wit" "worlds.wit");

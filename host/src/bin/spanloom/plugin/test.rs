@@ -46,7 +46,9 @@ impl Test {
 
         let (mut traces, mut failures) = (0, 0);
         workbench::trial(
-            &self.settings.builder(|builder| builder),
+            &self
+                .settings
+                .builder(spanloom::Host::builder(), |builder| builder),
             &self.plugin,
             inputs,
             |trial| {

@@ -1,0 +1,81 @@
+//! Gives each output the traces that it has chosen, as it has chosen to have them.
+
+use smallvec::SmallVec;
+
+use super::pipeline::{Output, Pipeline};
+use super::{sample_marks, span_limits};
+use crate::config::Requests;
+use crate::model::Trace;
+use crate::output::{FanOut, OutputQueue};
+use crate::plugin::Chain;
+
+/// One worker's.
+pub(super) struct Router<'a> {
+    pipeline: &'a Pipeline,
+    /// Each output, with its own plugins if it needs a copy of the trace.
+    routes: Vec<(&'a Output, Option<Chain>)>,
+    fan_out: FanOut,
+}
+
+impl<'a> Router<'a> {
+    pub(super) fn new(pipeline: &'a Pipeline) -> Self {
+        let route = |output: &'a Output| {
+            let settings = &output.settings;
+            let chain = || Chain::new(pipeline.plugins.load_full(), Some(settings.plugins.clone()));
+            (
+                output,
+                (!settings.content
+                    || !settings.plugins.is_empty()
+                    || settings.requests == Requests::All)
+                    .then(chain),
+            )
+        };
+        Self {
+            pipeline,
+            routes: pipeline.outputs.iter().map(route).collect(),
+            fan_out: FanOut::default(),
+        }
+    }
+
+    /// `trace` may be left empty.
+    pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool) {
+        let mut sharing = SmallVec::<[&OutputQueue; 4]>::new();
+        let mut deliver = |trace: &mut Trace, queues: &[&OutputQueue]| {
+            if let Some(limits) = &self.pipeline.span_limits {
+                span_limits::apply(limits, trace);
+            }
+            self.fan_out.send(trace, queues);
+        };
+        for (Output { queue, settings }, own_plugins) in &mut self.routes {
+            if !is_sampled && settings.requests == Requests::Sampled {
+                continue;
+            }
+            if !settings.only.admits(trace) {
+                queue.filtered.increment();
+                continue;
+            }
+            let Some(plugins) = own_plugins else {
+                sharing.push(queue);
+                continue;
+            };
+            let mut copy = trace.clone();
+            if settings.requests == Requests::All {
+                sample_marks::remove(&mut copy);
+            }
+            plugins.follow(&self.pipeline.plugins.load());
+            if plugins.run(&mut copy).is_err() {
+                queue.count_withheld();
+            } else if copy.discarded {
+                queue.filtered.increment();
+            } else {
+                if !settings.content {
+                    copy.remove_content();
+                }
+                deliver(&mut copy, &[queue]);
+            }
+        }
+        if !sharing.is_empty() {
+            deliver(trace, &sharing);
+        }
+    }
+}

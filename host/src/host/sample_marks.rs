@@ -1,0 +1,41 @@
+//! Says on a trace why it is traced when others are not.
+
+use crate::model::{Trace, mark};
+use crate::sampling::without_threshold;
+
+/// `kept_for` is the keep rule that holds, if one does. Such a trace would have been kept whatever
+/// was drawn, so it stands for itself alone.
+pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) {
+    let (reason, weight) = match (kept_for, trace.sampling.sample) {
+        (Some(rule), _) => (rule, Some(1.0)),
+        (None, Some(sample)) => (sample.reason, sample.weight),
+        (None, None) => return,
+    };
+    trace.attributes_mut(0).set(mark::SAMPLING_REASON, reason);
+    // A trace from elsewhere may have been sampled there as well.
+    if trace.sampling.imported {
+        return;
+    }
+    if let Some(weight) = weight {
+        trace.attributes_mut(0).set(mark::SAMPLING_WEIGHT, weight);
+    }
+    if kept_for.is_some()
+        && let Some(state) = without_threshold(trace.span(0).trace_state())
+    {
+        let state = trace.store(&state);
+        (0..trace.span_count()).for_each(|index| trace.span_mut(index).trace_state = state);
+    }
+}
+
+/// For an output that has every request, and so no sample.
+pub(super) fn remove(trace: &mut Trace) {
+    if trace.sampling.imported {
+        return;
+    }
+    let mut attributes = trace.attributes_mut(0);
+    for key in [mark::SAMPLING_REASON, mark::SAMPLING_WEIGHT] {
+        if let Some(index) = attributes.read().find(key) {
+            attributes.remove(index);
+        }
+    }
+}

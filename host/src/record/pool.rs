@@ -1,0 +1,131 @@
+//! A pool of slots, with the queue that they go to.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+
+use super::Timestamp;
+use super::buffer::TraceBuffer;
+use super::clock::Anchor;
+use super::intake::{Counters, Intake};
+use super::slot::{Slot, State};
+use super::spin_lock::SpinLock;
+use crate::config::{self, Config};
+use crate::support::budget::Budget;
+use crate::support::polled_queue::PolledQueue;
+
+pub(crate) struct SlotPool {
+    pub(crate) intake: Arc<Intake>,
+    limits: config::Record,
+    /// For the buffers of all traces together.
+    open_budget: Arc<Budget>,
+    free: ArrayQueue<Arc<Slot>>,
+    /// The slots that workers hold.
+    dequeued: CachePadded<AtomicUsize>,
+    /// Every slot there is, free or not: how traces that never end are found.
+    all: Mutex<Vec<Arc<Slot>>>,
+}
+
+impl SlotPool {
+    pub(super) fn new(config: &Config) -> Arc<Self> {
+        // A worker holds two.
+        let slots =
+            config.record.max_open_traces + config.queue.max_traces + 2 * config.queue.workers;
+        Arc::new_cyclic(|pool| Self {
+            intake: Arc::new(Intake {
+                queue: PolledQueue::new(config.queue.max_traces, config.max_waiting_bytes()),
+                joiner: OnceLock::new(),
+                queue_budget: Budget::new(config.queue.max_size.0),
+                tensor_budget: Budget::new(config.record.max_tensor_memory.0),
+                max_tensor: config.record.max_tensor_size.0,
+                modules: config.sampling.modules.clone(),
+                counters: Counters::default(),
+                pool: pool.clone(),
+            }),
+            limits: config.record.clone(),
+            open_budget: Budget::new(config.record.max_open_size.0),
+            free: ArrayQueue::new(slots),
+            dequeued: CachePadded::default(),
+            all: Mutex::default(),
+        })
+    }
+
+    /// A free slot, unless too many traces are open.
+    #[inline]
+    pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
+        let slot = self.free.pop().or_else(|| self.grow())?;
+        slot.prefetch_state();
+        Some(slot)
+    }
+
+    #[cold]
+    fn grow(&self) -> Option<Arc<Slot>> {
+        let mut all = self.all.lock();
+        let sealed = self.intake.queue.len() + self.dequeued.load(Relaxed);
+        let open = all.len().saturating_sub(sealed);
+        if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
+            self.intake.counters.sampled.increment();
+            self.intake.counters.too_many_open.increment();
+            return None;
+        }
+        let buffer = TraceBuffer::new(&self.limits, self.open_budget.lease());
+        let slot = Arc::new(Slot {
+            state: SpinLock::new(State::new(buffer)),
+            intake: self.intake.clone(),
+        });
+        all.push(slot.clone());
+        Some(slot)
+    }
+
+    pub(super) fn release(&self, slot: Arc<Slot>) {
+        slot.state.lock().reset();
+        // There is room for every slot that exists.
+        drop(self.free.push(slot));
+    }
+
+    /// A slot of this weight has left its queue, to be decoded.
+    pub(crate) fn note_dequeued(&self, weight: usize) {
+        self.intake.queue_budget.give_back(weight);
+        self.dequeued.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn release_dequeued(&self, slot: Arc<Slot>) {
+        self.release(slot);
+        self.dequeued.fetch_sub(1, Relaxed);
+    }
+
+    /// Seals and queues those traces. `make_room` is called before each of them is queued.
+    pub(super) fn seal_older_than(
+        &self,
+        age: Duration,
+        reason: &'static str,
+        make_room: impl Fn(&Intake),
+    ) {
+        let slots = match &*self.all.lock() {
+            all if all.len() == self.free.len() => return,
+            all => all.clone(),
+        };
+        let anchor = Anchor::now();
+        for slot in slots {
+            let mut guard = slot.state.lock();
+            let state = &mut *guard;
+            let Some(header) = state.header.as_mut().filter(|_| !state.sealed) else {
+                continue;
+            };
+            let open_for = anchor
+                .nanos()
+                .saturating_sub(anchor.nanos_of(header.opened));
+            if Duration::from_nanos(open_for) >= age {
+                header.sealed_early = Some((reason, Timestamp::now()));
+                let sealed = state.seal();
+                drop(guard);
+                make_room(&self.intake);
+                self.intake.submit(slot, sealed);
+            }
+        }
+    }
+}

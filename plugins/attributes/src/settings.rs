@@ -1,0 +1,119 @@
+//! The settings, checked. Each error names its key.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+use spanloom_plugin::{Need, Value};
+
+#[derive(Deserialize)]
+#[serde(try_from = "Tables")]
+pub(crate) struct Attributes {
+    pub(crate) copy: BTreeMap<String, Source>,
+    pub(crate) set: BTreeMap<String, Value>,
+    /// From the old key to the new.
+    pub(crate) rename: BTreeMap<String, String>,
+    /// Keys, and prefixes that end in `*`.
+    pub(crate) remove: Vec<String>,
+}
+
+pub(crate) struct Source {
+    pub(crate) need: Need,
+    /// The key of the fact that the host then records.
+    pub(crate) fact: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Tables {
+    copy: Map<String, Json>,
+    set: Map<String, Json>,
+    rename: Map<String, Json>,
+    remove: Vec<String>,
+}
+
+impl TryFrom<Tables> for Attributes {
+    type Error = String;
+
+    fn try_from(tables: Tables) -> Result<Self, String> {
+        const SOURCES: &str = "`header:NAME`, `response-header:NAME`, `baggage:KEY`, `request:/POINTER` or `response:/POINTER`";
+        Ok(Self {
+            copy: read("copy", tables.copy, SOURCES, |json| source(json.as_str()?))?,
+            set: read(
+                "set",
+                tables.set,
+                "text, a number, a boolean or a list of texts",
+                value,
+            )?,
+            rename: read("rename", tables.rename, "the new key", |json| {
+                json.as_str().map(Into::into)
+            })?,
+            remove: tables.remove,
+        })
+    }
+}
+
+/// TOML reads `tenant.id = ...` as a table in a table, and the attribute has a dotted name.
+fn read<T>(
+    setting: &str,
+    table: Map<String, Json>,
+    expected: &str,
+    parse: impl Fn(Json) -> Option<T>,
+) -> Result<BTreeMap<String, T>, String> {
+    let (mut pending, mut parsed) = (Vec::from_iter(table), BTreeMap::new());
+    while let Some((key, json)) = pending.pop() {
+        if let Json::Object(inner) = json {
+            pending.extend(
+                inner
+                    .into_iter()
+                    .map(|(rest, json)| (format!("{key}.{rest}"), json)),
+            );
+        } else {
+            let value =
+                parse(json).ok_or_else(|| format!("{setting}.{key:?} must be {expected}"))?;
+            parsed.insert(key, value);
+        }
+    }
+    Ok(parsed)
+}
+
+fn source(text: &str) -> Option<Source> {
+    let (kind, name) = text.split_once(':')?;
+    let (name, header) = (name.trim(), name.trim().to_ascii_lowercase());
+    let (fact, need) = match kind.trim() {
+        "header" => (
+            format!("http.request.header.{header}"),
+            Need::RequestHeader(header),
+        ),
+        "response-header" => (
+            format!("exchange.response_header.{header}"),
+            Need::ResponseHeader(header),
+        ),
+        "baggage" => (
+            format!("exchange.baggage.{name}"),
+            Need::Baggage(name.into()),
+        ),
+        "request" => (
+            format!("exchange.request_field.{name}"),
+            Need::RequestField(name.into()),
+        ),
+        "response" => (
+            format!("exchange.response_field.{name}"),
+            Need::ResponseField(name.into()),
+        ),
+        _ => return None,
+    };
+    Some(Source { need, fact })
+}
+
+fn value(json: Json) -> Option<Value> {
+    Some(match json {
+        Json::String(text) => Value::Text(text),
+        Json::Bool(boolean) => Value::Boolean(boolean),
+        Json::Number(number) => number
+            .as_i64()
+            .map(Value::Int)
+            .or(number.as_f64().map(Value::Double))?,
+        list => Value::Texts(serde_json::from_value(list).ok()?),
+    })
+}

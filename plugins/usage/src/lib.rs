@@ -1,0 +1,179 @@
+//! One JSON line for each request to a model: who asked, and what it used.
+
+use std::io::Write;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+use spanloom_plugin::{
+    Format, Output, Result, Selection, SpanView, StatusCode, TableView, Trace, ValueRef, export,
+};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Usage {
+    /// These go on the line under their own keys, from the request's span or one above it.
+    attributes: Vec<String>,
+}
+
+/// Each key of a line, and the attributes that may give its value.
+const DESCRIPTION: [(&str, &[&str]); 7] = [
+    ("operation", &["gen_ai.operation.name"]),
+    ("provider", &["gen_ai.provider.name"]),
+    ("model", &["gen_ai.request.model", "triton.model_name"]),
+    ("response_model", &["gen_ai.response.model"]),
+    (
+        "id",
+        &[
+            "gen_ai.response.id",
+            "gen_ai.request.id",
+            "triton.request_id",
+        ],
+    ),
+    (
+        "time_to_first_token",
+        &["gen_ai.latency.time_to_first_token"],
+    ),
+    ("error", &["error.type"]),
+];
+
+/// These are added up over the request's spans. `genai` leaves each token on one span only.
+const AMOUNTS: [(&str, &str); 6] = [
+    ("input_tokens", "gen_ai.usage.input_tokens"),
+    ("output_tokens", "gen_ai.usage.output_tokens"),
+    ("cache_read_tokens", "gen_ai.usage.cache_read.input_tokens"),
+    (
+        "cache_write_tokens",
+        "gen_ai.usage.cache_creation.input_tokens",
+    ),
+    ("reasoning_tokens", "gen_ai.usage.reasoning.output_tokens"),
+    ("cost", "gen_ai.usage.cost"),
+];
+
+/// Of a stream that did not come to its end.
+const PARTIAL: [(&str, &str); 3] = [
+    ("partial_chunks", "gen_ai.partial.chunks"),
+    ("partial_input_tokens", "gen_ai.partial.input_tokens"),
+    ("partial_output_tokens", "gen_ai.partial.output_tokens"),
+];
+
+/// How far up one of `attributes` is looked for.
+const MAX_ANCESTORS: usize = 32;
+
+static ATTRIBUTES: Selection = Selection::new(&[], &[""]);
+
+export!(Usage: Format);
+
+impl Default for Usage {
+    fn default() -> Self {
+        let attributes = ["tenant.id", "user.id", "session.id"]
+            .map(String::from)
+            .into();
+        Self { attributes }
+    }
+}
+
+impl Format for Usage {
+    fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result {
+        let mut lines = Vec::<Map<_, _>>::new();
+        // For each span, the line of the request that it is a part of.
+        let mut owners = Vec::<Option<usize>>::new();
+        for span in trace.snapshot(&ATTRIBUTES).spans() {
+            let mut owner = span.ancestor().and_then(|above| owners[above.position()]);
+            if owner.is_none() && is_request(span.attributes()) {
+                owner = Some(lines.len());
+                lines.push(self.describe(trace, span));
+            }
+            if let Some(owner) = owner {
+                add_amounts(span.attributes(), &mut lines[owner]);
+            }
+            owners.push(owner);
+        }
+        for line in lines {
+            out.write_all(format!("{}\n", Json::Object(line)).as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+impl Usage {
+    fn describe(&self, trace: Trace<'_>, span: SpanView<'_>) -> Map<String, Json> {
+        let start = UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(span.start()));
+        let mut line = Map::new();
+        for key in &self.attributes {
+            let above = std::iter::successors(Some(span), |span| span.ancestor());
+            if let Some(value) = above
+                .take(MAX_ANCESTORS)
+                .find_map(|span| plain(span.attributes(), key))
+            {
+                line.insert(key.clone(), value);
+            }
+        }
+        line.insert(
+            "time".into(),
+            humantime::format_rfc3339_millis(start).to_string().into(),
+        );
+        line.insert(
+            "trace_id".into(),
+            format!("{:016x}{:016x}", trace.id().high, trace.id().low).into(),
+        );
+        if span.attributes().get("spanloom.unfinished").is_none() {
+            line.insert("duration".into(), span.seconds().into());
+        }
+        if span.status() == StatusCode::Error {
+            line.insert("error".into(), "_OTHER".into());
+        }
+        let partial = PARTIAL
+            .iter()
+            .map(|(name, key)| (*name, std::slice::from_ref(key)));
+        for (name, keys) in DESCRIPTION.into_iter().chain(partial) {
+            if let Some(value) = keys.iter().find_map(|key| plain(span.attributes(), key)) {
+                line.insert(name.into(), value);
+            }
+        }
+        line
+    }
+}
+
+/// An agent's or a tool's span is none.
+fn is_request(attributes: TableView<'_>) -> bool {
+    match attributes.text("gen_ai.operation.name") {
+        Some(operation) => {
+            ["chat", "text_completion", "embeddings", "generate_content"].contains(&operation)
+        }
+        None => attributes
+            .get("triton.model_name")
+            .or(attributes.get("gen_ai.usage.input_tokens"))
+            .is_some(),
+    }
+}
+
+fn add_amounts(attributes: TableView<'_>, line: &mut Map<String, Json>) {
+    for (name, key) in AMOUNTS {
+        let so_far = line.get(name);
+        let sum: Json = match attributes.get(key) {
+            Some(ValueRef::Int(count)) => count
+                .saturating_add(so_far.and_then(Json::as_i64).unwrap_or(0))
+                .into(),
+            Some(ValueRef::Double(amount)) => {
+                (amount + so_far.and_then(Json::as_f64).unwrap_or(0.0)).into()
+            }
+            _ => continue,
+        };
+        line.insert(name.into(), sum);
+    }
+}
+
+/// A value that is no content and no list.
+fn plain(attributes: TableView<'_>, key: &str) -> Option<Json> {
+    let entry = attributes
+        .iter()
+        .find(|entry| entry.key.as_str() == key && !entry.sensitive)?;
+    Some(match entry.value {
+        ValueRef::Text(text) => text.into(),
+        ValueRef::Boolean(boolean) => boolean.into(),
+        ValueRef::Int(number) => number.into(),
+        ValueRef::Double(number) => number.into(),
+        _ => return None,
+    })
+}
