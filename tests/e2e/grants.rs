@@ -19,12 +19,15 @@ const COPY: &str = "plugins.attributes.config.copy";
 /// `padding` makes the request large enough for a worker to read it early.
 fn exchange(rig: &Rig, model: &str, streams: bool, padding: usize) -> Span {
     let body = json!({
-        "model": model, "user": "u-1", "metadata": {"a/b": [true, 2.5], "note": "Bearer SECRET"},
+        "model": model, "user": "u-1", "echo": "of sk-123456", "metadata": {"a/b": [true, 2.5], "note": "Bearer SECRET"},
         "messages": [{"role": "user", "content": "PROMPT"}], "padding": " ".repeat(padding),
     });
     let mut request = post(CHAT, body.to_string());
     let baggage = "other=1, session.id=s%201;property".parse().unwrap();
     request.headers_mut().insert("baggage", baggage);
+    request
+        .headers_mut()
+        .insert("x-api-key", "sk-123456".parse().unwrap());
     let last = json!({"system_fingerprint": "fp", "usage": {"total_tokens": 9}, "choices": [{"finish_reason": "stop"}]});
     let mut response = match streams {
         true => answer(
@@ -45,11 +48,11 @@ fn the_attributes_plugin_copies_each_kind_with_no_grant_in_the_settings() {
     let copy = r#"{ c = { pod = "response-header:X-Pod", session = "baggage:session.id", user = "request:/user",
         flag = "request:/metadata/a~1b/0", number = "request:/metadata/a~1b/1", note = "request:/metadata/note",
         table = "request:/metadata", prompt = "request:/messages/0/content", absent = "baggage:none",
-        build = "response:/system_fingerprint", tokens = "response:/usage/total_tokens" } }"#;
+        echo = "request:/echo", build = "response:/system_fingerprint", tokens = "response:/usage/total_tokens" } }"#;
     let rig = Rig::new(&[(COPY, &copy.replace('\n', " "))]);
     let expected = json!({
         "pod": "p-1", "session": "s 1", "user": "u-1", "flag": true, "number": 2.5, "note": "[redacted]",
-        "build": "fp", "tokens": 9,
+        "echo": "of [redacted]", "build": "fp", "tokens": 9,
     });
     for (streams, padding) in [(false, 0), (true, 20_000)] {
         assert_eq!(exchange(&rig, "m", streams, padding).under("c."), expected);

@@ -193,12 +193,17 @@ fn anyones_plugin_has_metrics_and_a_call_that_fails_measures_nothing() {
         2
     );
     assert_eq!(total(&rig.host, REQUESTS, &[]), 4);
+    assert_eq!(rig.host.stats().unmeasured, 2);
 }
 
 #[test]
 fn the_traces_of_triton_diffusers_and_vllm_are_measured() {
     let rig = Rig::new(&[ON]);
-    for file in ["triton/ensemble_trace.json", "diffusion/diffusers.jsonl"] {
+    for file in [
+        "triton/ensemble_trace.json",
+        "../../tests/fixtures/triton/otlp/ensemble.json",
+        "diffusion/diffusers.jsonl",
+    ] {
         let mut converter = spanloom::convert::Converter::new(&rig.host);
         converter
             .read(std::fs::File::open(repository("host/recordings").join(file)).unwrap())

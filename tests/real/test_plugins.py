@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tomllib
+import urllib.request
 from pathlib import Path
 
 import openai
@@ -95,6 +96,24 @@ def test_cost_and_perfetto(shell, generator, tmp_path):
     assert (process["ph"], piece["ph"], piece["name"]) == ("M", "X", f"chat {MODEL}")
     assert piece["ts"] == int(span["startTimeUnixNano"]) // 1000
     assert piece["args"]["user.id"] == "u-7"
+
+
+def test_a_plugin_in_javascript(shell, generator, tmp_path):
+    folder = EXAMPLES / "prompt-class"
+    shell(re.search(r"jco componentize .*", (folder / "prompt-class.js").read_text())[0], folder)
+    flags = [
+        f"--config={folder}/spanloom.toml",
+        "--admin=0",
+        f"--output=otlp-json={tmp_path}/spans",
+    ]
+    with proxy(generator[0], tmp_path, *flags) as (address, server):
+        chat(address, "Hello")
+        chat(address, "Hello " * 50)
+        metrics = server.logged(r"admin routes are on (\S+)") + "/metrics"
+        sample = b'prompt_requests_total{prompt_class="long"} 1\n'
+        server.wait_for("it is measured", lambda: sample in urllib.request.urlopen(metrics).read())
+    classes = [span["attributes"]["prompt.class"] for span in filed(tmp_path / "spans")]
+    assert classes == ["short", "long"]
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,13 @@ impl<'a> Router<'a> {
         }
     }
 
-    /// `trace` may be left empty.
-    pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool) {
+    /// Whether some output takes the requests that are not sampled.
+    pub(super) fn takes_all(&self) -> bool {
+        (self.routes.iter()).any(|(output, _)| output.settings.requests == Requests::All)
+    }
+
+    /// `is_marked` says that this host has marked it as a sample. `trace` may be left empty.
+    pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool, is_marked: bool) {
         let mut sharing = SmallVec::<[&OutputQueue; 4]>::new();
         let mut deliver = |trace: &mut Trace, queues: &[&OutputQueue]| {
             if let Some(limits) = &self.pipeline.span_limits {
@@ -59,7 +64,7 @@ impl<'a> Router<'a> {
                 continue;
             };
             let mut copy = trace.clone();
-            if settings.requests == Requests::All {
+            if is_marked && settings.requests == Requests::All {
                 sample_marks::remove(&mut copy);
             }
             plugins.follow(&self.pipeline.plugins.load());

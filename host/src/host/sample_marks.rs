@@ -4,17 +4,17 @@ use crate::model::{Trace, mark};
 use crate::sampling::without_threshold;
 
 /// `kept_for` is the keep rule that holds, if one does. Such a trace would have been kept whatever
-/// was drawn, so it stands for itself alone.
-pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) {
+/// was drawn, so it stands for itself alone. Says whether there was anything to write.
+pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) -> bool {
     let (reason, weight) = match (kept_for, trace.sampling.sample) {
         (Some(rule), _) => (rule, Some(1.0)),
         (None, Some(sample)) => (sample.reason, sample.weight),
-        (None, None) => return,
+        (None, None) => return false,
     };
     trace.attributes_mut(0).set(mark::SAMPLING_REASON, reason);
     // A trace from elsewhere may have been sampled there as well.
     if trace.sampling.imported {
-        return;
+        return true;
     }
     if let Some(weight) = weight {
         trace.attributes_mut(0).set(mark::SAMPLING_WEIGHT, weight);
@@ -25,13 +25,11 @@ pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) {
         let state = trace.store(&state);
         (0..trace.span_count()).for_each(|index| trace.span_mut(index).trace_state = state);
     }
+    true
 }
 
 /// For an output that has every request, and so no sample.
 pub(super) fn remove(trace: &mut Trace) {
-    if trace.sampling.imported {
-        return;
-    }
     let mut attributes = trace.attributes_mut(0);
     for key in [mark::SAMPLING_REASON, mark::SAMPLING_WEIGHT] {
         if let Some(index) = attributes.read().find(key) {

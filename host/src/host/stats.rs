@@ -28,7 +28,8 @@ pub struct Stats {
     /// Traces that a plugin kept from the outputs on purpose.
     pub discarded: u64,
     /// Requests, sampled or not, that are missing from the metrics and from the outputs with
-    /// `requests = "all"`, for any reason of `dropped`. It is 0 while neither is in use.
+    /// `requests = "all"`, for any reason of `dropped`, or that may be because a plugin failed on
+    /// them or was paused. It is 0 while neither is in use.
     pub unmeasured: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
     /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
@@ -216,8 +217,12 @@ impl Stats {
             queued: queued.saturating_sub(done),
             not_kept: later.not_kept.get(),
             discarded: later.discarded.get(),
-            unmeasured: (pipeline.measured.as_ref())
-                .map_or(0, |measured| measured.lost() + pipeline.traced.lost()),
+            unmeasured: (pipeline.measured.as_ref()).map_or(0, |measured| {
+                [measured, &pipeline.traced]
+                    .map(|queue| queue.lost() + queue.missed_by_plugin.get())
+                    .iter()
+                    .sum()
+            }),
             dropped,
             partial: later.partial.get(),
             late_spans: intake.late_spans.get(),

@@ -15,6 +15,8 @@ pub(super) struct WorkQueue {
     pub(super) lost_to_panic: Counter,
     /// Traces on which a plugin failed that has `on_error = "drop"`.
     pub(super) withheld: Counter,
+    /// Traces that went on without the edits and measurements of some plugin.
+    pub(super) missed_by_plugin: Counter,
 }
 
 /// How many traces a worker has taken from the queue, and how many it has finished.
@@ -31,6 +33,7 @@ impl WorkQueue {
             progress: (0..workers).map(|_| Progress::default()).collect(),
             lost_to_panic: Counter::default(),
             withheld: Counter::default(),
+            missed_by_plugin: Counter::default(),
         }
     }
 

@@ -9,7 +9,7 @@ use super::work_queue::{Progress, WorkQueue};
 use crate::Error;
 use crate::model::{SpanRef, Trace};
 use crate::plugin::Chain;
-use crate::record::Job;
+use crate::record::{Job, SlotPool};
 use crate::support::thread;
 use crate::tensor::Tensor;
 
@@ -103,19 +103,31 @@ impl Worker<'_> {
             .flatten();
         let mut is_sampled = !trace.sampling.tentative || kept_for.is_some();
         // Of a span from elsewhere, only a plugin can tell when its first token came.
-        let may_be_kept_later = !measured_only && keep.first_token_slower_than.is_some();
-        if !is_sampled && !may_be_kept_later && recorder.measured.is_none() {
-            return counters.not_kept.increment();
+        let is_from_elsewhere = trace.sampling.imported || recorder.intake.joiner.get().is_some();
+        let may_be_kept_later =
+            !measured_only && is_from_elsewhere && keep.first_token_slower_than.is_some();
+        if !is_sampled && !measured_only && !may_be_kept_later {
+            match &recorder.measured {
+                None => return counters.not_kept.increment(),
+                // The source of an imported trace has found room for it on this way only.
+                Some(_) if trace.sampling.imported => {}
+                Some(pool) => {
+                    counters.not_kept.increment();
+                    return hand_over(trace, pool);
+                }
+            }
         }
         if lacks_usage(trace) {
             counters.without_usage.increment();
         }
-        if is_sampled {
+        if is_sampled || self.router.takes_all() {
             trace.number_requests(|| counters.requests.next());
         }
         self.plugins.follow(&self.pipeline.plugins.load());
-        if self.plugins.run(trace).is_err() {
-            return self.queue.withheld.increment();
+        match self.plugins.run(trace) {
+            Ok(true) => {}
+            Ok(false) => self.queue.missed_by_plugin.increment(),
+            Err(_) => return self.queue.withheld.increment(),
         }
         if let Some(metrics) = &self.pipeline.metrics {
             metrics.record(trace);
@@ -131,10 +143,20 @@ impl Worker<'_> {
             _ => {}
         }
         if !trace.discarded {
-            sample_marks::write(trace, kept_for);
-            self.router.send(trace, is_sampled);
+            let is_marked = sample_marks::write(trace, kept_for);
+            self.router.send(trace, is_sampled, is_marked);
         }
     }
+}
+
+/// Leaves a trace that no rule has kept to the workers that only measure, so that its plugins take
+/// no time from sampled traces.
+fn hand_over(trace: &mut Trace, pool: &SlotPool) {
+    trace.remove_content();
+    trace.sampling.measured_only = true;
+    let trace = trace.take();
+    let weight = trace.footprint();
+    pool.intake.submit_whole(trace, weight);
 }
 
 /// Whether an LLM responded and nobody said how many tokens that took.

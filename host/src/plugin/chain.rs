@@ -50,7 +50,8 @@ impl Chain {
         self.set = set.clone();
     }
 
-    pub(crate) fn run(&mut self, trace: &mut Trace) -> Result<(), Withheld> {
+    /// Says whether every plugin that wanted the trace has made its edits.
+    pub(crate) fn run(&mut self, trace: &mut Trace) -> Result<bool, Withheld> {
         let mut failed = Vec::new();
         for runner in &mut self.runners {
             if runner.plugin.wants(trace) && !runner.edit(trace) {
@@ -61,9 +62,10 @@ impl Chain {
                 failed.push(context.name.clone());
             }
         }
-        if !failed.is_empty() {
+        let is_whole = failed.is_empty();
+        if !is_whole {
             (trace.attributes_mut(0)).set(mark::FAILED_PLUGINS, OwnedValue::Texts(failed));
         }
-        Ok(())
+        Ok(is_whole)
     }
 }

@@ -113,6 +113,16 @@ impl Capture {
         }
     }
 
+    /// Pays for the copy from another budget, or gives it up if that has no room.
+    pub(super) fn move_to(&mut self, budget: &Arc<Budget>) {
+        let mut lease = budget.lease();
+        if !lease.grow(self.lease.bytes()) {
+            self.head = 0;
+            self.give_up(OVER_BUDGET);
+        }
+        self.lease = lease;
+    }
+
     fn give_up(&mut self, why: Unread) {
         self.incomplete = Some(why);
         self.bytes.truncate(self.head);

@@ -74,7 +74,7 @@ impl Exchange {
             limits,
             content,
             tensors,
-            secrets: content.map_or_else(Secrets::default, |_| Secrets::of(head)),
+            secrets: Secrets::of(head),
             times: Times {
                 started,
                 received,
@@ -98,10 +98,13 @@ impl Exchange {
         let mut body = std::mem::replace(&mut self.body, Body::Ignored);
         self.record_granted(&mut body, span);
         let request = self.request.take();
-        let asked = request
+        let mut asked = request
             .as_ref()
             .map(|body| body.record(&self.route, &self.limits.grants, span))
             .unwrap_or_default();
+        if let Some(fields) = asked.fields.take() {
+            fields.record(span, &self.secrets);
+        }
         let mut reading = match &self.route {
             Route::Llm(api) => {
                 for (key, time) in [
@@ -174,7 +177,9 @@ impl Exchange {
 
     fn record_granted(&self, body: &mut Body, span: &SpanHandle) {
         for (key, value) in &self.response_headers {
-            span.set_fact(key, value);
+            if let Some(value) = self.secrets.scrub(value) {
+                span.set_fact(key, value);
+            }
         }
         let of_body = |capture| Fields::of_body(&self.limits.grants, Part::ResponseField, capture);
         let fields = match body {

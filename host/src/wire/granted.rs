@@ -13,7 +13,7 @@ use crate::{SpanHandle, Value};
 
 /// A field is content if its pointer passes through one of these, since a prompt, an output or an
 /// echo of either can lie there.
-const CONTENT_FIELDS: [&str; 27] = [
+const CONTENT_FIELDS: [&str; 34] = [
     "arguments",
     "choices",
     "content",
@@ -23,7 +23,9 @@ const CONTENT_FIELDS: [&str; 27] = [
     "detail",
     "documents",
     "error",
+    "functions",
     "input",
+    "input_ids",
     "instructions",
     "item",
     "message",
@@ -34,12 +36,17 @@ const CONTENT_FIELDS: [&str; 27] = [
     "part",
     "prediction",
     "prompt",
+    "prompt_text",
+    "prompt_token_ids",
     "query",
     "refusal",
     "stop",
+    "stop_sequence",
+    "stop_sequences",
     "suffix",
     "system",
     "text",
+    "tool_calls",
     "tools",
 ];
 /// A stream holds on to its fields.
@@ -87,6 +94,7 @@ fn unless_a_credential(value: &str) -> String {
 }
 
 /// The granted fields of one body. In a stream, the last event that has a field gives its value.
+#[derive(Clone)]
 pub(super) struct Fields {
     grants: Arc<Grants>,
     part: Part,
@@ -95,6 +103,7 @@ pub(super) struct Fields {
 }
 
 /// An object or an array is none, since anything at all could be inside it.
+#[derive(Clone)]
 enum Field {
     Text(String),
     Other(Value<'static>),
@@ -156,10 +165,10 @@ impl Field {
     }
 }
 
+/// Image models take a `prompt_2` and so on.
 fn is_content(pointer: &str) -> bool {
-    pointer
-        .split('/')
-        .any(|name| CONTENT_FIELDS.contains(&name))
+    let is_numbering = |letter: char| letter.is_ascii_digit() || letter == '_';
+    (pointer.split('/')).any(|name| CONTENT_FIELDS.contains(&name.trim_end_matches(is_numbering)))
 }
 
 /// `pointer` is a JSON pointer that is not empty.
@@ -182,6 +191,26 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn what_can_hold_a_prompt_or_an_output_is_content() {
+        for pointer in [
+            "/prompt_2",
+            "/stop_sequences/0",
+            "/choices/0/index",
+            "/response/output/0/id",
+        ] {
+            assert!(is_content(pointer), "{pointer}");
+        }
+        for pointer in [
+            "/user",
+            "/usage/prompt_tokens",
+            "/stop_reason",
+            "/metadata/0",
+        ] {
+            assert!(!is_content(pointer), "{pointer}");
+        }
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 
 use super::granted::Fields;
 use super::kserve::Payload;
-use super::secrets::Secrets;
 use super::{Route, Unread, image, llm};
 use crate::SpanHandle;
 use crate::model::{Grants, Part};
@@ -32,6 +31,8 @@ pub(super) enum Early {
 #[derive(Clone, Default)]
 pub(super) struct Summary {
     pub(super) unread: Option<Unread>,
+    /// They are recorded by whoever knows the request's credentials.
+    pub(super) fields: Option<Fields>,
     /// How many choices an LLM was asked for.
     pub(super) choices: Option<u64>,
     /// A KServe request's facts go on a span that begins later.
@@ -104,10 +105,8 @@ fn read(route: &Route, grants: &Arc<Grants>, payload: &Payload, span: &SpanHandl
         Route::Kserve(_) => (summary.inference, summary.unread) = payload.names(),
         Route::KserveStream | Route::Other => {}
     }
-    if matches!(route, Route::Llm(_) | Route::Image)
-        && let Some(fields) = Fields::of_body(grants, Part::RequestField, &payload.capture)
-    {
-        fields.record(span, &Secrets::default());
+    if matches!(route, Route::Llm(_) | Route::Image) {
+        summary.fields = Fields::of_body(grants, Part::RequestField, &payload.capture);
     }
     summary
 }

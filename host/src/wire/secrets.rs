@@ -1,4 +1,4 @@
-//! A request's credentials, kept only to take them out of an error that echoes them.
+//! A request's credentials, kept only to take them out of an error or a field that repeats them.
 
 use http::request::Parts;
 
@@ -8,7 +8,6 @@ use crate::support::credentials::{REDACTED, has_scheme, is_credential};
 const MIN_BYTES: usize = 6;
 const MAX_SECRETS: usize = 64;
 
-#[derive(Default)]
 pub(super) struct Secrets(Vec<String>);
 
 impl Secrets {

@@ -97,7 +97,7 @@ impl HttpTracer {
     pub(crate) fn start(
         &self,
         head: &mut request::Parts,
-        arrived: PendingRequest,
+        mut arrived: PendingRequest,
     ) -> Option<PendingResponse> {
         let sent = headers::extract(&head.headers);
         let current = arrived.current.as_ref();
@@ -146,6 +146,9 @@ impl HttpTracer {
         span.set_attribute("url.path", head.uri.path());
         span.set_attribute("network.protocol.version", version(head.version));
         let limits = self.limits_for(&span);
+        if let Some(body) = arrived.ahead.as_mut().filter(|_| span.is_measured_only()) {
+            body.capture.move_to(&limits.budget);
+        }
         for (key, value) in granted::request_facts(&limits.grants, &head.headers) {
             span.set_fact(&key, value);
         }

@@ -84,8 +84,15 @@ impl Enrich for Cost {
 
     fn enrich(&mut self, trace: TraceMut<'_>) -> spanloom_plugin::Result {
         let mut batch = trace.batch();
+        // Whether each span, or one above it, has a cost. Other tracers repeat usage on nested spans.
+        let mut priced: Vec<bool> = Vec::new();
         for span in trace.snapshot(&USAGE).spans() {
-            if let Some(cost) = self.of(span.attributes()) {
+            let is_priced_above = span
+                .ancestor()
+                .is_some_and(|above| priced[above.position()]);
+            let cost = self.of(span.attributes()).filter(|_| !is_priced_above);
+            priced.push(is_priced_above || cost.is_some());
+            if let Some(cost) = cost {
                 batch.set_attribute(span.index(), key!("gen_ai.usage.cost"), cost);
                 batch.measure(span.index(), &SPEND, cost);
             }
@@ -101,8 +108,7 @@ impl Enrich for Cost {
 }
 
 impl Cost {
-    /// This reads what `genai` wrote, so the cost stands on the one span that has the usage. A
-    /// request without usage or without a price has no cost, which is not a cost of 0.
+    /// A request without usage or without a price has no cost, which is not a cost of 0.
     fn of(&self, attributes: TableView<'_>) -> Option<f64> {
         let price = [key!("gen_ai.response.model"), key!("gen_ai.request.model")]
             .into_iter()
@@ -142,6 +148,12 @@ mod tests {
         trace.enrich(&mut cost)?;
         assert_eq!(span.attributes().double("gen_ai.usage.cost"), Some(2.75));
         assert_eq!(trace.measurements("gen_ai.usage.cost"), [2.75]);
+
+        let inner = span.add_child("attempt", 0, 1);
+        inner.set_attribute("gen_ai.request.model", "m");
+        inner.set_attribute("gen_ai.usage.input_tokens", 1_000_000);
+        trace.enrich(&mut cost)?;
+        assert_eq!(trace.measurements("gen_ai.usage.cost"), [2.75; 2]);
         Ok(())
     }
 }

@@ -42,6 +42,9 @@ impl Enrich for Triton {
         }
         // The host's filters know no convention's names, so a span from elsewhere gives them facts.
         for span in snapshot.spans().filter(|&span| !is_request(span)) {
+            if span.attributes().get("triton.model_name").is_some() {
+                metrics::measure(span, &mut batch);
+            }
             for (fact, attribute) in [
                 ("request.model", "triton.model_name"),
                 ("request.id", "triton.request_id"),

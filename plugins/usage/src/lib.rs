@@ -37,7 +37,7 @@ const DESCRIPTION: [(&str, &[&str]); 7] = [
     ("error", &["error.type"]),
 ];
 
-/// These are added up over the request's spans. `genai` leaves each token on one span only.
+/// These are added up over the request's spans. Of nested ones, the outermost that has each counts.
 const AMOUNTS: [(&str, &str); 6] = [
     ("input_tokens", "gen_ai.usage.input_tokens"),
     ("output_tokens", "gen_ai.usage.output_tokens"),
@@ -49,6 +49,9 @@ const AMOUNTS: [(&str, &str); 6] = [
     ("reasoning_tokens", "gen_ai.usage.reasoning.output_tokens"),
     ("cost", "gen_ai.usage.cost"),
 ];
+
+/// For each amount, whether a span or one above it has given that.
+type Counted = [bool; AMOUNTS.len()];
 
 /// Of a stream that did not come to its end.
 const PARTIAL: [(&str, &str); 3] = [
@@ -78,16 +81,21 @@ impl Format for Usage {
         let mut lines = Vec::<Map<_, _>>::new();
         // For each span, the line of the request that it is a part of.
         let mut owners = Vec::<Option<usize>>::new();
+        let mut counted = Vec::<Counted>::new();
         for span in trace.snapshot(&ATTRIBUTES).spans() {
+            let mut done = span
+                .ancestor()
+                .map_or(Counted::default(), |above| counted[above.position()]);
             let mut owner = span.ancestor().and_then(|above| owners[above.position()]);
             if owner.is_none() && is_request(span.attributes()) {
                 owner = Some(lines.len());
                 lines.push(self.describe(trace, span));
             }
             if let Some(owner) = owner {
-                add_amounts(span.attributes(), &mut lines[owner]);
+                add_amounts(span.attributes(), &mut done, &mut lines[owner]);
             }
             owners.push(owner);
+            counted.push(done);
         }
         for line in lines {
             out.write_all(format!("{}\n", Json::Object(line)).as_bytes())?;
@@ -135,23 +143,18 @@ impl Usage {
     }
 }
 
-/// An agent's or a tool's span is none.
+/// An agent's or a tool's span is none, unless it has the usage of those under it.
 fn is_request(attributes: TableView<'_>) -> bool {
-    match attributes.text("gen_ai.operation.name") {
-        Some(operation) => {
-            ["chat", "text_completion", "embeddings", "generate_content"].contains(&operation)
-        }
-        None => attributes
-            .get("triton.model_name")
-            .or(attributes.get("gen_ai.usage.input_tokens"))
-            .is_some(),
-    }
+    const OPERATIONS: [&str; 4] = ["chat", "text_completion", "embeddings", "generate_content"];
+    (attributes.text("gen_ai.operation.name")).is_some_and(|name| OPERATIONS.contains(&name))
+        || attributes.get("triton.model_name").is_some()
+        || attributes.has_prefix("gen_ai.usage.")
 }
 
-fn add_amounts(attributes: TableView<'_>, line: &mut Map<String, Json>) {
-    for (name, key) in AMOUNTS {
+fn add_amounts(attributes: TableView<'_>, counted: &mut Counted, line: &mut Map<String, Json>) {
+    for ((name, key), is_counted) in AMOUNTS.into_iter().zip(counted) {
         let so_far = line.get(name);
-        let sum: Json = match attributes.get(key) {
+        let sum: Json = match attributes.get(key).filter(|_| !*is_counted) {
             Some(ValueRef::Int(count)) => count
                 .saturating_add(so_far.and_then(Json::as_i64).unwrap_or(0))
                 .into(),
@@ -161,6 +164,7 @@ fn add_amounts(attributes: TableView<'_>, line: &mut Map<String, Json>) {
             _ => continue,
         };
         line.insert(name.into(), sum);
+        *is_counted = true;
     }
 }
 
@@ -176,4 +180,27 @@ fn plain(attributes: TableView<'_>, key: &str) -> Option<Json> {
         ValueRef::Double(number) => number.into(),
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use spanloom_plugin::testing::TestTrace;
+
+    use super::*;
+
+    #[test]
+    fn nested_usage_counts_once_and_attempts_side_by_side_add_up() -> Result {
+        let trace = TestTrace::new("chat");
+        trace.root().set_attribute("gen_ai.operation.name", "chat");
+        for tokens in [3, 4] {
+            let attempt = trace.root().add_child("attempt", 0, 1);
+            attempt.set_attribute("gen_ai.usage.input_tokens", tokens);
+            attempt
+                .add_child("engine", 0, 1)
+                .set_attribute("gen_ai.usage.input_tokens", tokens);
+        }
+        let line: Json = trace.format(&mut Usage::default())?.parse()?;
+        assert_eq!(line["input_tokens"], 7);
+        Ok(())
+    }
 }
