@@ -12,6 +12,7 @@ use crate::support::{text, tls, url};
 
 const CAPTURE_CONTENT: &str = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT";
 const ANY_NUMBER: RangeInclusive<u32> = 0..=u32::MAX;
+pub(super) const PROTOCOLS: [&str; 3] = ["grpc", "http/protobuf", "http/json"];
 const SAMPLERS: [&str; 6] = [
     "always_on",
     "always_off",
@@ -72,7 +73,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
         outputs, metrics, ..
     } = named.config()?;
     super::otel_metrics::apply(&mut layers, &metrics);
-    let protocol = otlp("PROTOCOL", choice(&["grpc", "http/protobuf", "http/json"]));
+    let protocol = otlp("PROTOCOL", choice(&PROTOCOLS));
     let protocol = protocol.map(|(_, protocol)| protocol);
     let endpoint = endpoint(protocol);
     // What is meant for an endpoint that could not be read must not go to the general one.
@@ -225,14 +226,12 @@ fn exporter(
         set("gzip", true.into());
     }
 
-    let certificates = |path: &str| tls::certificates(Path::new(path)).map(|_| path.to_owned());
-    let key = |path: &str| tls::private_key(Path::new(path)).map(|_| path.to_owned());
-    if let Some((_, path)) = otlp("CERTIFICATE", certificates) {
+    if let Some((_, path)) = otlp("CERTIFICATE", certificate_file) {
         set("ca_file", path.into());
     }
     match (
-        credential("CLIENT_CERTIFICATE", withheld, certificates),
-        credential("CLIENT_KEY", withheld, key),
+        credential("CLIENT_CERTIFICATE", withheld, certificate_file),
+        credential("CLIENT_KEY", withheld, key_file),
     ) {
         (Some((_, certificate)), Some((variable, key)))
             if !tls::are_a_pair(Path::new(&certificate), Path::new(&key)) =>
@@ -255,11 +254,8 @@ fn exporter(
         (None, None) => {}
     }
 
-    match otlp("TIMEOUT", number(ANY_NUMBER)) {
-        // OpenTelemetry's way to say that there is no limit.
-        Some((_, 0)) => set("timeout", "24h".into()),
-        Some((_, millis)) => set("timeout", format!("{millis}ms").into()),
-        None => {}
+    if let Some((_, time)) = otlp("TIMEOUT", timeout) {
+        set("timeout", time.into());
     }
     if let Some(millis) = read("OTEL_BSP_SCHEDULE_DELAY", number(ANY_NUMBER)) {
         set("batch_delay", format!("{millis}ms").into());
@@ -288,14 +284,26 @@ pub(super) fn read<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> 
         .ok()
 }
 
-/// The names of an exporter's variable: the one for traces, and then the general one.
-fn otlp_names(suffix: &str) -> impl Iterator<Item = String> {
-    (["TRACES_", ""].into_iter()).map(move |signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"))
+/// The names of an exporter's variable: the one for `signal`, and then the general one.
+fn otlp_names(signal: &str, suffix: &str) -> impl Iterator<Item = String> {
+    [
+        format!("OTEL_EXPORTER_OTLP_{signal}_{suffix}"),
+        format!("OTEL_EXPORTER_OTLP_{suffix}"),
+    ]
+    .into_iter()
 }
 
 /// The name and value of the first of them that is valid.
+pub(super) fn otlp_for<T>(
+    signal: &str,
+    suffix: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Option<(String, T)> {
+    otlp_names(signal, suffix).find_map(|name| read(&name, &parse).map(|value| (name, value)))
+}
+
 fn otlp<T>(suffix: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<(String, T)> {
-    otlp_names(suffix).find_map(|name| read(&name, &parse).map(|value| (name, value)))
+    otlp_for("TRACES", suffix, parse)
 }
 
 fn credential<T>(
@@ -303,7 +311,7 @@ fn credential<T>(
     withheld: bool,
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Option<(String, T)> {
-    otlp_names(suffix).find_map(|name| {
+    otlp_names("TRACES", suffix).find_map(|name| {
         let parse = |value: &str| match parse(value)? {
             _ if withheld && name.contains("TRACES") => {
                 Err("so is the endpoint that it is for".into())
@@ -315,7 +323,7 @@ fn credential<T>(
 }
 
 fn first_set(suffix: &str) -> Option<String> {
-    otlp_names(suffix).find(|name| env::var(name).is_some())
+    otlp_names("TRACES", suffix).find(|name| env::var(name).is_some())
 }
 
 fn expected(value: &str, what: &str) -> String {
@@ -329,6 +337,23 @@ pub(super) fn choice(
         let found = choices.iter().find(|name| name.eq_ignore_ascii_case(value));
         (found.copied()).ok_or_else(|| expected(value, &format!("one of {}", choices.join(", "))))
     }
+}
+
+pub(super) fn certificate_file(path: &str) -> Result<String, String> {
+    tls::certificates(Path::new(path)).map(|_| path.to_owned())
+}
+
+pub(super) fn key_file(path: &str) -> Result<String, String> {
+    tls::private_key(Path::new(path)).map(|_| path.to_owned())
+}
+
+/// From milliseconds to the text of a setting.
+pub(super) fn timeout(value: &str) -> Result<String, String> {
+    Ok(match number(ANY_NUMBER)(value)? {
+        // OpenTelemetry's way to say that there is no limit.
+        0 => "24h".into(),
+        millis => format!("{millis}ms"),
+    })
 }
 
 pub(super) fn boolean(value: &str) -> Result<bool, String> {

@@ -1,9 +1,12 @@
-//! OpenTelemetry's variables for metrics. The general endpoint alone sends none, since a setup that
-//! has only that is one for traces.
+//! OpenTelemetry's variables for metrics. `OTEL_EXPORTER_OTLP_ENDPOINT` alone exports no metrics,
+//! so a setup that sends only traces stays that way.
 
 use std::path::Path;
 
-use super::otel::{boolean, choice, is_grpc, number, read, with_scheme};
+use super::otel::{
+    PROTOCOLS, boolean, certificate_file, choice, is_grpc, key_file, number, otlp_for, read,
+    timeout, with_scheme,
+};
 use super::{Layers, Metrics, env};
 use crate::support::tls;
 
@@ -18,7 +21,7 @@ pub(super) fn apply(layers: &mut Layers, named: &Metrics) {
     if named.target.is_some() || !exporter.map_or(has_own_endpoint, |name| name == "otlp") {
         return;
     }
-    let protocol = otlp("PROTOCOL", choice(&["grpc", "http/protobuf", "http/json"]));
+    let protocol = otlp("PROTOCOL", choice(&PROTOCOLS));
     let protocol = protocol.map(|(_, protocol)| protocol);
     let is_insecure = || otlp("INSECURE", boolean).is_some_and(|(_, insecure)| insecure);
     let url = |name| read(name, |value| with_scheme(value, protocol, is_insecure));
@@ -51,21 +54,17 @@ pub(super) fn apply(layers: &mut Layers, named: &Metrics) {
     if let Some(millis) = read("OTEL_METRIC_EXPORT_INTERVAL", number(100..=u32::MAX)) {
         set("interval", format!("{millis}ms").into());
     }
-    let timeout = otlp("TIMEOUT", number(0..=u32::MAX)).map(|(_, millis)| millis);
-    match read("OTEL_METRIC_EXPORT_TIMEOUT", number(0..=u32::MAX)).or(timeout) {
-        Some(0) => set("timeout", "24h".into()),
-        Some(millis) => set("timeout", format!("{millis}ms").into()),
-        None => {}
+    let general_timeout = otlp("TIMEOUT", timeout).map(|(_, time)| time);
+    if let Some(time) = read("OTEL_METRIC_EXPORT_TIMEOUT", timeout).or(general_timeout) {
+        set("timeout", time.into());
     }
 
-    let certificates = |path: &str| tls::certificates(Path::new(path)).map(|_| path.to_owned());
-    let key = |path: &str| tls::private_key(Path::new(path)).map(|_| path.to_owned());
-    if let Some((_, path)) = otlp("CERTIFICATE", certificates) {
+    if let Some((_, path)) = otlp("CERTIFICATE", certificate_file) {
         set("ca_file", path.into());
     }
     match (
-        otlp("CLIENT_CERTIFICATE", certificates),
-        otlp("CLIENT_KEY", key),
+        otlp("CLIENT_CERTIFICATE", certificate_file),
+        otlp("CLIENT_KEY", key_file),
     ) {
         (Some((_, certificate)), Some((_, key)))
             if tls::are_a_pair(Path::new(&certificate), Path::new(&key)) =>
@@ -84,6 +83,5 @@ pub(super) fn apply(layers: &mut Layers, named: &Metrics) {
 
 /// The name and value of the variable for metrics, or else of the general one.
 fn otlp<T>(suffix: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<(String, T)> {
-    let names = ["METRICS_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"));
-    (names.into_iter()).find_map(|name| read(&name, &parse).map(|value| (name, value)))
+    otlp_for("METRICS", suffix, parse)
 }

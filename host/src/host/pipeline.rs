@@ -67,7 +67,7 @@ impl Pipeline {
         }
     }
 
-    pub(super) fn work_queues(&self) -> impl Iterator<Item = &WorkQueue> {
+    fn work_queues(&self) -> impl Iterator<Item = &WorkQueue> {
         std::iter::once(&self.traced).chain(&self.measured)
     }
 

@@ -13,10 +13,9 @@ use crate::output::OutputQueue;
 use crate::plugin::{Engine, PluginSet};
 use crate::sampling::Sampler;
 
-/// What it takes to do that.
 pub(super) struct Reloader {
     pub(super) sources: Sources,
-    /// The settings as they were written then.
+    /// The settings as they were written when the host started.
     pub(super) at_start: Layers,
     pub(super) engine: Arc<Engine>,
     /// Two reloads at once could finish in the wrong order.
@@ -25,7 +24,7 @@ pub(super) struct Reloader {
 
 impl Reloader {
     /// Applies what can change, and returns the keys of the other settings that differ from those
-    /// at the start. `config` is the one from then.
+    /// at the start. `config` is the one from the start.
     pub(super) fn reload(
         &self,
         config: &Config,

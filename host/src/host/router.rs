@@ -9,25 +9,21 @@ use crate::model::Trace;
 use crate::output::{FanOut, OutputQueue};
 use crate::plugin::Chain;
 
-/// One worker's.
+/// Each worker has one, since plugin instances are not shared between threads.
 pub(super) struct Router<'a> {
     pipeline: &'a Pipeline,
-    /// Each output, with its own plugins if it needs a copy of the trace.
-    routes: Vec<(&'a Output, Option<Chain>)>,
+    /// Each output, with the plugins that run for it alone.
+    routes: Vec<(&'a Output, Chain)>,
     fan_out: FanOut,
 }
 
 impl<'a> Router<'a> {
     pub(super) fn new(pipeline: &'a Pipeline) -> Self {
         let route = |output: &'a Output| {
-            let settings = &output.settings;
-            let chain = || Chain::new(pipeline.plugins.load_full(), Some(settings.plugins.clone()));
+            let names = output.settings.plugins.clone();
             (
                 output,
-                (!settings.content
-                    || !settings.plugins.is_empty()
-                    || settings.requests == Requests::All)
-                    .then(chain),
+                Chain::new(pipeline.plugins.load_full(), Some(names)),
             )
         };
         Self {
@@ -42,7 +38,7 @@ impl<'a> Router<'a> {
         (self.routes.iter()).any(|(output, _)| output.settings.requests == Requests::All)
     }
 
-    /// `is_marked` says that this host has marked it as a sample. `trace` may be left empty.
+    /// `is_marked` says that this host has given it `spanloom.sampling.*`. `trace` may be left empty.
     pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool, is_marked: bool) {
         let mut sharing = SmallVec::<[&OutputQueue; 4]>::new();
         let mut deliver = |trace: &mut Trace, queues: &[&OutputQueue]| {
@@ -51,7 +47,7 @@ impl<'a> Router<'a> {
             }
             self.fan_out.send(trace, queues);
         };
-        for (Output { queue, settings }, own_plugins) in &mut self.routes {
+        for (Output { queue, settings }, plugins) in &mut self.routes {
             if !is_sampled && settings.requests == Requests::Sampled {
                 continue;
             }
@@ -59,12 +55,13 @@ impl<'a> Router<'a> {
                 queue.filtered.increment();
                 continue;
             }
-            let Some(plugins) = own_plugins else {
+            let removes_marks = is_marked && settings.requests == Requests::All;
+            if settings.content && settings.plugins.is_empty() && !removes_marks {
                 sharing.push(queue);
                 continue;
-            };
+            }
             let mut copy = trace.clone();
-            if is_marked && settings.requests == Requests::All {
+            if removes_marks {
                 sample_marks::remove(&mut copy);
             }
             plugins.follow(&self.pipeline.plugins.load());

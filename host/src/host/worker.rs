@@ -21,21 +21,30 @@ struct Worker<'a> {
 }
 
 pub(super) fn start(pipeline: &Arc<Pipeline>) -> Result<(), Error> {
-    for (queue, role) in pipeline.work_queues().zip(["worker", "meter"]) {
-        for index in 0..queue.progress.len() {
-            let (pipeline, is_traced) = (pipeline.clone(), std::ptr::eq(queue, &pipeline.traced));
-            thread::spawn(role, move || {
-                let measured = pipeline.measured.as_ref().filter(|_| !is_traced);
-                let queue = measured.unwrap_or(&pipeline.traced);
-                let worker = Worker {
-                    pipeline: &pipeline,
-                    queue,
-                    plugins: Chain::new(pipeline.plugins.load_full(), None),
-                    router: Router::new(&pipeline),
-                };
-                worker.run(&queue.progress[index]);
-            })?;
-        }
+    start_on(pipeline, "worker", |pipeline| Some(&pipeline.traced))?;
+    start_on(pipeline, "meter", |pipeline| pipeline.measured.as_ref())
+}
+
+/// Starts the workers of the queue that `select` picks, if the pipeline has it.
+fn start_on(
+    pipeline: &Arc<Pipeline>,
+    role: &str,
+    select: fn(&Pipeline) -> Option<&WorkQueue>,
+) -> Result<(), Error> {
+    for index in 0..select(pipeline).map_or(0, |queue| queue.progress.len()) {
+        let pipeline = pipeline.clone();
+        thread::spawn(role, move || {
+            let Some(queue) = select(&pipeline) else {
+                return;
+            };
+            let worker = Worker {
+                pipeline: &pipeline,
+                queue,
+                plugins: Chain::new(pipeline.plugins.load_full(), None),
+                router: Router::new(&pipeline),
+            };
+            worker.run(&queue.progress[index]);
+        })?;
     }
     Ok(())
 }
@@ -109,7 +118,7 @@ impl Worker<'_> {
         if !is_sampled && !measured_only && !may_be_kept_later {
             match &recorder.measured {
                 None => return counters.not_kept.increment(),
-                // The source of an imported trace has found room for it on this way only.
+                // `collect` and `convert` wait for room in this queue only, so the other could drop it.
                 Some(_) if trace.sampling.imported => {}
                 Some(pool) => {
                     counters.not_kept.increment();

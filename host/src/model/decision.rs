@@ -11,7 +11,7 @@ pub(crate) struct SamplingDecision {
     pub(crate) level: Level,
     /// It was not sampled, and is exported only if a keep rule says so.
     pub(crate) tentative: bool,
-    /// Not even that: it is recorded for metrics, and for the outputs that take every request.
+    /// No keep rule judges it. It is recorded for metrics, and for the outputs that take every request.
     pub(crate) measured_only: bool,
     /// Absent if all requests are traced, and for one that is not sampled.
     pub(crate) sample: Option<Sample>,
@@ -42,7 +42,7 @@ pub(crate) struct Quota {
 }
 
 impl SamplingDecision {
-    pub(crate) fn only_measure() -> Self {
+    pub(crate) fn measured_only() -> Self {
         Self {
             level: Level::TIMESTAMPS,
             tentative: true,

@@ -126,7 +126,7 @@ impl<'a> RequestBuilder<'a> {
                 SamplingResult::NotSampled { detail } => {
                     not_sampled.increment();
                     match &recorder.measured {
-                        Some(pool) => (pool, SamplingDecision::only_measure(), detail),
+                        Some(pool) => (pool, SamplingDecision::measured_only(), detail),
                         None => return not_recorded(passed_on(parent)),
                     }
                 }

@@ -3,11 +3,11 @@
 use crate::config::{Keep, Only, Time};
 use crate::model::{SpanRef, Trace, Value};
 
-/// The facts that may say each thing. The last of each is a plugin's, for a span from elsewhere.
+/// The facts that filters read. Plugins set those under `request.`, on spans from other tracers.
 const FIRST_TOKEN: [&str; 3] = [
     "llm.time.first_token",
     "llm.time.first_chunk",
-    "request.first_token",
+    "request.time_to_first_token",
 ];
 const MODEL: [&str; 5] = [
     "llm.request.model",

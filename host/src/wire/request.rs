@@ -31,7 +31,7 @@ pub(super) enum Early {
 #[derive(Clone, Default)]
 pub(super) struct Summary {
     pub(super) unread: Option<Unread>,
-    /// They are recorded by whoever knows the request's credentials.
+    /// The granted fields. The exchange records them, since it has the credentials to redact.
     pub(super) fields: Option<Fields>,
     /// How many choices an LLM was asked for.
     pub(super) choices: Option<u64>,

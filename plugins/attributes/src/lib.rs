@@ -29,7 +29,12 @@ impl Enrich for Attributes {
                         .iter()
                         .find(|fact| fact.key.as_str() == source.fact)
                     {
-                        batch.set_marked_attribute(span.index(), key, fact.value, fact.sensitive);
+                        batch.set_attribute_with_sensitivity(
+                            span.index(),
+                            key,
+                            fact.value,
+                            fact.sensitive,
+                        );
                     }
                 }
             }
@@ -51,7 +56,12 @@ impl Enrich for Attributes {
             }
             for entry in span.attributes().iter() {
                 if let Some(key) = new_key(entry.key.as_str()).filter(|key| !self.removes(key)) {
-                    batch.set_marked_attribute(span.index(), key, entry.value, entry.sensitive);
+                    batch.set_attribute_with_sensitivity(
+                        span.index(),
+                        key,
+                        entry.value,
+                        entry.sensitive,
+                    );
                 }
             }
         }

@@ -38,7 +38,7 @@ pub(crate) fn describe(span: SpanView<'_>, batch: &mut Batch<'_>) {
     let index = span.index();
     for fact in span.facts().iter() {
         if let Some((_, key)) = RENAMED.iter().find(|row| row.0 == fact.key.as_str()) {
-            batch.set_marked_attribute(index, *key, fact.value, fact.sensitive);
+            batch.set_attribute_with_sensitivity(index, *key, fact.value, fact.sensitive);
         }
     }
     // A span that merely has stages under it keeps the name that its program gave it.

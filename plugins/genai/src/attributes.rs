@@ -77,7 +77,7 @@ pub(crate) fn renamed(
             continue;
         }
         if let Some(name) = name(key) {
-            batch.set_marked_attribute(span.index(), name, fact.value, fact.sensitive);
+            batch.set_attribute_with_sensitivity(span.index(), name, fact.value, fact.sensitive);
             has_written_usage |= is_usage;
         }
     }

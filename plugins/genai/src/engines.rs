@@ -73,7 +73,7 @@ fn tell_the_filters(attributes: &mut Attributes<'_, '_, '_>) {
             key!("gen_ai.response.id"),
         ),
         (
-            key!("request.first_token"),
+            key!("request.time_to_first_token"),
             key!("gen_ai.latency.time_to_first_token"),
             key!("gen_ai.response.time_to_first_chunk"),
         ),

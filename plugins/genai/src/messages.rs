@@ -68,7 +68,7 @@ pub(crate) fn write(span: SpanView<'_>, batch: &mut Batch<'_>) {
     let facts = span.facts();
     let mut set = |key: &str, json: serde_json::Result<String>| {
         if let Ok(json) = json {
-            batch.set_marked_attribute(span.index(), key, &json, true);
+            batch.set_attribute_with_sensitivity(span.index(), key, &json, true);
         }
     };
     if let Some(content) = facts.text(key!("llm.request.system")) {

@@ -48,7 +48,7 @@ impl Batch<'_> {
 
     /// The same, for a value that holds content if `sensitive` is set.
     #[inline]
-    pub fn set_marked_attribute<'k, 'v>(
+    pub fn set_attribute_with_sensitivity<'k, 'v>(
         &mut self,
         span: u32,
         key: impl Into<Key<'k>>,

@@ -2,6 +2,8 @@
 
 use spanloom_plugin::{Batch, Instrument, SpanView};
 
+use crate::spans::seconds_between;
+
 const BUCKETS: &[f64] = &[
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
     5.0, 10.0,
@@ -25,16 +27,12 @@ pub(crate) fn measure(span: SpanView<'_>, batch: &mut Batch<'_>) {
     if span.attributes().get("spanloom.unfinished").is_none() {
         batch.measure(span.index(), &REQUEST, span.seconds());
     }
-    let time = |name| Some(span.events().find(|event| event.name == name)?.time);
     for (instrument, from, to) in [
         (&QUEUE, "QUEUE_START", "COMPUTE_START"),
         (&COMPUTE, "COMPUTE_START", "COMPUTE_END"),
     ] {
-        if let Some(nanos) = time(from)
-            .zip(time(to))
-            .and_then(|(from, to)| to.checked_sub(from))
-        {
-            batch.measure(span.index(), instrument, nanos as f64 / 1e9);
+        if let Some(seconds) = seconds_between(span, from, to) {
+            batch.measure(span.index(), instrument, seconds);
         }
     }
 }

@@ -39,7 +39,6 @@ pub(crate) fn describe(span: SpanView<'_>, parent_number: Option<i64>, batch: &m
         key!("triton.trace_parent_id"),
         parent_number.unwrap_or(0),
     );
-    let time = |name| Some(span.events().find(|event| event.name == name)?.time);
     // Each duration, and the activities between which it lies.
     for (attribute, from, to) in [
         (
@@ -63,14 +62,17 @@ pub(crate) fn describe(span: SpanView<'_>, parent_number: Option<i64>, batch: &m
             "COMPUTE_END",
         ),
     ] {
-        if let Some(nanos) = time(from)
-            .zip(time(to))
-            .and_then(|(from, to)| to.checked_sub(from))
-        {
-            batch.set_attribute(index, attribute, nanos as f64 / 1e9);
+        if let Some(seconds) = seconds_between(span, from, to) {
+            batch.set_attribute(index, attribute, seconds);
         }
     }
     batch.set_kind(index, SpanKind::Server);
+}
+
+/// From one activity to another, if the span has both in that order.
+pub(crate) fn seconds_between(span: SpanView<'_>, from: &str, to: &str) -> Option<f64> {
+    let time = |name| Some(span.events().find(|event| event.name == name)?.time);
+    Some(time(to)?.checked_sub(time(from)?)? as f64 / 1e9)
 }
 
 /// Makes a child span of each pair of activities, and moves their events there.

@@ -2,7 +2,7 @@
 
 use crate::{SpanHandle, Timestamp};
 
-/// Of the events with output in them. A role, usage or a keep-alive is none.
+/// The times of a stream's chunks: its events with output, and not only a role, usage or a keep-alive.
 pub(super) struct Pace {
     first: Timestamp,
     last: Timestamp,
