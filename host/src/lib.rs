@@ -49,6 +49,8 @@ mod error;
 mod support;
 
 mod config;
+#[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
+mod listen;
 mod tensor;
 
 mod model;
@@ -85,8 +87,7 @@ pub mod otel_0_33;
 #[cfg(feature = "proxy")]
 pub mod proxy;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod workbench;
+mod workbench;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

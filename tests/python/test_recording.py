@@ -164,7 +164,7 @@ def test_settings_change_while_it_runs_and_the_admin_listener_serves(start):
     assert (stats["not_sampled"], stats["outputs"]["otlp-json"]["delivered"]) == (1, 1)
     with urllib.request.urlopen(f"http://{rig.host.admin_address}/metrics") as response:
         assert b'gen_ai_request_model="m"' in response.read()
-    with pytest.raises(spanloom.Error, match="only one process"):
+    with pytest.raises(spanloom.Error, match="choose another with admin.listen"):
         start(admin=rig.host.admin_address)
 
 

@@ -8,7 +8,6 @@ import multiprocessing.util
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from . import _log, _native
@@ -34,7 +33,7 @@ class Host(_native.Host):
         settings: Settings by their dotted keys. They replace those of the file.
         plugins: The files of plugins to load after the built-in ones.
         trace_config: Triton's `--trace-config` flags.
-        admin: The port or address of the admin listener. With one, metrics are on by default.
+        admin: The setting `admin.listen`. With a listener, metrics are on by default.
 
     Raises:
         Error: A setting, a plugin or an output is wrong. The message names it.
@@ -52,13 +51,13 @@ class Host(_native.Host):
     ) -> Host:
         _log.start()
         defaults = {
-            "process.is_one_of_many": "true",
+            "process.multiprocess": "true",
             # `faulthandler` would take a plugin's trap for a crash.
             "process.signal_traps": "false",
-            "cache.dir": str(_cache_folder()),
         }
+        given = dict(settings or {})
         if admin is not None:
-            defaults["metrics.enabled"] = "true"
+            given["admin.listen"] = admin
         targets = outputs.items() if isinstance(outputs, Mapping) else outputs
         try:
             host = super().__new__(
@@ -68,8 +67,7 @@ class Host(_native.Host):
                 list(trace_config),
                 [os.path.abspath(path) for path in plugins],
                 [(kind, absolute(target)) for kind, target in targets],
-                [(key, _setting(value)) for key, value in (settings or {}).items()],
-                None if admin is None else str(admin),
+                [(key, _setting(value)) for key, value in given.items()],
             )
         finally:
             _log.drain()
@@ -150,10 +148,6 @@ def absolute(target: PathLike) -> str:
     """An output's target, for a worker that changes its folder."""
     text = os.fspath(target)
     return text if text in ("", "-") or "://" in text else os.path.abspath(text)
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spanloom")
 
 
 def _setting(value: object) -> str:

@@ -204,7 +204,6 @@ class Host:
         plugins: list[_Path],
         outputs: list[tuple[str, str]],
         settings: list[tuple[str, str]],
-        admin: str | None,
     ) -> _Host: ...
     def request(
         self,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use spanloom::admin::Listener;
 use spanloom::http::TraceLayer;
 use spanloom::{Level, SpanKind, TraceSettings, TraceUpdate, Tracer};
 
@@ -13,14 +14,14 @@ use crate::arguments::{self, Any, guarded};
 use crate::exchange::Exchange;
 use crate::span::{Span, Start};
 use crate::waiting::interruptible;
-use crate::{admin, context, current, error, stats};
+use crate::{context, current, error, stats};
 
 #[pyclass(module = "spanloom._native", frozen, subclass)]
 pub(crate) struct Host {
     host: spanloom::Host,
     pub(crate) tracer: Tracer,
     layer: TraceLayer,
-    admin: Option<admin::Listener>,
+    admin: Option<Listener>,
 }
 
 #[pyclass(module = "spanloom._native", frozen)]
@@ -32,7 +33,6 @@ type Pairs = Vec<(String, String)>;
 impl Host {
     /// The file replaces the defaults, and the settings replace all else.
     #[new]
-    #[allow(clippy::too_many_arguments, reason = "each is a flag of the command")]
     fn new(
         py: Python<'_>,
         defaults: Pairs,
@@ -41,11 +41,12 @@ impl Host {
         plugins: Vec<PathBuf>,
         outputs: Pairs,
         settings: Pairs,
-        admin: Option<&str>,
     ) -> PyResult<Self> {
         let set =
             |builder: spanloom::Builder, (key, value): &(String, String)| builder.set(key, value);
-        let builder = defaults.iter().fold(spanloom::Host::builder(), set);
+        let builder = defaults
+            .iter()
+            .fold(spanloom::Host::builder().user_cache(), set);
         let builder = config.iter().fold(builder, spanloom::Builder::config_file);
         let builder = trace_config
             .iter()
@@ -56,14 +57,11 @@ impl Host {
         });
         let builder = settings.iter().fold(builder, set);
 
-        let socket = admin.map(admin::bind).transpose()?;
-        let host = interruptible(py, || builder.build())?.map_err(error)?;
+        let (host, admin) = interruptible(py, || Listener::build(builder))?.map_err(error)?;
         Ok(Self {
             tracer: host.tracer(),
             layer: TraceLayer::new(&host),
-            admin: socket
-                .map(|socket| admin::Listener::start(&host, socket))
-                .transpose()?,
+            admin,
             host,
         })
     }
@@ -156,7 +154,7 @@ impl Host {
 
     #[getter]
     fn admin_address(&self) -> Option<String> {
-        self.admin.as_ref().map(|admin| admin.address.to_string())
+        self.admin.as_ref().map(|admin| admin.address().to_string())
     }
 
     #[getter]

@@ -1,7 +1,6 @@
 //! `spanloom._native`: what must be fast, or must call the library. `spanloom/_native.pyi` has the
 //! documentation that Python's users see.
 
-mod admin;
 mod arguments;
 mod context;
 mod current;

@@ -351,7 +351,7 @@ impl Span {
                 .getattr(mark)
                 .is_ok_and(|marked| marked.eq(&trace).unwrap_or(false))
             {
-                span.set_failed(&kind);
+                span.set_status(Err(&kind));
                 span.set_attribute("error.type", &kind);
                 return Ok(());
             }
@@ -374,8 +374,10 @@ impl Span {
 
     fn _set_status(&self, is_error: bool, message: &Any<'_>) {
         match is_error {
-            true => self.handle.set_failed(&text(message).unwrap_or_default()),
-            false => self.handle.set_ok(),
+            true => self
+                .handle
+                .set_status(Err(&text(message).unwrap_or_default())),
+            false => self.handle.set_status(Ok(())),
         }
     }
 

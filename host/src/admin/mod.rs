@@ -15,6 +15,7 @@
 mod body;
 mod grpc;
 mod http;
+mod listener;
 mod metrics;
 mod settings;
 
@@ -31,6 +32,7 @@ use ::http::{HeaderMap, Request, Response, StatusCode};
 pub use body::AdminBody;
 use bytes::Bytes;
 use http_body::Body;
+pub use listener::Listener;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tower_service::Service;

@@ -1,14 +1,15 @@
 //! `spanloom collect`.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::collect::Collector;
 use anyhow::Result;
 use tokio::net::TcpListener;
 
-use crate::cli::options::Options;
-use crate::cli::serve::{self, Port, Signals};
+use crate::cli::options::{self, Options};
+use crate::cli::serve::{self, Signals};
+use crate::collect::Collector;
+use crate::config::Address;
+use crate::listen::Port;
 
 /// After the drain, to finish the files and count what is left.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -16,16 +17,16 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub(crate) struct Collect {
     /// Where to receive OTLP over gRPC [default: 127.0.0.1:4317, unless --http is given]
-    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
-    grpc: Option<SocketAddr>,
+    #[arg(long, value_name = "ADDR", value_parser = options::address)]
+    grpc: Option<String>,
 
     /// Where to receive OTLP over HTTP [default: 127.0.0.1:4318, unless --grpc is given]
-    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
-    http: Option<SocketAddr>,
+    #[arg(long, value_name = "ADDR", value_parser = options::address)]
+    http: Option<String>,
 
     /// Where to serve /healthz, /metrics and the trace settings [default: nowhere]
-    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
-    admin: Option<SocketAddr>,
+    #[arg(long, value_name = "ADDR", value_parser = options::address)]
+    admin: Option<String>,
 
     #[command(flatten)]
     options: Options,
@@ -36,19 +37,21 @@ impl Collect {
         serve::raise_descriptor_limit();
         let runtime = tokio::runtime::Runtime::new()?;
         let _entered = runtime.enter();
-        let usual = |port| {
-            (self.grpc.is_none() && self.http.is_none())
-                .then_some((Ipv4Addr::LOCALHOST, port).into())
-        };
         let signals = Signals::watch()?;
-        let grpc = Port::bind_if(self.grpc.or(usual(4317)), "--grpc")?;
-        let http = Port::bind_if(self.http.or(usual(4318)), "--http")?;
-        let admin = Port::bind_if(self.admin, "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(
-            self.options.serving_builder(admin.is_some()),
-            &signals,
-        ))?
-        else {
+        let configured = self.options.read_with(&[
+            ("collect.grpc", self.grpc),
+            ("collect.http", self.http),
+            ("admin.listen", self.admin),
+        ])?;
+        let config = &configured.config;
+        let [grpc, http] = match [&config.collect.grpc, &config.collect.http] {
+            [None, None] => [4317, 4318].map(|port| Some(Address::from(port))),
+            named => named.map(Clone::clone),
+        };
+        let grpc = Port::bind_if(grpc.as_ref(), "--grpc")?;
+        let http = Port::bind_if(http.as_ref(), "--http")?;
+        let admin = Port::bind_if(config.admin.listen.as_ref(), "--admin")?;
+        let Some(host) = runtime.block_on(serve::start(configured, &signals))? else {
             return Ok(());
         };
         let collector = Collector::new(&host)?;

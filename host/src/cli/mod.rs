@@ -4,6 +4,7 @@ mod collect;
 mod convert;
 mod demo;
 mod logger;
+mod older_flags;
 mod options;
 mod plugin;
 mod proxy;
@@ -12,6 +13,7 @@ mod serve;
 use std::ffi::OsString;
 use std::io::Write;
 
+use clap::error::ErrorKind::UnknownArgument;
 use clap::{Parser, Subcommand};
 
 use self::logger::Log;
@@ -46,7 +48,13 @@ enum Command {
 
 /// Returns the exit status. The first argument is the program's name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = Cli::parse_from(arguments);
+    let arguments = Vec::from_iter(arguments);
+    let cli = Cli::try_parse_from(&arguments).unwrap_or_else(|error| {
+        match older_flags::refusal(&arguments).filter(|_| error.kind() == UnknownArgument) {
+            Some(refusal) => clap::Error::raw(UnknownArgument, refusal + "\n").exit(),
+            None => error.exit(),
+        }
+    });
     let mut log = match cli.command {
         Command::Proxy(_) | Command::Collect(_) => Log::queued(),
         _ => Log::Direct,

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::{Builder, Host};
+use crate::config::Address;
+use crate::host::Configured;
+use crate::{Builder, Error, Host};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tracing")]
@@ -58,27 +60,30 @@ impl Options {
 
     /// For a command that replays old requests, which must not be added to a live system's metrics.
     pub(crate) fn builder(&self) -> Builder {
-        self.builder_over(Host::builder().set("metrics.enabled", false))
+        let defaults = Host::builder().set("metrics.enabled", false);
+        self.settings
+            .builder(defaults, |builder| self.add_to(builder))
     }
 
-    /// For a command that listens. Metrics are on by default if there is an admin listener to read them.
-    pub(crate) fn serving_builder(&self, has_admin: bool) -> Builder {
-        self.builder_over(match has_admin {
-            true => Host::builder().set("metrics.enabled", true),
-            false => Host::builder(),
-        })
-    }
-
-    fn builder_over(&self, defaults: Builder) -> Builder {
-        self.settings.builder(defaults, |builder| {
-            let builder = self
-                .trace_config
+    /// For a command that listens. `flags` are its own, by the settings that they stand for.
+    pub(crate) fn read_with(&self, flags: &[(&str, Option<String>)]) -> Result<Configured, Error> {
+        let builder = self.settings.builder(Host::builder(), |builder| {
+            let given = flags
                 .iter()
-                .fold(builder, |builder, flag| builder.trace_config(flag));
-            let builder = self.plugin.iter().fold(builder, Builder::plugin);
-            self.output.iter().fold(builder, |builder, (kind, target)| {
-                builder.output(kind, target)
+                .filter_map(|(key, value)| Some((key, value.as_ref()?)));
+            given.fold(self.add_to(builder), |builder, (key, value)| {
+                builder.set(key, value)
             })
+        });
+        Ok(builder.read()?.with_admin_listener())
+    }
+
+    fn add_to(&self, builder: Builder) -> Builder {
+        let builder =
+            (self.trace_config.iter()).fold(builder, |builder, flag| builder.trace_config(flag));
+        let builder = self.plugin.iter().fold(builder, Builder::plugin);
+        (self.output.iter()).fold(builder, |builder, (kind, target)| {
+            builder.output(kind, target)
         })
     }
 }
@@ -90,26 +95,18 @@ impl Settings {
         defaults: Builder,
         flags: impl FnOnce(Builder) -> Builder,
     ) -> Builder {
-        let builder = cache_dir().iter().fold(defaults, |builder, dir| {
-            builder.set("cache.dir", dir.display())
-        });
-        let builder = flags(self.config.iter().fold(builder, Builder::config_file));
+        let builder = flags(
+            self.config
+                .iter()
+                .fold(defaults.user_cache(), Builder::config_file),
+        );
         self.set
             .iter()
             .fold(builder, |builder, (key, value)| builder.set(key, value))
     }
 }
 
-/// The library keeps no cache unless it is told where, and the command does.
-fn cache_dir() -> Option<PathBuf> {
-    let var = |name| {
-        std::env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute())
-    };
-    let base = var("XDG_CACHE_HOME").or(var("LOCALAPPDATA"));
-    Some(
-        base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?
-            .join("spanloom"),
-    )
+/// Checks an address where the flag can be blamed.
+pub(crate) fn address(text: &str) -> Result<String, String> {
+    Address::parse(text).map(|_| text.into())
 }

@@ -1,25 +1,24 @@
 //! `spanloom proxy`.
 
-use std::net::SocketAddr;
+use anyhow::{Context, Result};
 
-use anyhow::Result;
-
-use crate::cli::options::Options;
-use crate::cli::serve::{self, Port, Signals};
+use crate::cli::options::{self, Options};
+use crate::cli::serve::{self, Signals};
+use crate::listen::Port;
 
 #[derive(clap::Args)]
 pub(crate) struct Proxy {
     /// The server to forward to, as in http://127.0.0.1:8080
     #[arg(long, value_name = "URL")]
-    upstream: String,
+    upstream: Option<String>,
 
-    /// Where clients connect
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4400", value_parser = serve::address)]
-    listen: SocketAddr,
+    /// Where clients connect [default: 127.0.0.1:4400]
+    #[arg(long, value_name = "ADDR", value_parser = options::address)]
+    listen: Option<String>,
 
     /// Where to serve the trace settings, /healthz and /metrics [default: nowhere]
-    #[arg(long, value_name = "ADDR", value_parser = serve::address)]
-    admin: Option<SocketAddr>,
+    #[arg(long, value_name = "ADDR", value_parser = options::address)]
+    admin: Option<String>,
 
     #[command(flatten)]
     options: Options,
@@ -31,22 +30,27 @@ impl Proxy {
         let runtime = tokio::runtime::Runtime::new()?;
         let _entered = runtime.enter();
         let signals = Signals::watch()?;
-        let port = Port::bind(self.listen, "--listen")?;
-        let admin = Port::bind_if(self.admin, "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(
-            self.options.serving_builder(admin.is_some()),
-            &signals,
-        ))?
-        else {
+        let configured = self.options.read_with(&[
+            ("proxy.upstream", self.upstream),
+            ("proxy.listen", self.listen),
+            ("admin.listen", self.admin),
+        ])?;
+        let config = &configured.config;
+        let upstream = config.proxy.upstream.clone().context(
+            "there is no server to forward to; name it with --upstream URL, or as `proxy.upstream`",
+        )?;
+        let port = Port::bind(&config.proxy.listen, "--listen")?;
+        let admin = Port::bind_if(config.admin.listen.as_ref(), "--admin")?;
+        let Some(host) = runtime.block_on(serve::start(configured, &signals))? else {
             return Ok(());
         };
-        let proxy = crate::proxy::Proxy::new(&host, &self.upstream)?;
+        let proxy = crate::proxy::Proxy::new(&host, &upstream)?;
         let listener = port.open()?;
         serve::admin(&host, admin)?;
         log::info!(
             "listening on http://{} and forwarding to {}",
             listener.local_addr()?,
-            self.upstream
+            upstream
         );
 
         let serving = async { Ok(proxy.serve(listener, signals.clone().stop()).await?) };

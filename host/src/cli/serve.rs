@@ -1,78 +1,27 @@
 //! What the commands that listen have in common: addresses, signals and the end.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use crate::{Builder, Host};
-use anyhow::{Context, Result, anyhow};
-use tokio::net::{TcpListener, TcpSocket};
+use anyhow::{Context, Result};
 #[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
+use crate::Host;
+use crate::host::Configured;
+use crate::listen::Port;
+
 /// With the proxy's drain, this fits in the 30 seconds that Kubernetes allows.
 pub(crate) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
-const BACKLOG: u32 = 4096;
-
-/// `HOST:PORT`, or a port alone for loopback.
-pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
-    match text.trim_start_matches(':').parse::<u16>() {
-        Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
-        Err(_) => (text.to_socket_addrs().ok())
-            .and_then(|found| found.min_by_key(SocketAddr::is_ipv6))
-            .ok_or("write HOST:PORT, as in 127.0.0.1:4400, or a port alone".into()),
-    }
-}
-
-/// A port that is ours to take, and refuses connections until it is opened. A client or a load
-/// balancer must not get through to a process that cannot serve it yet.
-pub(crate) struct Port {
-    socket: TcpSocket,
-    address: SocketAddr,
-    flag: &'static str,
-}
-
-impl Port {
-    /// It fails if another process listens there. That must show before any file is moved aside.
-    pub(crate) fn bind(address: SocketAddr, flag: &'static str) -> Result<Self> {
-        let bind = || {
-            let socket = match address {
-                SocketAddr::V4(_) => TcpSocket::new_v4(),
-                SocketAddr::V6(_) => TcpSocket::new_v6(),
-            }?;
-            socket.set_reuseaddr(cfg!(unix))?;
-            socket.bind(address).map(|()| socket)
-        };
-        let socket = bind().map_err(|error| cannot_listen(address, flag, &error))?;
-        Ok(Self {
-            socket,
-            address,
-            flag,
-        })
-    }
-
-    pub(crate) fn bind_if(address: Option<SocketAddr>, flag: &'static str) -> Result<Option<Self>> {
-        address.map(|address| Self::bind(address, flag)).transpose()
-    }
-
-    pub(crate) fn open(self) -> Result<TcpListener> {
-        (self.socket.listen(BACKLOG))
-            .map_err(|error| cannot_listen(self.address, self.flag, &error))
-    }
-}
-
-fn cannot_listen(address: SocketAddr, flag: &str, error: &std::io::Error) -> anyhow::Error {
-    anyhow!("cannot listen on {address}: {error}; choose another with {flag}")
-}
 
 /// Starts the host, and from then on reloads it on each SIGHUP, also for one that came
 /// while they compiled. There is none if the process is told to stop before that.
-pub(crate) async fn start(builder: Builder, signals: &Signals) -> Result<Option<Host>> {
+pub(crate) async fn start(configured: Configured, signals: &Signals) -> Result<Option<Host>> {
     #[cfg(unix)]
     let hangups = signal(SignalKind::hangup()).context("cannot watch for signals")?;
     // The runtime would wait for a blocking task at the exit, and compiling cannot be cancelled.
     let (done, built) = oneshot::channel();
-    std::thread::Builder::new().spawn(move || drop(done.send(builder.build())))?;
+    std::thread::Builder::new().spawn(move || drop(done.send(configured.start())))?;
     let host = tokio::select! {
         built = built => built.context("starting met a bug")??,
         () = signals.clone().nth(1) => {

@@ -2,6 +2,7 @@
 //!
 //! The types are also `Serialize`, because their defaults are the list of known keys.
 
+mod address;
 pub(crate) mod env;
 mod layers;
 mod level;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use address::Address;
 use indexmap::IndexMap;
 pub(crate) use layers::Layers;
 pub use level::Level;
@@ -159,6 +161,7 @@ settings! {
     Gpu {
         pool_size: Size = Size(64 * MIB),
         copy_timeout: Time = Time(Duration::from_secs(10)),
+        blocking_timeout: Time = Time(Duration::from_millis(20)),
         statistics_only: bool = false,
     }
 
@@ -180,6 +183,8 @@ settings! {
     }
 
     Proxy {
+        listen: Address = Address::from(4400),
+        upstream: Option<String>,
         ask_for_usage: bool,
         ca_file: Option<PathBuf>,
         upstream_http1: bool,
@@ -197,6 +202,8 @@ settings! {
     }
 
     Collect {
+        grpc: Option<Address>,
+        http: Option<Address>,
         /// Longer than the five seconds for which the SDKs hold a batch.
         wait: Time = Time(Duration::from_secs(7)),
         max_wait: Time = Time(Duration::from_secs(120)),
@@ -206,13 +213,14 @@ settings! {
     }
 
     Admin {
+        listen: Option<Address>,
         token_env: Option<String>,
         token_file: Option<PathBuf>,
     }
 
     Process {
         /// Other processes may run with the same settings.
-        is_one_of_many: bool,
+        multiprocess: bool,
         signal_traps: bool = true,
     }
 
@@ -415,6 +423,7 @@ impl Config {
             return Err("metrics.interval is under 100 ms; give a time such as \"60s\"".into());
         }
         timeout("gpu.copy_timeout", self.gpu.copy_timeout)?;
+        timeout("gpu.blocking_timeout", self.gpu.blocking_timeout)?;
         for (name, plugin) in &self.plugins {
             timeout(&format!("plugins.{name}.timeout"), plugin.timeout)?;
         }

@@ -18,7 +18,7 @@ pub(crate) struct Time(pub(crate) Duration);
 /// Adding more than this to a clock's reading could overflow it.
 const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
-fn written<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+pub(super) fn written<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     Ok(match toml::Value::deserialize(input)? {
         toml::Value::String(text) => text.trim().into(),
         other => other.to_string(),

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::driver::{Allocation, Event, Failure};
 use super::kernels::{Kernels, Reduction};
@@ -52,14 +53,7 @@ pub(super) fn start(
     data: DeviceData,
     context_owner: Owner,
 ) {
-    let is_empty = match data.view {
-        Some(_) => tensor::elements(tensor.shape) == Some(0),
-        None => data.bytes == 0,
-    };
-    if is_empty {
-        return span.add_described(tensor, Ok(&[]));
-    }
-    let Some(awaited) = span.await_tensor(tensor, why::IN_FLIGHT) else {
+    let Some(awaited) = add(span, tensor, &data) else {
         return;
     };
     let stream = data.stream;
@@ -70,6 +64,52 @@ pub(super) fn start(
         }
         Err(problem) => miss(shared, &awaited, problem),
     }
+}
+
+/// Captures `data` on a stream of ours, and waits until the device has read it.
+pub(super) fn start_and_wait(
+    shared: &Shared,
+    span: &SpanHandle,
+    tensor: Described<'_>,
+    mut data: DeviceData,
+    device: u32,
+) {
+    let Some(awaited) = add(span, tensor, &data) else {
+        return;
+    };
+    let resources = (shared.primary(device)).and_then(|context| shared.resources(context, None));
+    let queued = resources.and_then(|resources| {
+        data.stream = resources.stream.borrowed();
+        queue(shared, &awaited, tensor, data, None)
+    });
+    let mut capture = match queued {
+        Ok(queued) => Capture {
+            awaited: Some(awaited),
+            queued,
+        },
+        Err(problem) => return miss(shared, &awaited, problem),
+    };
+    match capture.wait(shared.settings.blocking_timeout.0) {
+        Ok(true) => {}
+        // The memory may hold another tensor by the time that it is read.
+        Ok(false) => capture.give_up(shared, why::TIMEOUT),
+        Err(failure) => capture.give_up(shared, shared.note(failure)),
+    }
+    let stream = capture.resources().stream.borrowed();
+    shared.wait_for(capture, stream);
+}
+
+/// Returns nothing if the tensor needs no device, or its trace takes no more.
+fn add(span: &SpanHandle, tensor: Described<'_>, data: &DeviceData) -> Option<AwaitedTensor> {
+    let is_empty = match data.view {
+        Some(_) => tensor::elements(tensor.shape) == Some(0),
+        None => data.bytes == 0,
+    };
+    if is_empty {
+        span.add_described(tensor, Ok(&[]));
+        return None;
+    }
+    span.await_tensor(tensor, why::IN_FLIGHT)
 }
 
 /// Marks a tensor of which nothing could be read.
@@ -107,7 +147,8 @@ fn queue(
             _ => why::SHAPE_MISMATCH,
         });
     }
-    let entered = shared.enter(data.stream, None)?;
+    let within = shared.default_context(data.stream, data.device)?;
+    let entered = shared.enter(data.stream, within)?;
     let resources = shared.resources(entered.context, context_owner)?;
     let source = Source::new(shared, &resources, &data, layout.as_ref())?;
 
@@ -220,6 +261,25 @@ impl Queued {
         if let Ok((_, lease)) = &mut self.copy {
             lease.shrink_to(0);
         }
+    }
+}
+
+impl Capture {
+    /// Says whether the work ran in time. It polls, since the driver's own wait has no timeout.
+    fn wait(&self, timeout: Duration) -> Result<bool, Failure> {
+        let &Resources {
+            driver, context, ..
+        } = self.resources();
+        let (began, _current) = (Instant::now(), driver.enter(context)?);
+        let mode = driver.relax_this_thread()?;
+        let result = loop {
+            match driver.is_complete(self.event()) {
+                Ok(false) if began.elapsed() < timeout => std::thread::yield_now(),
+                result => break result,
+            }
+        };
+        driver.exchange_capture_mode(mode)?;
+        result
     }
 }
 

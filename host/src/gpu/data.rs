@@ -13,6 +13,7 @@ pub struct DeviceData {
     pub(super) pointer: u64,
     pub(super) bytes: usize,
     pub(super) stream: Stream,
+    pub(super) device: Option<u32>,
     pub(super) view: Option<View>,
     pub(super) owner: Option<Box<dyn Any + Send>>,
     /// Another stream, which may free or overwrite the memory and so has to wait for the capture.
@@ -45,10 +46,18 @@ impl DeviceData {
             pointer,
             bytes,
             stream: Stream(stream.cast()),
+            device: None,
             view: None,
             owner: None,
             freed_on: None,
         }
+    }
+
+    /// Makes a default stream that of this device's primary context, whichever context is current.
+    #[must_use]
+    pub fn on_device(mut self, device: u32) -> Self {
+        self.device = Some(device);
+        self
     }
 
     /// Makes the tensor a view of the memory, whose first element is `offset` elements from the

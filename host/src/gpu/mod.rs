@@ -57,7 +57,7 @@ use self::timer::TimedStream;
 use self::waiter::Message;
 use crate::inference::{DataType, TensorRole};
 use crate::record::inference::Described;
-use crate::{Error, Host, SpanHandle, Timestamp};
+use crate::{Error, Host, SpanHandle};
 
 /// Why a tensor has no data, or a span no device time. docs/gpu.md explains each.
 mod why {
@@ -122,7 +122,8 @@ impl GpuCapture {
     /// starts this, and gets nothing.
     pub fn prepare(&self, device: u32) -> Result<(), Error> {
         let (reply, result) = crossbeam_channel::bounded(1);
-        self.shared.send(Message::PrepareDevice(device, reply));
+        self.shared
+            .send(Message::PrepareDevice(device, Some(reply)));
         let result = result
             .recv()
             .unwrap_or_else(|_| Err("its thread has ended".into()));
@@ -148,14 +149,31 @@ impl GpuCapture {
         data: DeviceData,
     ) {
         if span.records_tensors() {
-            let tensor = Described {
-                role,
-                name,
-                dtype,
-                shape,
-                time: Timestamp::now(),
-            };
+            let tensor = Described::now(role, name, dtype, shape);
             capture::start(&self.shared, span, tensor, data, None);
+        }
+    }
+
+    /// Like [`add_tensor`](Self::add_tensor), for a tensor that is complete, has no stream, and is
+    /// lent only for this call, as Triton lends them. The stream of `data` is not used, and its
+    /// device is 0 unless it [says otherwise](DeviceData::on_device).
+    ///
+    /// This alone waits for the device, for at most `gpu.blocking_timeout`. After that the tensor is
+    /// marked `timeout`, and the memory may still be read: it may be reused, or freed by a call that
+    /// synchronises, such as `cudaFree`.
+    pub fn add_tensor_blocking(
+        &self,
+        span: &SpanHandle,
+        role: TensorRole,
+        name: &str,
+        dtype: DataType,
+        shape: &[i64],
+        data: DeviceData,
+    ) {
+        if span.records_tensors() {
+            let tensor = Described::now(role, name, dtype, shape);
+            let device = data.device.unwrap_or(0);
+            capture::start_and_wait(&self.shared, span, tensor, data, device);
         }
     }
 

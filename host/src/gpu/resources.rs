@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUdevice;
 
 use super::clock::DeviceClock;
-use super::driver::{Context, Driver, Failure};
+use super::driver::{Context, Driver, Failure, OwnedStream};
 use super::kernels::Kernels;
 use super::pool::Pool;
 
@@ -16,12 +16,14 @@ pub(super) struct Resources {
     pub(super) context: Context,
     pub(super) device: CUdevice,
     pub(super) pool: Pool,
+    /// For tensors that come without a stream.
+    pub(super) stream: OwnedStream,
     pub(super) kernels: Option<Kernels>,
     pub(super) clock: Option<Arc<DeviceClock>>,
 }
 
 impl Resources {
-    /// Only the pool is essential.
+    /// Only the stream and the pool are essential.
     pub(super) fn new(
         driver: Driver,
         context: Context,
@@ -29,6 +31,7 @@ impl Resources {
     ) -> Result<Arc<Self>, Failure> {
         let _current = driver.enter(context)?;
         let device = driver.current_device()?;
+        let stream = driver.create_stream()?;
         let pool = Pool::new(driver, pool_size)?;
         let kernels = Kernels::load(driver, device).inspect_err(|failure| {
             log::warn!("GPU {device} has no kernels, so only a tensor that is copied has statistics: {failure}");
@@ -41,6 +44,7 @@ impl Resources {
             context,
             device,
             pool,
+            stream,
             kernels: kernels.ok(),
             clock: clock.ok().map(Arc::new),
         }))

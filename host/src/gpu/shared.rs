@@ -23,6 +23,8 @@ pub(super) struct Shared {
     pub(super) stats: Mutex<GpuStats>,
     /// Each context's resources, or why it has none.
     pub(super) contexts: Mutex<HashMap<Context, Result<Arc<Resources>, &'static str>>>,
+    /// The primary context of each device that has been asked for, or why it has none.
+    pub(super) primaries: Mutex<HashMap<u32, Result<Context, &'static str>>>,
     /// Request threads do not log, so they leave their last failure here.
     pub(super) failure: Mutex<Option<Failure>>,
     /// Loaded on first use, since a child that is forked after `cuInit` cannot use CUDA.
@@ -42,6 +44,7 @@ impl Shared {
             settings,
             stats: Mutex::default(),
             contexts: Mutex::default(),
+            primaries: Mutex::default(),
             failure: Mutex::default(),
             driver: OnceLock::new(),
             messages,
@@ -95,6 +98,30 @@ impl Shared {
             self.send(Message::PrepareContext(context, owner));
         }
         Err(why::NOT_PREPARED)
+    }
+
+    /// For a device that is new, this asks the waiter to prepare it.
+    pub(super) fn primary(&self, device: u32) -> Result<Context, &'static str> {
+        let mut primaries = self.primaries.lock();
+        if let Some(primary) = primaries.get(&device) {
+            return *primary;
+        }
+        if primaries.len() < MAX_CONTEXTS {
+            primaries.insert(device, Err(why::NOT_PREPARED));
+            drop(primaries);
+            self.send(Message::PrepareDevice(device, None));
+        }
+        Err(why::NOT_PREPARED)
+    }
+
+    /// The context that a default handle stands for on `device`. Any other stream knows its own.
+    pub(super) fn default_context(
+        &self,
+        stream: Stream,
+        device: Option<u32>,
+    ) -> Result<Option<Context>, &'static str> {
+        let device = device.filter(|_| stream.is_default());
+        device.map(|device| self.primary(device)).transpose()
     }
 
     /// Hands the waiter work whose event has been recorded on `stream`.

@@ -27,7 +27,7 @@ const IDLE_POLL: Duration = Duration::from_secs(1);
 /// claimed before it is asked for.
 pub(super) enum Message {
     Wait(InFlight),
-    PrepareDevice(u32, Sender<Result<(), String>>),
+    PrepareDevice(u32, Option<Sender<Result<(), String>>>),
     PrepareContext(Context, Owner),
     NoDriver(String),
     /// The sender is dropped when all is done.
@@ -152,7 +152,13 @@ impl Waiter {
                         self.in_flight.push(in_flight);
                     }
                     Message::PrepareDevice(ordinal, reply) => {
-                        drop(reply.send(self.prepare_device(ordinal)));
+                        match (self.prepare_device(ordinal), reply) {
+                            (result, Some(reply)) => drop(reply.send(result)),
+                            (Err(cause), None) if self.driver.is_some() => {
+                                log::warn!("GPU {ordinal} cannot be prepared for capture: {cause}");
+                            }
+                            (_, None) => {}
+                        }
                     }
                     Message::PrepareContext(context, owner) => self.prepare_context(context, owner),
                     Message::NoDriver(cause) => {
@@ -189,6 +195,13 @@ impl Waiter {
     }
 
     fn prepare_device(&mut self, ordinal: u32) -> Result<(), String> {
+        let prepared = self.prepare_primary(ordinal);
+        let problem = self.driver.map_or(why::NO_DRIVER, |_| why::DRIVER_ERROR);
+        (self.shared.primaries.lock()).insert(ordinal, prepared.clone().or(Err(problem)));
+        prepared.map(drop)
+    }
+
+    fn prepare_primary(&mut self, ordinal: u32) -> Result<Context, String> {
         let driver = self.driver()?;
         let (device, context) =
             (driver.retain_primary(ordinal)).map_err(|failure| failure.to_string())?;
@@ -197,8 +210,8 @@ impl Waiter {
             primary_of: Some(device),
             _owner: None,
         });
-        self.prepare(driver, context)
-            .map_err(|failure| failure.to_string())
+        (self.prepare(driver, context)).map_err(|failure| failure.to_string())?;
+        Ok(context)
     }
 
     fn prepare_context(&mut self, context: Context, owner: Owner) {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -33,6 +33,13 @@ use crate::{Error, otlp};
 pub struct Builder {
     sources: Sources,
     exporters: Vec<(String, EmbeddedExporter)>,
+}
+
+/// Settings that have been read. Nothing has been started or written for them.
+pub(crate) struct Configured {
+    pub(crate) config: Config,
+    at_start: Layers,
+    builder: Builder,
 }
 
 impl Builder {
@@ -84,19 +91,33 @@ impl Builder {
         self
     }
 
+    /// Keeps compiled plugins in the user's cache folder, as the command does, unless a later
+    /// setting names another.
+    pub fn user_cache(self) -> Self {
+        let var = |name| {
+            std::env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
+        let base = var("XDG_CACHE_HOME").or(var("LOCALAPPDATA"));
+        match base.or_else(|| Some(std::env::home_dir()?.join(".cache"))) {
+            Some(base) => self.set("cache.dir", base.join("spanloom").display()),
+            None => self,
+        }
+    }
+
     /// Checks the settings, compiles the plugins, opens the outputs and starts the threads.
     pub fn build(self) -> Result<Host, Error> {
-        let (config, at_start) = self
-            .sources
-            .read(!self.exporters.is_empty())
-            .map_err(Error::config)?;
-        let own_files = match config.process.is_one_of_many {
-            true => OwnFiles::IfTaken,
-            false => OwnFiles::Never,
-        };
-        fork::watch();
-        thread::run("start", || {
-            start(self.sources, (config, at_start), self.exporters, own_files)
+        self.read()?.start()
+    }
+
+    pub(crate) fn read(self) -> Result<Configured, Error> {
+        let read = self.sources.read(!self.exporters.is_empty());
+        let (config, at_start) = read.map_err(Error::config)?;
+        Ok(Configured {
+            config,
+            at_start,
+            builder: self,
         })
     }
 
@@ -107,6 +128,28 @@ impl Builder {
     fn step(mut self, step: Step) -> Self {
         self.sources.steps.push(step);
         self
+    }
+}
+
+impl Configured {
+    /// For a program that serves `admin.listen`. Metrics are on by default if that can read them.
+    pub(crate) fn with_admin_listener(mut self) -> Self {
+        if self.config.admin.listen.is_some() {
+            self.config.metrics.enabled.get_or_insert(true);
+        }
+        self
+    }
+
+    pub(crate) fn start(self) -> Result<Host, Error> {
+        let own_files = match self.config.process.multiprocess {
+            true => OwnFiles::IfTaken,
+            false => OwnFiles::Never,
+        };
+        let Builder { sources, exporters } = self.builder;
+        fork::watch();
+        thread::run("start", || {
+            start(sources, (self.config, self.at_start), exporters, own_files)
+        })
     }
 }
 
@@ -178,7 +221,7 @@ fn start(
     Ok(Host(running))
 }
 
-fn origin(config: &Config, is_one_of_many: bool) -> Result<Origin, Error> {
+fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Error> {
     let (name, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
     let mut table = OwnedTable::default();
     let mut attributes = table.edit();
@@ -203,7 +246,7 @@ fn origin(config: &Config, is_one_of_many: bool) -> Result<Origin, Error> {
         attributes.set(key, value);
     }
     // A back end would take the metrics of two processes with one resource for one series.
-    if is_one_of_many {
+    if multiprocess {
         let (key, pid) = ("service.instance.id", std::process::id());
         let given = config.resource.get(key).and_then(toml::Value::as_str);
         let random = || format!("{:016x}", RandomState::new().hash_one(()));

@@ -21,6 +21,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use builder::Builder;
+pub(crate) use builder::Configured;
 pub(crate) use counters::CollectCounters;
 use pipeline::{POLL, Pipeline};
 pub use stats::{CollectStats, OutputStats, PluginStats, Stats};

@@ -39,6 +39,7 @@ pub(super) const BUILTINS: &[Builtin] = &[
     builtin!("waterfall", Formatter),
     builtin!("summary", Formatter),
     builtin!("usage", Formatter),
+    builtin!("tensors", Formatter),
 ];
 
 impl Builtin {

@@ -52,6 +52,7 @@ struct Upstream {
     /// Each open tunnel holds a receiver.
     tunnels: watch::Sender<()>,
     warnings: Throttle,
+    settings_warnings: Throttle,
 }
 
 impl Forward {
@@ -73,6 +74,7 @@ impl Forward {
             usage_asker: (settings.ask_for_usage).then(|| Asker::new(&config.http)),
             tunnels: watch::Sender::new(()),
             warnings: Throttle::new(1),
+            settings_warnings: Throttle::new(1),
         })))
     }
 
@@ -116,6 +118,12 @@ impl Upstream {
             let message = "this is a reverse proxy; ask it for a path, as you would the server";
             return error(StatusCode::BAD_REQUEST, "bad_request", message);
         };
+        if is_trace_setting(head.uri.path()) {
+            self.settings_warnings.warn(format_args!(
+                "a call of the trace settings went on to the upstream, and is about Triton's own \
+                 tracer; send it to the admin listener (--admin) for Spanloom's"
+            ));
+        }
         let upgrade = head
             .extensions
             .remove::<OnUpgrade>()
@@ -224,6 +232,11 @@ impl Upstream {
             &format!("spanloom proxy: {what}: {cause}"),
         )
     }
+}
+
+fn is_trace_setting(path: &str) -> bool {
+    (path.ends_with("/trace/setting") && path.contains("/v2/"))
+        || path == "/inference.GRPCInferenceService/TraceSetting"
 }
 
 /// In the shape that OpenAI's and Anthropic's clients read.

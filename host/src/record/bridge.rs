@@ -43,22 +43,16 @@ impl SpanHandle {
         self.write(|buffer, span| buffer.scope(span, scope));
     }
 
-    /// Sets the status to OK, which replaces an error.
-    pub fn set_ok(&self) {
+    /// Sets the status to OK or to an error, and adds no event. As in a span that is collected, an
+    /// error's message is exported whatever `record.content` says, and is sensitive.
+    pub fn set_status(&self, status: Result<(), &str>) {
         self.write(|buffer, span| {
             if buffer.has_room(0) {
-                buffer.push(span, Op::Ok);
-            }
-        });
-    }
-
-    /// Sets the status to an error, and adds no event. As in a span that is collected, the message
-    /// is exported whatever `record.content` says, and is sensitive.
-    pub fn set_failed(&self, message: &str) {
-        self.write(|buffer, span| {
-            if buffer.has_room(0) {
-                let message = buffer.name(span, message);
-                buffer.push(span, Op::SensitiveError(message));
+                let op = match status {
+                    Ok(()) => Op::Ok,
+                    Err(message) => Op::SensitiveError(buffer.name(span, message)),
+                };
+                buffer.push(span, op);
             }
         });
     }

@@ -19,11 +19,13 @@
 
 use bytes::Bytes;
 
-use super::buffer::MAX_NAME_BYTES;
-use super::{SpanHandle, Timestamp};
+use super::buffer::{MAX_NAME_BYTES, Target};
+use super::value::Repr;
+use super::{SpanHandle, Timestamp, Value};
 use crate::config::Level;
+use crate::model::OwnedValue;
 use crate::support::budget::Lease;
-use crate::support::text;
+use crate::support::{credentials, text};
 use crate::tensor::Tensor;
 pub use crate::tensor::{DataType, TensorRole};
 
@@ -57,7 +59,7 @@ activities! {
 
 /// Sets the facts of a model's request. It comes from [`SpanHandle::inference`].
 #[derive(Clone, Copy, Debug)]
-pub struct Request<'a>(&'a SpanHandle);
+pub struct Request<'a>(pub(crate) &'a SpanHandle);
 
 /// A tensor, apart from its data.
 #[derive(Clone, Copy)]
@@ -74,6 +76,18 @@ struct Leased(
     Vec<u8>,
     #[expect(dead_code, reason = "it is kept to be dropped")] Lease,
 );
+
+impl<'a> Described<'a> {
+    pub(crate) fn now(role: TensorRole, name: &'a str, dtype: DataType, shape: &'a [i64]) -> Self {
+        Self {
+            role,
+            name,
+            dtype,
+            shape,
+            time: Timestamp::now(),
+        }
+    }
+}
 
 impl AsRef<[u8]> for Leased {
     fn as_ref(&self) -> &[u8] {
@@ -94,6 +108,27 @@ impl Request<'_> {
     pub fn request_id(self, id: &str) -> Self {
         if !id.is_empty() {
             self.0.set_fact("inference.request_id", id);
+        }
+        self
+    }
+
+    /// One of the request's parameters, such as `sequence_id`: the fact `inference.parameter.NAME`.
+    ///
+    /// Like a tensor's data it is recorded at level `TENSORS`, and is sensitive. Triton makes
+    /// parameters of the headers that it forwards, so credentials and trace context are left out.
+    pub fn parameter<'v>(self, name: &str, value: impl Into<Value<'v>>) -> Self {
+        if self.0.records_tensors() {
+            let (lower, value) = (name.to_ascii_lowercase(), value.into());
+            let has_scheme = match &value.0 {
+                Repr::Text(text) => credentials::has_scheme(text.as_bytes()),
+                Repr::Owned(OwnedValue::Text(text)) => credentials::has_scheme(text.as_bytes()),
+                _ => false,
+            };
+            let is_context = ["traceparent", "tracestate", "baggage"].contains(&&*lower);
+            if !has_scheme && !is_context && !credentials::is_credential(&lower) {
+                let key = format!("inference.parameter.{name}");
+                self.0.set(Target::Fact, &key, value, true);
+            }
         }
         self
     }
@@ -126,17 +161,7 @@ impl SpanHandle {
         data: &[u8],
     ) {
         if self.records_tensors() {
-            let time = Timestamp::now();
-            self.add_described(
-                Described {
-                    role,
-                    name,
-                    dtype,
-                    shape,
-                    time,
-                },
-                Ok(data),
-            );
+            self.add_described(Described::now(role, name, dtype, shape), Ok(data));
         }
     }
 
@@ -156,13 +181,7 @@ impl SpanHandle {
         if !self.records_tensors() {
             return;
         }
-        let tensor = Described {
-            role,
-            name,
-            dtype,
-            shape,
-            time: Timestamp::now(),
-        };
+        let tensor = Described::now(role, name, dtype, shape);
         let data = self.lease_tensor(bytes).and_then(|lease| {
             let mut data = Vec::with_capacity(bytes);
             let is_filled = fill(&mut data) && data.len() <= bytes;

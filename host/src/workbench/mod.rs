@@ -6,7 +6,7 @@ mod trial;
 
 use std::path::Path;
 
-pub use trial::{Trial, trial};
+pub(crate) use trial::{Trial, trial};
 
 use crate::plugin::{Code, Engine, Source, failed};
 use crate::support::{text, thread};
@@ -15,32 +15,32 @@ use crate::{Builder, Error};
 /// What a plugin is. The texts are safe to print.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Inspection {
+pub(crate) struct Inspection {
     /// The name that it gives itself.
-    pub name: String,
+    pub(crate) name: String,
     /// Its own version.
-    pub version: String,
+    pub(crate) version: String,
     /// Those of `enrichment`, `naming` and `formatting` that it exports.
-    pub hooks: Vec<&'static str>,
+    pub(crate) hooks: Vec<&'static str>,
     /// The version of `spanloom:plugin` that it was built against.
-    pub interface: String,
+    pub(crate) interface: String,
     /// The interfaces that it imports.
-    pub imports: Vec<String>,
+    pub(crate) imports: Vec<String>,
     /// The key prefixes that it asks to be called for. None means every trace.
-    pub prefixes: Vec<String>,
+    pub(crate) prefixes: Vec<String>,
     /// Of its file, for `plugins.NAME.sha256`.
     pub sha256: String,
 }
 
 /// Where the outputs would write, without opening them.
-pub fn output_targets(settings: &Builder) -> Result<Vec<String>, Error> {
+pub(crate) fn output_targets(settings: &Builder) -> Result<Vec<String>, Error> {
     let (layers, _) = settings.sources().layers().map_err(Error::config)?;
     let outputs = layers.config().map_err(Error::config)?.outputs;
     Ok(outputs.into_values().map(|output| output.target).collect())
 }
 
 /// Compiles a plugin and asks it what it is. Of `settings`, only the cache's are used.
-pub fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
+pub(crate) fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (config, path) = (
         settings.sources().config(true).map_err(Error::config)?,
         plugin.as_ref(),

@@ -17,21 +17,21 @@ use crate::{Builder, Error};
 /// What a plugin did with one trace. All but `output` is safe to print.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Trial {
+pub(crate) struct Trial {
     /// The name of the trace's first span as the plugin got it. Absent for a formatter's last call.
-    pub trace: Option<String>,
+    pub(crate) trace: Option<String>,
     /// Whether the plugin was called. It is not if the trace has none of its prefixes.
-    pub called: bool,
+    pub(crate) called: bool,
     /// What it changed, a line each, for people to read.
-    pub changes: Vec<String>,
+    pub(crate) changes: Vec<String>,
     /// What it wrote, if it is a formatter.
-    pub output: Vec<u8>,
+    pub(crate) output: Vec<u8>,
     /// What it logged, and why it failed if it did.
-    pub log: Vec<String>,
+    pub(crate) log: Vec<String>,
     /// Whether a call failed.
-    pub failed: bool,
+    pub(crate) failed: bool,
     /// The time of its calls.
-    pub time: Duration,
+    pub(crate) time: Duration,
 }
 
 /// Runs `plugin` on each trace of `inputs`, and reports each run.
@@ -39,7 +39,7 @@ pub struct Trial {
 /// An input has a name for errors, and is anything that [`Converter`](crate::convert::Converter)
 /// reads. The plugin has its settings, grants and limits from `settings`, and sees the edits of
 /// the plugins that are before it there. Nothing is exported.
-pub fn trial(
+pub(crate) fn trial(
     settings: &Builder,
     plugin: impl AsRef<Path>,
     inputs: Vec<(String, Box<dyn Read + Send>)>,

@@ -1,4 +1,4 @@
-//! One table at the end: for each model and span name the count, errors, p50, p99 and tokens, and
+//! One table at the end: for each model, version and span name the count, errors, p50, p99 and tokens, and
 //! then the slowest traces. Its memory does not grow with the number of traces.
 
 mod histogram;
@@ -51,6 +51,7 @@ static SELECTION: Selection = Selection::new(
         "llm.request.model",
         "llm.usage.",
         "inference.model",
+        "inference.version",
         "image.request.model",
         "output.",
         "request.is_repeat",
@@ -59,7 +60,9 @@ static SELECTION: Selection = Selection::new(
         "gen_ai.request.model",
         "gen_ai.usage.",
         "spanloom.sampling.reason",
+        "triton.duration.queue",
         "triton.model_name",
+        "triton.model_version",
     ],
 )
 .every_span();
@@ -88,8 +91,7 @@ impl Format for Summary {
             self.forgotten = forgotten;
         }
         self.sampled += u64::from(root.attributes().get("spanloom.sampling.reason").is_some());
-        let short_model = |span| model(span).map(short);
-        let mut models: Vec<_> = snapshot.spans().map(short_model).collect();
+        let mut models: Vec<_> = snapshot.spans().map(versioned_model).collect();
         // A front end's span is about the first model under it, and any other about its parent's.
         models[0] = models.iter().flatten().next().cloned();
         let (mut start, mut end) = (u64::MAX, 0);
@@ -206,15 +208,15 @@ impl Format for Summary {
 
 impl Summary {
     fn count(&mut self, span: SpanView<'_>, model: &str, tokens: [Option<u64>; 2]) {
+        // Computing is a span of its own, and waiting for it is not.
+        if let Some(seconds) = span.attributes().double(key!("triton.duration.queue")) {
+            self.row(model, "queue").times.add((seconds * 1e9) as u64);
+        }
         let is_repeat = is_repeat(span);
         if is_repeat && tokens == [None; 2] {
             return;
         }
-        let mut key = (model.to_owned(), short(span.name()));
-        if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
-            key = (OTHER.into(), OTHER.into());
-        }
-        let row = self.rows.entry(key).or_default();
+        let row = self.row(model, span.name());
         if !is_repeat {
             row.times.add(span.end().saturating_sub(span.start()));
             row.errors += u64::from(span.status() == StatusCode::Error);
@@ -224,6 +226,14 @@ impl Summary {
                 *sum = Some(sum.unwrap_or(0).saturating_add(tokens));
             }
         }
+    }
+
+    fn row(&mut self, model: &str, name: &str) -> &mut Row {
+        let mut key = (model.to_owned(), short(name));
+        if self.rows.len() >= MAX_ROWS && !self.rows.contains_key(&key) {
+            key = (OTHER.into(), OTHER.into());
+        }
+        self.rows.entry(key).or_default()
     }
 }
 
@@ -249,6 +259,20 @@ fn tokens(span: SpanView<'_>) -> [Option<u64>; 2] {
             .int(fact)
             .or_else(|| span.attributes().int(attribute));
         count?.try_into().ok()
+    })
+}
+
+/// As in `resnet v2`.
+fn versioned_model(span: SpanView<'_>) -> Option<String> {
+    let model = short(model(span)?);
+    let number = (span.facts().int(key!("inference.version")))
+        .or_else(|| span.attributes().int(key!("triton.model_version")));
+    let name = (span.facts().text(key!("inference.version_name")))
+        .or_else(|| span.attributes().text(key!("triton.model_version_name")));
+    Some(match (number, name) {
+        (Some(number), _) => format!("{model} v{number}"),
+        (None, Some(name)) => format!("{model} {}", short(name)),
+        (None, None) => model,
     })
 }
 
@@ -298,6 +322,27 @@ slowest
    1.00 s  00000000000000000000000000000001  chat m
 ";
         assert_eq!(trace.format(&mut Summary::default()).unwrap(), expected);
+    }
+
+    #[test]
+    fn versions_have_their_own_rows_and_queueing_has_one() {
+        let trace = TestTrace::new("InferRequest");
+        for (version, queue) in [(1, 0.002), (2, 0.25)] {
+            let model = trace.root().add_child("m", 0, 500_000_000);
+            model.set_fact("inference.model", "m");
+            model.set_fact("inference.version", version);
+            model.attributes().set("triton.duration.queue", queue);
+            model.add_child("compute", 0, 100_000_000);
+        }
+        let table = trace.format(&mut Summary::default()).unwrap();
+        let rows = table.lines().filter(|line| line.starts_with("m v2"));
+        let rows: Vec<_> = rows
+            .map(|line| Vec::from_iter(line.split_whitespace())[2..6].join(" "))
+            .collect();
+        assert_eq!(
+            rows,
+            ["compute 1 0 100.0", "m 1 0 500.0", "queue 1 0 250.0"]
+        );
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The notes on a model's request: its phases and its tensors.
+//! The notes on a model's request: what it is, its phases and its tensors.
 
 use spanloom_plugin::{Span, Table, Tensor, Value};
 
@@ -6,6 +6,18 @@ use crate::text::{Style, duration};
 
 /// A streaming model may respond with thousands.
 const MAX_TENSORS: usize = 12;
+
+pub(crate) fn version(span: Span<'_>) -> Option<String> {
+    let number = span.attributes().int("triton.model_version");
+    let version = (number.map(|number| number.to_string()))
+        .or_else(|| span.attributes().text("triton.model_version_name"))?;
+    Some(format!("version {version}"))
+}
+
+pub(crate) fn request_id(span: Span<'_>) -> Option<String> {
+    let id = span.attributes().text("triton.request_id")?;
+    Some(format!("request {id}"))
+}
 
 pub(crate) fn phases(span: Span<'_>) -> Option<String> {
     let phases: Vec<_> = (span.attributes().entries("triton.duration.").iter())

@@ -10,6 +10,8 @@ pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     let summary: Vec<_> = [
         device::note,
         route,
+        inference::version,
+        inference::request_id,
         inference::phases,
         diffusion::asked,
         model,

@@ -170,3 +170,31 @@ fn gpu_memory_is_kept_alive_until_the_device_has_read_it() {
     eventually("it is let go", || Arc::strong_count(&owner) == 1);
     bench.finish();
 }
+
+#[test]
+fn a_blocking_capture_has_read_the_memory_when_it_returns_or_gives_up() {
+    for (timeout, device_runs, problem) in [("1h", true, None), ("1ms", false, Some("timeout"))] {
+        let bench = Bench::new(&[("gpu.blocking_timeout", timeout)]);
+        let (span, data) = (bench.request(), bench.upload(&[1, 2, 3]));
+        bench.fake.run_all();
+        std::thread::scope(|scope| {
+            let (gpu, span) = (&bench.gpu, span.handle());
+            let caller = scope.spawn(move || {
+                gpu.add_tensor_blocking(&span, OUTPUT, "T", DataType::Uint8, &[3], data);
+            });
+            eventually("it returns", || {
+                if device_runs {
+                    bench.fake.run_all();
+                }
+                caller.is_finished()
+            });
+        });
+        span.end();
+        let event = bench.events().remove(0);
+        assert_eq!(event["tensor.problem"], json!(problem));
+        assert_eq!(event["tensor.mean"], json!(device_runs.then_some(2.0)));
+        bench.fake.run_all();
+        eventually("it is reused", || bench.gpu.stats().set_aside == 0);
+        bench.finish();
+    }
+}

@@ -7,21 +7,21 @@ use serde_json::{Value, json};
 use super::tensors::{records, tensors, tracing_tensors};
 use crate::support::{Rig, answer, post};
 
-const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
+pub(super) const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
 
 /// A length-delimited protobuf field.
-fn field(number: u32, value: impl AsRef<[u8]>) -> Vec<u8> {
+pub(super) fn field(number: u32, value: impl AsRef<[u8]>) -> Vec<u8> {
     let mut bytes = Vec::new();
     prost::encoding::bytes::encode(number, &value.as_ref().to_vec(), &mut bytes);
     bytes
 }
 
-fn framed(fields: &[Vec<u8>]) -> Vec<u8> {
+pub(super) fn framed(fields: &[Vec<u8>]) -> Vec<u8> {
     let message = fields.concat();
     [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat()
 }
 
-fn input(name: &str, dtype: &str, length: u8, more: Vec<u8>) -> Vec<u8> {
+pub(super) fn input(name: &str, dtype: &str, length: u8, more: Vec<u8>) -> Vec<u8> {
     field(
         5,
         [field(1, name), field(2, dtype), field(3, [length]), more].concat(),

@@ -1,5 +1,6 @@
 //! All that Triton's tracer does, against what a real Triton 2.51 recorded.
 
+mod archive;
 mod cases;
 mod convert;
 mod files;

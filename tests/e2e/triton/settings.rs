@@ -462,3 +462,12 @@ fn flags_that_trace_nothing_are_warned_of_and_wrong_ones_refused() {
         );
     }
 }
+
+#[test]
+fn an_older_flag_is_refused_with_todays_form() {
+    let arguments = ["proxy", "--trace-file", "t.json", "--trace-level=TENSORS"];
+    let ended = crate::support::process::run(&arguments, &[]);
+    assert_eq!(ended.code, Some(2));
+    let form = "write --trace-config triton,file=t.json --trace-config level=TENSORS";
+    assert!(ended.stderr.contains(form), "{}", ended.stderr);
+}

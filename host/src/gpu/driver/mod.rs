@@ -71,9 +71,13 @@ impl Driver {
     }
 
     /// Keeps this thread's allocations and queries from breaking another thread's graph capture.
-    pub(super) fn relax_this_thread(self) -> Result<(), Failure> {
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
-        call!(self, cuThreadExchangeStreamCaptureMode(&mut mode))
+    /// Returns the mode that it had.
+    pub(super) fn relax_this_thread(self) -> Result<u32, Failure> {
+        self.exchange_capture_mode(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32)
+    }
+
+    pub(super) fn exchange_capture_mode(self, mut mode: u32) -> Result<u32, Failure> {
+        call!(self, cuThreadExchangeStreamCaptureMode(&mut mode)).map(|()| mode)
     }
 
     pub(super) fn retain_primary(self, ordinal: u32) -> Result<(CUdevice, Context), Failure> {

@@ -6,7 +6,8 @@ use std::borrow::Cow;
 use http::HeaderMap;
 
 use super::protobuf::{self, Field, fields};
-use super::{Framing, MAX_TENSORS, Message, Payload, Tensor};
+use super::{Framing, MAX_PARAMETERS, MAX_TENSORS, Message, Payload, Tensor};
+use crate::Value;
 use crate::inference::{DataType, TensorRole};
 use crate::wire::inflate::{Encoding, Inflater};
 use crate::wire::reading::ApiError;
@@ -161,9 +162,34 @@ pub(super) fn read(
         // Leaving out the data of tensors that nobody wants loses nothing.
         unread: incomplete.filter(|_| model.is_empty() || max_tensor.is_some()),
         error: None,
+        parameters: match (role, max_tensor) {
+            (TensorRole::QueueInput, Some(_)) => parameters(message),
+            _ => Vec::new(),
+        },
         model,
         tensors,
     }
+}
+
+/// A `map<string, InferParameter>`.
+fn parameters(message: &[u8]) -> Vec<(String, Value<'static>)> {
+    let parameter = |entry: &[u8]| {
+        let value = match fields(protobuf::field(entry, 2)?.bytes()).last()? {
+            (1, Field::Varint(boolean)) => (boolean != 0).into(),
+            (2, Field::Varint(signed)) => (signed as i64).into(),
+            (3, Field::Bytes(text)) => String::from_utf8_lossy(text).into_owned().into(),
+            (4, Field::Bytes(double)) => f64::from_le_bytes(double.try_into().ok()?).into(),
+            (5, Field::Varint(unsigned)) => super::unsigned(unsigned),
+            _ => return None,
+        };
+        Some((protobuf::text(entry, 1), value))
+    };
+    let entries = fields(message)
+        .filter(|field| field.0 == 4)
+        .take(MAX_PARAMETERS);
+    entries
+        .filter_map(|field| parameter(field.1.bytes()))
+        .collect()
 }
 
 /// `InferTensorContents`, as the bytes that raw contents would have.

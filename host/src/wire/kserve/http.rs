@@ -1,16 +1,21 @@
 //! The JSON protocol, and its extension for binary tensors.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use half::{bf16, f16};
 use http::HeaderMap;
 use serde::de::{self, DeserializeSeed, Deserializer, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 
-use super::{Framing, MAX_TENSORS, Message, Payload, Tensor};
+use super::{Framing, MAX_PARAMETERS, MAX_TENSORS, Message, Payload, Tensor};
+use crate::Value;
 use crate::inference::{DataType, TensorRole};
 use crate::wire::json::{self, Json, Object};
 use crate::wire::{Capture, Limits, MALFORMED, TOO_LARGE, Unread};
+
+const MAX_PARAMETER_BYTES: usize = 1 << 20;
 
 pub(super) fn payload(headers: &HeaderMap, limits: &Limits, tensors: bool) -> Payload {
     let length = headers
@@ -98,8 +103,33 @@ pub(super) fn read<'a>(
         id: body.get("id").string().into(),
         error: body.get("error").text().map(String::from),
         tensors,
+        parameters: match (role, max_tensor) {
+            (TensorRole::QueueInput, Some(_)) => parameters(body.get("parameters")),
+            _ => Vec::new(),
+        },
         ..Message::default()
     }
+}
+
+/// `binary_data_output` is left out, since it is about the wire and no model sees it.
+fn parameters(object: Json<'_>) -> Vec<(String, Value<'static>)> {
+    let value = |raw: &RawValue| {
+        let json = Json::parse(raw.get())?;
+        (json.read::<bool>().map(Value::from))
+            .or_else(|| json.read::<i64>().map(Value::from))
+            .or_else(|| json.read().map(super::unsigned))
+            .or_else(|| json.read::<f64>().map(Value::from))
+            .or_else(|| json.read::<String>().map(Value::from))
+    };
+    let is_small = object
+        .raw()
+        .is_some_and(|raw| raw.len() <= MAX_PARAMETER_BYTES);
+    let members = is_small.then(|| object.read::<BTreeMap<String, &RawValue>>());
+    (members.flatten().into_iter().flatten())
+        .filter(|(name, _)| name != "binary_data_output")
+        .filter_map(|(name, raw)| Some((name, value(raw)?)))
+        .take(MAX_PARAMETERS)
+        .collect()
 }
 
 /// Arrays, flat or nested, as the bytes that the binary form would have.

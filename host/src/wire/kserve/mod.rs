@@ -20,12 +20,13 @@ use super::inflate::Encoding;
 use super::reading::{ApiError, Reading};
 use super::{Capture, Limits, Unread};
 use crate::inference::{self as activity, DataType, TensorRole};
-use crate::record::inference::Described;
-use crate::{SpanHandle, Timestamp};
+use crate::record::inference::{Described, Request};
+use crate::{SpanHandle, Timestamp, Value};
 
 const GRPC_SERVICE: &str = "/inference.GRPCInferenceService/";
 /// Later tensors of a message are not looked at.
 const MAX_TENSORS: usize = 1024;
+const MAX_PARAMETERS: usize = 256;
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Call {
@@ -52,6 +53,8 @@ struct Message<'a> {
     version: String,
     id: String,
     tensors: Vec<Tensor<'a>>,
+    /// Those of a request, if its tensors are wanted.
+    parameters: Vec<(String, Value<'static>)>,
     error: Option<String>,
     /// Triton's `triton_final_response`.
     is_final: Option<bool>,
@@ -128,6 +131,11 @@ fn record_version(model: &SpanHandle, version: &str) {
     }
 }
 
+/// A fact's integer is signed, so a larger one is kept whole as its digits.
+fn unsigned(number: u64) -> Value<'static> {
+    i64::try_from(number).map_or_else(|_| number.to_string().into(), Value::from)
+}
+
 impl Payload {
     /// For a body that is only bytes.
     pub(super) fn plain(capture: Capture) -> Self {
@@ -180,6 +188,9 @@ impl Payload {
 
 impl Message<'_> {
     fn add_tensors(&self, span: &SpanHandle, role: TensorRole, time: Timestamp) {
+        for (name, value) in &self.parameters {
+            Request(span).parameter(name, value.clone());
+        }
         for Tensor {
             name,
             dtype,

@@ -1,0 +1,5 @@
+//! What every listener has in common.
+
+mod port;
+
+pub(crate) use port::Port;

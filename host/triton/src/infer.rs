@@ -1,0 +1,238 @@
+//! Requests, from their creation to their last response.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::{Arc, LazyLock};
+
+use spanloom::Timestamp;
+
+use crate::api::{self, Allocator, Error, Request, Response, ResponseFn, Server, Trace, UserData};
+use crate::failure::Failure;
+use crate::request::LiveRequest;
+use crate::server::{self, Running};
+use crate::step::{Caller, Names, OpenStep};
+use crate::{Registry, contain, trace};
+
+/// The API has no way to ask a request for these.
+static REQUESTS: Registry<Request, Created> = LazyLock::new(Default::default);
+
+#[derive(Clone)]
+struct Created {
+    model: Arc<str>,
+    version: i64,
+    callback: Option<Callback>,
+    /// Triton has our callback in place of that one. A program may submit a request again.
+    is_wrapped: bool,
+}
+
+/// Where a request's responses go.
+#[derive(Clone, Copy)]
+struct Callback {
+    allocator: Allocator,
+    allocator_data: UserData,
+    function: ResponseFn,
+    data: UserData,
+}
+
+/// The `userp` of [`on_response`]. It lives until the last response.
+struct Responses {
+    open: OpenStep,
+    callback: Callback,
+}
+
+/// A request that is recorded, on its way into Triton.
+struct Submission {
+    open: OpenStep,
+    created: Created,
+    trace: Trace,
+    trace_id: u64,
+    owns_trace: bool,
+    responses: *mut Responses,
+}
+
+interpose! {
+    fn TRITONSERVER_InferenceRequestNew(
+        request: *mut Request, server: Server, model: *const c_char, version: i64,
+    ) -> Error {
+        let error = api::request_new(request, server, model, version);
+        if error.is_null() && server::running().is_some() {
+            contain(|| {
+                let model = api::text(model).into();
+                REQUESTS.insert(*request, Created { model, version, callback: None, is_wrapped: false })
+            });
+        }
+        error
+    }
+
+    fn TRITONSERVER_InferenceRequestDelete(request: Request) -> Error {
+        contain(|| REQUESTS.remove(&request));
+        api::request_delete(request)
+    }
+
+    fn TRITONSERVER_InferenceRequestSetResponseCallback(
+        request: Request, allocator: Allocator, allocator_data: UserData,
+        function: Option<ResponseFn>, data: UserData,
+    ) -> Error {
+        contain(|| {
+            if let Some(mut created) = REQUESTS.get_mut(&request) {
+                created.callback = function.map(|function| Callback { allocator, allocator_data, function, data });
+                created.is_wrapped = false;
+            }
+        });
+        api::request_set_response_callback(request, allocator, allocator_data, function, data)
+    }
+
+    fn TRITONSERVER_ServerInferAsync(server: Server, request: Request, trace: Trace) -> Error {
+        let live = LiveRequest::new(request);
+        let Some(submission) = contain(|| Submission::new(live, trace)).flatten() else {
+            return api::infer_async(server, request, trace);
+        };
+        let error = trace::submitting(submission.trace_id, live, || {
+            api::infer_async(server, request, submission.trace)
+        });
+        contain(|| submission.finish(live, error));
+        error
+    }
+}
+
+impl Submission {
+    /// # Safety
+    ///
+    /// `given` is null or live.
+    unsafe fn new(request: LiveRequest, given: Trace) -> Option<Self> {
+        let (created, callback) = {
+            let mut entry = REQUESTS.get_mut(&request.handle())?;
+            let (created, callback) = (entry.clone(), entry.callback?);
+            entry.is_wrapped = false;
+            (created, callback)
+        };
+        if created.is_wrapped {
+            callback.set_on(request, callback.function, callback.data);
+        }
+        let running = server::running();
+        // SAFETY: see above.
+        let parent_id = (!given.is_null()).then(|| unsafe { trace::ids(given) }.1);
+        let open = match parent_id {
+            Some(parent @ 1..) => trace::step(parent)?.child(Caller::Model),
+            // Like Triton, we trace a BLS call only as a part of its caller's trace. Sampled on their
+            // own, such calls would upset the rate.
+            _ if is_in_backend(callback.function) => return None,
+            _ => sample(running.as_ref()?, request, &created.model)?,
+        };
+        let trace = match given.is_null() {
+            true => trace::create(open.records_tensors())?,
+            false => given,
+        };
+        // SAFETY: it is the caller's, or new.
+        let (trace_id, _) = unsafe { trace::ids(trace) };
+        trace::expect(trace_id, open.clone());
+
+        let responses = Box::into_raw(Box::new(Responses {
+            open: open.clone(),
+            callback,
+        }));
+        callback.set_on(request, on_response, UserData(responses.cast()));
+        if let Some(mut entry) = REQUESTS.get_mut(&request.handle()) {
+            entry.is_wrapped = true;
+        }
+        let owns_trace = given.is_null();
+        Some(Self {
+            open,
+            created,
+            trace,
+            trace_id,
+            owns_trace,
+            responses,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `error` is what `TRITONSERVER_ServerInferAsync` has returned. Unless it is null, `request` is
+    /// still live.
+    unsafe fn finish(self, request: LiveRequest, error: Error) {
+        let has_begun = self.open.step.span().is_some();
+        // Triton refuses a bad shape before it looks at the trace, and never releases that.
+        let is_untouched = !has_begun && trace::forget(self.trace_id);
+        // SAFETY: see above.
+        let Some(failure) = (unsafe { Failure::of(error) }) else {
+            return;
+        };
+        let names = Names {
+            model: &self.created.model,
+            version: self.created.version,
+            request_id: &request.id(),
+            number: self.trace_id,
+        };
+        self.open.begin(Timestamp::now(), &names);
+        self.open.step.extend_to_now();
+        self.open.step.fail(&failure);
+        // SAFETY: a request that is refused gets no response, and an untouched trace is its maker's.
+        unsafe {
+            drop(Box::from_raw(self.responses));
+            if is_untouched && self.owns_trace {
+                api::trace_delete(self.trace).succeeded();
+            }
+        }
+    }
+}
+
+fn sample(running: &Running, request: LiveRequest, model: &str) -> Option<OpenStep> {
+    let builder = running.tracer.request("request").parent(request.parent());
+    let front_end = builder.model(model).start();
+    front_end.is_recording().then(|| OpenStep::first(front_end))
+}
+
+impl Callback {
+    fn set_on(self, request: LiveRequest, function: ResponseFn, data: UserData) {
+        // SAFETY: the request is live, and has not been submitted.
+        unsafe {
+            api::request_set_response_callback(
+                request.handle(),
+                self.allocator,
+                self.allocator_data,
+                Some(function),
+                data,
+            )
+        }
+        .succeeded();
+    }
+}
+
+unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: UserData) {
+    let responses = data.0.cast::<Responses>();
+    // SAFETY: `Submission::new` made it, and it is freed only for the last response. The response is
+    // live until the program's callback has it.
+    unsafe {
+        let callback = (*responses).callback;
+        contain(|| match response.is_null() {
+            true => _ = (*responses).open.step.extend_to_now(),
+            false => (*responses).open.respond(Failure::in_response(response)),
+        });
+        let last = (flags & api::RESPONSE_FINAL != 0).then(|| Box::from_raw(responses));
+        (callback.function)(response, flags, callback.data);
+        contain(|| drop(last));
+    }
+}
+
+/// Whether a callback is in a backend's library, which Triton requires to be `libtriton_NAME.so`.
+fn is_in_backend(function: ResponseFn) -> bool {
+    thread_local! {
+        /// The search takes the loader's lock, and a thread's requests have one callback as a rule.
+        static LAST: Cell<(usize, bool)> = const { Cell::new((0, false)) };
+    }
+    let address = function as *const c_void;
+    if LAST.get().0 != address.addr() {
+        // SAFETY: the structure is only pointers, and on success the loader lends a C string.
+        let path = unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
+        };
+        let file = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
+        LAST.set((
+            address.addr(),
+            file.is_some_and(|file| file.starts_with(b"libtriton_")),
+        ));
+    }
+    LAST.get().1
+}
