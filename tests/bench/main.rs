@@ -18,8 +18,9 @@ mod scale;
 mod server;
 mod streams;
 mod tracers;
+mod triton;
 
-const GROUPS: [(&str, fn()); 13] = [
+const GROUPS: [(&str, fn()); 14] = [
     ("record", recording::sampled),
     ("slow", recording::slow),
     ("threads", recording::threads),
@@ -31,7 +32,8 @@ const GROUPS: [(&str, fn()); 13] = [
     ("proxy", latency::chat),
     ("stream", streams::run),
     ("collect", collect::run),
-    ("tensors", latency::tensors),
+    ("tensors", triton::through_the_proxy),
+    ("inside", triton::inside),
     ("footprint", footprint::run),
 ];
 

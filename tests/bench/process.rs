@@ -59,9 +59,28 @@ impl Process {
         Self::start(&mut command, folder(), true).once_it_listens(address)
     }
 
-    pub(crate) fn triton(flags: impl FnOnce(&Path) -> Vec<String>) -> Self {
+    /// With one of the models in `tests/real/models`, and these values of `--trace-config`.
+    pub(crate) fn triton(model: &str, trace_config: &[&str]) -> Self {
         let (mut command, folder) = (Command::new(PEER), folder());
-        (command.arg("triton").arg(folder.path())).args(flags(folder.path()));
+        let flag = |value: &&str| {
+            let value = value.replace("FOLDER", folder.path().to_str().unwrap());
+            format!("--trace-config={value}")
+        };
+        command.arg("triton").arg(folder.path()).arg(model);
+        command.args(trace_config.iter().map(flag));
+        Self::start(&mut command, folder, false).once_it_says_where()
+    }
+
+    /// The same, with `library` preloaded.
+    pub(crate) fn triton_with(library: &Path, model: &str, settings: &str) -> Self {
+        let (mut command, folder) = (Command::new(PEER), folder());
+        let config = folder.path().join("spanloom.toml");
+        let usual = format!("admin.listen = 0\nmetrics.enabled = false\ncache.dir = {CACHE:?}");
+        std::fs::write(&config, format!("{usual}\n{settings}")).unwrap();
+        command.arg("triton").arg(folder.path()).arg(model);
+        command
+            .env("LD_PRELOAD", library)
+            .env("SPANLOOM_CONFIG", config);
         Self::start(&mut command, folder, false).once_it_says_where()
     }
 

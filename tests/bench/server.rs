@@ -149,6 +149,14 @@ async fn respond(
             IS_FAR.store(true, Relaxed);
             ("text/plain", whole(Bytes::new()))
         }
+        // Triton sends JSON.
+        "/v1/traces" if body.starts_with(b"{") => {
+            SPANS.fetch_add(
+                str::from_utf8(&body).unwrap().matches("\"spanId\"").count(),
+                Relaxed,
+            );
+            ("application/json", whole("{}".into()))
+        }
         "/v1/traces" => {
             let body = match head.headers.contains_key("content-encoding") {
                 true => gunzip(&body),

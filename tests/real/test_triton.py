@@ -23,8 +23,8 @@ FLOATS = [0.1, -0.0, 1 / 3, 6e-8, 65504, np.nan, -np.inf]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with triton(tmp_path_factory.mktemp("triton")) as addresses:
-        yield addresses
+    with triton(tmp_path_factory.mktemp("triton")) as started:
+        yield started.addresses
 
 
 @contextmanager
@@ -233,14 +233,21 @@ def test_the_settings_client_changes_what_is_traced(server, tmp_path, protocol):
     assert found == [("scale", "1", []), ("scale", "3", [])]
 
 
+@pytest.mark.parametrize("protocol", CLIENTS)
+def test_a_settings_call_that_passes_to_triton_gets_a_warning(server, tmp_path, protocol):
+    with through(server, protocol, tmp_path) as (client, process):
+        assert client.get_trace_settings()
+    assert "send it to the admin listener" in process.log()
+
+
 def test_tritons_own_file_names_the_step_that_made_a_nan(tmp_path):
     config = [f"triton,file={tmp_path}/own.json", "rate=1", "level=TIMESTAMPS", "level=TENSORS"]
     # Triton can crash as it exits, and then it writes no plain file.
     config.append("triton,log-frequency=1")
     written = tmp_path / "own.json.0"
     with (
-        triton(tmp_path, *(f"--trace-config={flag}" for flag in config)) as addresses,
-        tritonclient.http.InferenceServerClient(addresses["http"]) as client,
+        triton(tmp_path, *(f"--trace-config={flag}" for flag in config)) as started,
+        tritonclient.http.InferenceServerClient(started.addresses["http"]) as client,
     ):
         client.infer("pipeline", floats("http", 0.5, -1))
         wait_for("the file", lambda: written.exists() and written.read_text().endswith("]"))
