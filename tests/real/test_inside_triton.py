@@ -280,13 +280,16 @@ def test_a_python_models_stages_nest_under_its_step_in_the_callers_trace(tmp_pat
 
 
 def test_the_settings_api_changes_what_is_traced(tmp_path):
-    with inside(tmp_path, SPANS + 'sampling.level = "off"') as server:
-        with connect(server, "http") as client:
-            client.infer("scale", floats("http", 1), request_id="before")
-            with CLIENTS["http"].InferenceServerClient(admin_address(server)) as admin:
-                admin.update_trace_settings("scale", {"trace_level": ["TIMESTAMPS", "TENSORS"]})
-            for model in ("scale", "log"):
-                client.infer(model, floats("http", 1), request_id="after")
+        with (
+        inside(tmp_path, SPANS + 'sampling.level = "off"') as server,
+        connect(server, "http") as client,
+    ):
+        client.infer("scale", floats("http", 1), request_id="before")
+        with CLIENTS["http"].InferenceServerClient(admin_address(server)) as admin:
+            admin.update_trace_settings("scale", {"trace_level": ["TIMESTAMPS", "TENSORS"]})
+        for model in ("scale", "log"):
+            client.infer(model, floats("http", 1), request_id="after")
+
     spans = filed(tmp_path / "spans")
     assert trees(spans) == {"after": "InferRequest(scale)"}
     assert len([e for span in spans for e in span["events"] if e["name"] == "tensor"]) == 2

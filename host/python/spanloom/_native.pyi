@@ -172,12 +172,31 @@ class Span:
         tensor: object,
         *,
         role: Literal["output", "input", "backend_input"] = "output",
+        stream: object = None,
     ) -> None:
-        """Copies a tensor from host memory. Unless tensors are recorded, it is not touched."""
+        """Copies a tensor. Unless tensors are recorded, it is not touched.
+
+        One on a GPU is read, without waiting, at this point of its framework's current stream, or
+        of `stream`: a stream of PyTorch or CuPy, or a `cudaStream_t` as an int.
+        """
+    def device_timer(self, stream: object = None) -> DeviceTimer:
+        """Gives the span the time that a GPU takes for the work queued until the timer ends.
+
+        The stream is by default the current one of PyTorch, or else of CuPy. If neither uses CUDA,
+        it does nothing.
+        """
     def _leave(self) -> None: ...
     def _set_status(self, is_error: bool, message: str | None) -> None: ...
 
 _Parent = Span | SpanContext | str | Mapping[str, str] | Mapping[bytes, bytes]
+
+@final
+class DeviceTimer:
+    """It ends with its `with` block, or with `end()`. Neither end waits for the GPU."""
+
+    def __enter__(self) -> DeviceTimer: ...
+    def __exit__(self, kind: object, exception: object, traceback: object, /) -> None: ...
+    def end(self) -> None: ...
 
 @final
 class Scope: ...
@@ -219,6 +238,11 @@ class Host:
         """Starts a span under `parent`, or else under the current span unless `new_trace` is set.
 
         `parent` may be the request's headers. `model` chooses that model's sampling settings.
+        """
+    def prepare_gpu(self, device: int = 0) -> None:
+        """Allocates a GPU's pinned memory and loads its kernels, or raises `Error`.
+
+        Otherwise the first tensor or timer on that GPU starts this, and gets nothing.
         """
     def reload(self) -> list[str]:
         """Reads the plugins and the sampling again. Returns the keys that need a restart."""

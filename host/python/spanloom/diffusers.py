@@ -8,11 +8,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from ._host import Host
-from ._native import Span
+from ._native import Error, Span
 
 __all__ = ["instrument"]
 
@@ -53,6 +53,10 @@ def instrument(pipeline: Pipeline, host: Host, *, model: str | None = None) -> P
     """
     base: Any = getattr(type(pipeline), "_untraced", type(pipeline))
     signature, watching = inspect.signature(base.__call__), threading.Lock()
+    if (stream := _stream(pipeline)) is not None:
+        # Each span and tensor says so, if it fails.
+        with suppress(Error):
+            host.prepare_gpu(stream.device_index)
 
     @functools.wraps(base.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +81,14 @@ def instrument(pipeline: Pipeline, host: Host, *, model: str | None = None) -> P
     return pipeline
 
 
+def _stream(pipeline: Any) -> Any:
+    """This thread's on the GPU that the pipeline computes on, also with offloading, or None."""
+    device = getattr(pipeline, "_execution_device", None)
+    if getattr(device, "type", None) != "cuda":
+        return None
+    return sys.modules["torch"].cuda.current_stream(device)
+
+
 def _arguments(signature: inspect.Signature, args: Any, kwargs: Any) -> Mapping[str, Any]:
     try:
         bound = signature.bind(*args, **kwargs)
@@ -97,8 +109,8 @@ class _Call:
         self.steps = 0
         self.thread = threading.get_ident()
         self.in_stage = False
-        context = request.context
-        self.waits = request.records_tensors or (context is not None and context.is_sampled)
+        self.stream = _stream(pipeline)
+        self.denoising_timer, self.step_timer = ExitStack(), ExitStack()
 
     def watch(self, undo: ExitStack) -> None:
         for part, method, name, tensors in _STAGES:
@@ -144,7 +156,8 @@ class _Call:
         self.in_stage = True
         try:
             with self.request.stage(name, module="diffusion") as span:
-                result = run()
+                with self.timer(span):
+                    result = run()
                 self.record(span, tensors, result)
                 return result
         finally:
@@ -157,33 +170,41 @@ class _Call:
     def open_step(self) -> Span:
         if self.denoising is None:
             self.denoising = self.request.stage("DenoisingStage", module="diffusion")
+            self.denoising_timer = self.timer(self.denoising)
         if self.step is None:
             self.step = self.denoising.stage(f"denoising_step_{self.steps}", module="diffusion")
+            self.step_timer = self.timer(self.step)
             self.steps += 1
         return self.step
 
     def finish_step(self, run: Callable[[], Any]) -> Any:
         span = self.open_step()
-        result = run()
+        with self.step_timer:
+            result = run()
         self.record(span, ("latents",), result)
         span.end()
         self.step = None
         return result
 
     def end_denoising(self) -> None:
+        self.step_timer.close()
+        self.denoising_timer.close()
         for span in filter(None, (self.step, self.denoising)):
             span.end()
         self.step = self.denoising = None
 
+    def timer(self, span: Span) -> ExitStack:
+        """A GPU runs behind the Python that feeds it, so only it can tell a stage's time."""
+        running = ExitStack()
+        if self.stream is not None:
+            running.enter_context(span.device_timer(self.stream))
+        return running
+
     def record(self, span: Span, names: tuple[str, ...], result: Any) -> None:
-        """A device runs behind the Python that feeds it, so a traced stage waits for it."""
-        torch = sys.modules["torch"]
-        if self.waits and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
         if span.records_tensors:
             for name, value in zip(names, _parts(result), strict=False):
-                if torch.is_tensor(value):
-                    span.tensor(name, value.cpu() if value.is_cuda else value)
+                if sys.modules["torch"].is_tensor(value):
+                    span.tensor(name, value)
 
 
 def _parts(result: object) -> Iterable[Any]:

@@ -7,13 +7,18 @@ use std::ffi::c_void;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::types::{PyCapsule, PyDict};
 use spanloom::inference::DataType;
 
 use crate::arguments::Any;
+use crate::stream::{self, Framework, Stream};
 
 /// `kDLCPU`, and `kDLCUDAHost` for pinned memory.
 const HOST_DEVICES: [i32; 2] = [1, 3];
+/// `kDLCUDA` and `kDLCUDAManaged`.
+const CUDA_DEVICES: [i32; 2] = [2, 13];
+/// As the `stream` of `__dlpack__`, this asks the producer not to order anything.
+const NO_STREAM: i64 = -1;
 
 #[repr(C)]
 struct DlTensor {
@@ -37,41 +42,75 @@ struct Versioned {
     tensor: DlTensor,
 }
 
-/// A tensor in host memory.
+/// A tensor in the memory of the host or of a GPU.
 pub(crate) struct View<'py> {
     pub(crate) dtype: DataType,
     pub(crate) shape: Vec<i64>,
     element_bytes: usize,
     /// In elements. There are none if it is row-major.
-    strides: Option<Vec<i64>>,
+    pub(crate) strides: Option<Vec<i64>>,
     start: *const u8,
+    /// For one on a GPU, where it can be read in order.
+    pub(crate) stream: Option<Stream>,
     /// It is not consumed, so its own destructor gives the tensor back.
-    _capsule: Bound<'py, PyCapsule>,
+    pub(crate) capsule: Bound<'py, PyCapsule>,
+}
+
+/// The memory from a tensor's lowest element to its highest.
+pub(crate) struct Extent {
+    pub(crate) address: usize,
+    pub(crate) bytes: usize,
+    /// How many elements come before the tensor's first.
+    pub(crate) offset: usize,
+}
+
+/// PyTorch's `__dlpack__` is slow, and refuses a tensor that is not on the current device.
+fn lend_from_pytorch<'py>(tensor: &Any<'py>) -> PyResult<Any<'py>> {
+    let module = stream::module(tensor.py(), "torch.utils.dlpack")?;
+    module.call_method1(intern!(tensor.py(), "to_dlpack"), (tensor,))
+}
+
+/// A producer makes a GPU's tensor ready on `stream`.
+fn lend<'py>(tensor: &Any<'py>, stream: i64) -> PyResult<Any<'py>> {
+    let py = tensor.py();
+    let (device, _): (i32, Any<'_>) = tensor
+        .call_method0(intern!(py, "__dlpack_device__"))?
+        .extract()?;
+    let options = PyDict::new(py);
+    if CUDA_DEVICES.contains(&device) {
+        options.set_item("stream", stream)?;
+    } else if !HOST_DEVICES.contains(&device) {
+        return Err(other_device());
+    }
+    let (lend, newest) = (tensor.getattr(intern!(py, "__dlpack__"))?, options.copy()?);
+    newest.set_item("max_version", (1, 0))?;
+    (lend.call((), Some(&newest))).or_else(|_| lend.call((), Some(&options)))
+}
+
+fn other_device() -> PyErr {
+    PyValueError::new_err("it is neither in host memory nor on a CUDA device")
 }
 
 impl<'py> View<'py> {
-    pub(crate) fn of(tensor: &Any<'py>) -> PyResult<Self> {
-        let py = tensor.py();
-        let (device, _): (i32, Any<'_>) = tensor
-            .call_method0(intern!(py, "__dlpack_device__"))?
-            .extract()?;
-        if !HOST_DEVICES.contains(&device) {
-            return Err(PyValueError::new_err("it is not in host memory"));
-        }
-        // PyTorch lends no tensor that requires a gradient, and lends a lazy negation without its sign.
-        let is_torch = tensor.hasattr(intern!(py, "untyped_storage"))?;
-        let tensor = match is_torch {
+    pub(crate) fn of(tensor: &Any<'py>, given: Option<&Any<'py>>) -> PyResult<Self> {
+        let framework = Framework::of(tensor)?;
+        let (py, is_torch) = (tensor.py(), framework == Some(Framework::PyTorch));
+        // The capsule must not hold a graph of gradients, and would lack a lazy negation's sign.
+        let tensor = &match is_torch {
             true => tensor
                 .call_method0(intern!(py, "detach"))?
                 .call_method0(intern!(py, "resolve_neg"))?,
             false => tensor.clone(),
         };
-        let lend = tensor.getattr(intern!(py, "__dlpack__"))?;
-        let newest = [("max_version", (1, 0))].into_py_dict(py)?;
-        let capsule = lend
-            .call((), Some(&newest))
-            .or_else(|_| lend.call0())?
-            .cast_into::<PyCapsule>()?;
+        let given = given.map(Stream::of).transpose()?;
+        let agreed = given.map_or(Stream::LEGACY, |given| given.handle);
+        let capsule = match framework {
+            Some(Framework::PyTorch) => lend_from_pytorch(tensor),
+            Some(Framework::CuPy) => lend(tensor, NO_STREAM),
+            // DLPack has no stream 0.
+            None => lend(tensor, agreed.max(Stream::LEGACY) as i64),
+        };
+        let capsule = capsule?.cast_into::<PyCapsule>()?;
         // SAFETY: a capsule of either name holds that struct for as long as it lives. The older one
         // begins with its tensor.
         let raw = unsafe {
@@ -96,6 +135,20 @@ impl<'py> View<'py> {
             let read = || unsafe { std::slice::from_raw_parts(from, dimensions) }.to_vec();
             (!from.is_null()).then(read)
         };
+        let stream = match raw.device {
+            [kind, _] if HOST_DEVICES.contains(&kind) => None,
+            [kind, device] if CUDA_DEVICES.contains(&kind) => {
+                let device = Some(u32::try_from(device)?);
+                let handle = match framework.filter(|_| given.is_none()) {
+                    Some(framework) => Stream::of(&framework.current_stream(py, device)?)?.handle,
+                    None => agreed,
+                };
+                // A default stream of another device must not pass for this one's.
+                let device = given.and_then(|given| given.device).or(device);
+                Some(Stream { handle, device })
+            }
+            _ => return Err(other_device()),
+        };
         let view = Self {
             dtype: raw
                 .dtype()
@@ -104,10 +157,11 @@ impl<'py> View<'py> {
             element_bytes: usize::from(raw.bits / 8),
             strides: numbers(raw.strides),
             start: raw.data.wrapping_add(raw.byte_offset as usize),
-            _capsule: capsule,
+            stream,
+            capsule,
         };
         if view.bytes() > 0
-            && (raw.data.is_null() || (is_torch && !view.lies_in_storage_of(&tensor)?))
+            && (raw.data.is_null() || (is_torch && !view.lies_in_storage_of(tensor)?))
         {
             return Err(PyValueError::new_err("it has no data"));
         }
@@ -123,14 +177,31 @@ impl<'py> View<'py> {
         let size: usize = storage
             .call_method0(intern!(tensor.py(), "nbytes"))?
             .extract()?;
-        // Its strides are never negative.
-        let reach = self.strides.as_ref().map_or(self.bytes(), |strides| {
-            let last: i64 = (self.shape.iter().zip(strides))
-                .map(|(size, stride)| (size - 1) * stride)
-                .sum();
-            (last as usize + 1) * self.element_bytes
-        });
-        Ok(start != 0 && self.start.addr() >= start && self.start.addr() - start + reach <= size)
+        let Extent { address, bytes, .. } = self.extent()?;
+        Ok(start != 0 && address >= start && address - start + bytes <= size)
+    }
+
+    pub(crate) fn extent(&self) -> PyResult<Extent> {
+        let Some(strides) = self.strides.as_ref().filter(|_| self.bytes() > 0) else {
+            return Ok(Extent {
+                address: self.start.addr(),
+                bytes: self.bytes(),
+                offset: 0,
+            });
+        };
+        let (mut below, mut above) = (0_i128, 0_i128);
+        for (&size, &stride) in self.shape.iter().zip(strides) {
+            let reach = i128::from(size - 1) * i128::from(stride);
+            below = below.saturating_sub(reach.min(0));
+            above = above.saturating_add(reach.max(0));
+        }
+        let in_bytes =
+            |elements: i128| usize::try_from(elements.saturating_mul(self.element_bytes as i128));
+        Ok(Extent {
+            address: self.start.addr().wrapping_sub(in_bytes(below)?),
+            bytes: in_bytes(below.saturating_add(above).saturating_add(1))?,
+            offset: below.try_into()?,
+        })
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -139,9 +210,9 @@ impl<'py> View<'py> {
         })
     }
 
-    /// Appends its elements in row-major order.
+    /// Appends its elements in row-major order, if they are in host memory.
     pub(crate) fn gather(&self, into: &mut Vec<u8>) {
-        if self.bytes() == 0 {
+        if self.bytes() == 0 || self.stream.is_some() {
             return;
         }
         // The innermost dimensions that lie together are one run.

@@ -1,17 +1,20 @@
 //! The host, and the start of a request.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use spanloom::admin::Listener;
+use spanloom::gpu::GpuCapture;
 use spanloom::http::TraceLayer;
 use spanloom::{Level, SpanKind, TraceSettings, TraceUpdate, Tracer};
 
 use crate::arguments::{self, Any, guarded};
 use crate::exchange::Exchange;
+use crate::gpu::Gpu;
 use crate::span::{Span, Start};
 use crate::waiting::interruptible;
 use crate::{context, current, error, stats};
@@ -22,6 +25,7 @@ pub(crate) struct Host {
     pub(crate) tracer: Tracer,
     layer: TraceLayer,
     admin: Option<Listener>,
+    gpu: Gpu,
 }
 
 #[pyclass(module = "spanloom._native", frozen)]
@@ -62,6 +66,7 @@ impl Host {
             tracer: host.tracer(),
             layer: TraceLayer::new(&host),
             admin,
+            gpu: Gpu::default(),
             host,
         })
     }
@@ -124,7 +129,11 @@ impl Host {
 
     fn _flush(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
         let (host, timeout) = (self.host.clone(), seconds(timeout)?);
-        interruptible(py, move || host.flush(timeout).is_ok())
+        let (gpu, began) = (self.gpu.if_started(), Instant::now());
+        interruptible(py, move || {
+            let has_arrived = gpu.is_none_or(|gpu| gpu.flush(timeout));
+            host.flush(timeout.saturating_sub(began.elapsed())).is_ok() && has_arrived
+        })
     }
 
     fn _shutdown(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
@@ -132,11 +141,20 @@ impl Host {
         if let Some(admin) = &self.admin {
             admin.stop();
         }
+        let (gpu, began) = (self.gpu.take(), Instant::now());
         interruptible(py, move || {
-            host.shutdown(timeout)
+            // A device that hangs must leave the outputs their time.
+            drop(gpu.map(|gpu| gpu.shutdown(timeout / 2)));
+            host.shutdown(timeout.saturating_sub(began.elapsed()))
                 .inspect_err(|left| log::warn!("{left}"))
                 .is_ok()
         })
+    }
+
+    #[pyo3(signature = (device = 0))]
+    fn prepare_gpu(&self, py: Python<'_>, device: u32) -> PyResult<()> {
+        let gpu = self.gpu()?;
+        interruptible(py, move || gpu.prepare(device))?.map_err(error)
     }
 
     fn reload(&self, py: Python<'_>) -> PyResult<Vec<String>> {
@@ -213,6 +231,10 @@ impl Host {
 }
 
 impl Host {
+    pub(crate) fn gpu(&self) -> PyResult<Arc<GpuCapture>> {
+        self.gpu.get(&self.host)
+    }
+
     /// Under a span of this host it is a child, and under anything else a request of its own.
     fn start(
         this: &Bound<'_, Self>,

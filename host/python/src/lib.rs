@@ -7,11 +7,13 @@ mod current;
 mod dlpack;
 mod exchange;
 mod facts;
+mod gpu;
 mod host;
 mod interrupt;
 mod logger;
 mod span;
 mod stats;
+mod stream;
 mod tensor;
 mod waiting;
 
@@ -61,6 +63,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<context::SpanContext>()?;
     module.add_class::<exchange::Exchange>()?;
+    module.add_class::<gpu::DeviceTimer>()?;
     module.add_class::<host::Host>()?;
     module.add_class::<host::Scope>()?;
     module.add_class::<span::Span>()?;

@@ -12,6 +12,7 @@ use spanloom::{SpanHandle, SpanKind, Timestamp, Tracer};
 use crate::arguments::{self, Any, given_time, guarded, text, with_attributes};
 use crate::context::{self, SpanContext};
 use crate::current::{self, Token};
+use crate::gpu::DeviceTimer;
 use crate::host::Host;
 use crate::{facts, tensor};
 
@@ -458,13 +459,27 @@ impl Span {
         facts::set(&self.handle, None, "inference", facts::INFERENCE, facts);
     }
 
-    #[pyo3(signature = (name, tensor, *, role = None))]
-    fn tensor(&self, name: &Any<'_>, tensor: &Any<'_>, role: Option<&Any<'_>>) {
-        if self.handle.records_tensors() {
+    #[pyo3(signature = (name, tensor, *, role = None, stream = None))]
+    fn tensor(
+        &self,
+        name: &Any<'_>,
+        tensor: &Any<'_>,
+        role: Option<&Any<'_>>,
+        stream: Option<&Any<'_>>,
+    ) {
+        if let Some(host) = self.host.as_ref().filter(|_| self.handle.records_tensors()) {
             guarded("tensor", || {
-                tensor::add(&self.handle, &text(name)?, tensor::role(role)?, tensor)
+                let label = (&*text(name)?, tensor::role(role)?);
+                tensor::add(host.get(), &self.handle, label, tensor, stream)
             });
         }
+    }
+
+    #[pyo3(signature = (stream = None))]
+    fn device_timer(&self, py: Python<'_>, stream: Option<&Any<'_>>) -> DeviceTimer {
+        let host = self.host.as_ref().filter(|_| self.handle.is_recording());
+        let start = |host: &Py<Host>| DeviceTimer::start(py, host.get(), &self.handle, stream);
+        (host.and_then(|host| guarded("device_timer", || start(host)))).unwrap_or_default()
     }
 
     fn __repr__(&self) -> String {

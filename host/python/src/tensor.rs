@@ -8,6 +8,8 @@ use spanloom::inference::{DataType, TensorRole};
 
 use crate::arguments::{Any, text};
 use crate::dlpack::View;
+use crate::gpu;
+use crate::host::Host;
 
 pub(crate) fn role(name: Option<&Any<'_>>) -> PyResult<TensorRole> {
     Ok(match name.map(text).transpose()?.as_deref() {
@@ -24,13 +26,17 @@ pub(crate) fn role(name: Option<&Any<'_>>) -> PyResult<TensorRole> {
 
 /// After an error the tensor is there too, with the problem `unreadable`.
 pub(crate) fn add(
+    host: &Host,
     span: &SpanHandle,
-    name: &str,
-    role: TensorRole,
+    (name, role): (&str, TensorRole),
     tensor: &Any<'_>,
+    stream: Option<&Any<'_>>,
 ) -> PyResult<()> {
-    let error = match View::of(tensor) {
+    let error = match View::of(tensor, stream) {
         Ok(view) => {
+            if let Some(stream) = view.stream {
+                return gpu::add_tensor(host, span, (name, role), view, stream);
+            }
             span.add_tensor_with(role, name, view.dtype, &view.shape, view.bytes(), |into| {
                 view.gather(into);
                 true

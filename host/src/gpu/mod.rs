@@ -186,12 +186,41 @@ impl GpuCapture {
     ///
     /// `stream` is as for [`DeviceData::new`], and is live until the timer ends.
     pub unsafe fn time(&self, span: &SpanHandle, stream: *mut c_void) -> DeviceTimer {
-        DeviceTimer::start(&self.shared, span, || TimedStream {
-            stream: Stream(stream.cast()),
-            context: None,
-            context_owner: None,
-            _stream_owner: None,
+        self.start_timer(span, Stream(stream.cast()), None)
+    }
+
+    /// Like [`time`](Self::time), where a default stream is that of this device's primary context,
+    /// whichever context is current.
+    ///
+    /// # Safety
+    ///
+    /// As for [`time`](Self::time).
+    pub unsafe fn time_on_device(
+        &self,
+        span: &SpanHandle,
+        stream: *mut c_void,
+        device: u32,
+    ) -> DeviceTimer {
+        self.start_timer(span, Stream(stream.cast()), Some(device))
+    }
+
+    fn start_timer(&self, span: &SpanHandle, stream: Stream, device: Option<u32>) -> DeviceTimer {
+        DeviceTimer::start(&self.shared, span, || {
+            Ok(TimedStream {
+                stream,
+                context: self.shared.default_context(stream, device)?,
+                context_owner: None,
+                _stream_owner: None,
+            })
         })
+    }
+
+    /// Waits until the tensors and the ended timers so far have reached their traces, and says
+    /// whether that happened in time. Call it before the host's flush.
+    pub fn flush(&self, timeout: Duration) -> bool {
+        let (reply, flushed) = crossbeam_channel::bounded(1);
+        self.shared.send(Message::Flush(reply));
+        flushed.recv_timeout(timeout).is_ok()
     }
 
     /// The counters, now.

@@ -88,11 +88,13 @@ impl GpuCapture {
 
     /// Like [`time`](Self::time), for a stream of cudarc's.
     pub fn time_stream(&self, span: &SpanHandle, stream: &Arc<CudaStream>) -> DeviceTimer {
-        DeviceTimer::start(&self.shared, span, || TimedStream {
-            stream: Stream(stream.cu_stream()),
-            context: Some(Context(stream.context().cu_ctx())),
-            context_owner: Some(stream.context().clone()),
-            _stream_owner: Some(stream.clone()),
+        DeviceTimer::start(&self.shared, span, || {
+            Ok(TimedStream {
+                stream: Stream(stream.cu_stream()),
+                context: Some(Context(stream.context().cu_ctx())),
+                context_owner: Some(stream.context().clone()),
+                _stream_owner: Some(stream.clone()),
+            })
         })
     }
 

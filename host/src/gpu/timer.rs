@@ -47,14 +47,13 @@ impl DeviceTimer {
     pub(super) fn start(
         shared: &Arc<Shared>,
         span: &SpanHandle,
-        stream: impl FnOnce() -> TimedStream,
+        stream: impl FnOnce() -> Result<TimedStream, &'static str>,
     ) -> Self {
         let Some(awaited) = span.await_device_time() else {
             return Self(None);
         };
-        let timed = stream();
-        match Timing::start(shared, &timed) {
-            Ok(mut timing) => {
+        match stream().and_then(|timed| Ok((Timing::start(shared, &timed)?, timed))) {
+            Ok((mut timing, timed)) => {
                 timing.awaited = Some(awaited);
                 Self(Some(Running {
                     shared: shared.clone(),

@@ -30,6 +30,7 @@ pub(super) enum Message {
     PrepareDevice(u32, Option<Sender<Result<(), String>>>),
     PrepareContext(Context, Owner),
     NoDriver(String),
+    Flush(Sender<()>),
     /// The sender is dropped when all is done.
     Shutdown(Duration, Option<Sender<()>>),
 }
@@ -71,6 +72,8 @@ struct Waiter {
     driver: Option<Driver>,
     /// Oldest first.
     in_flight: Vec<InFlight>,
+    /// Each waits for the work that came before it.
+    flushes: Vec<(Instant, Sender<()>)>,
     retained: Vec<Retained>,
     warnings: Throttle,
 }
@@ -82,6 +85,7 @@ pub(super) fn start(settings: config::Gpu) -> Result<Arc<Shared>, Error> {
         shared: shared.clone(),
         driver: None,
         in_flight: Vec::new(),
+        flushes: Vec::new(),
         retained: Vec::new(),
         warnings: Throttle::new(3),
     };
@@ -164,6 +168,7 @@ impl Waiter {
                     Message::NoDriver(cause) => {
                         log::warn!("GPU tensors are recorded without their data: {cause}");
                     }
+                    Message::Flush(reply) => self.flushes.push((Instant::now(), reply)),
                     Message::Shutdown(patience, ended) => break 'running (patience, ended),
                 }
             }
@@ -260,6 +265,13 @@ impl Waiter {
                 }
                 self.in_flight.push(in_flight);
             }
+        }
+        let awaited = self.in_flight.iter().filter(|work| !work.is_set_aside);
+        let oldest = awaited.map(|work| work.queued).min();
+        let is_done = |(asked, _): &mut (Instant, _)| oldest.is_none_or(|oldest| oldest > *asked);
+        for (_, reply) in self.flushes.extract_if(.., is_done) {
+            // It may have stopped waiting.
+            _ = reply.send(());
         }
         let failure = self.shared.failure.lock().take();
         if let Some(failure) = failure {

@@ -1,0 +1,129 @@
+//! Tensors and timers on a GPU.
+
+#![allow(unsafe_code, reason = "streams and device memory are raw handles")]
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use spanloom::SpanHandle;
+use spanloom::gpu::{DeviceData, GpuCapture};
+use spanloom::inference::TensorRole;
+
+use crate::arguments::Any;
+use crate::dlpack::View;
+use crate::error;
+use crate::host::Host;
+use crate::stream::{Framework, Stream};
+
+/// A host's capture, which starts with its first use in each process.
+#[derive(Default)]
+pub(crate) struct Gpu(Mutex<Option<(u32, Arc<GpuCapture>)>>);
+
+#[pyclass(module = "spanloom", frozen)]
+#[derive(Default)]
+pub(crate) struct DeviceTimer(Mutex<Option<Running>>);
+
+struct Running {
+    _timer: spanloom::gpu::DeviceTimer,
+    /// Dropped after the timer, whose end is recorded on it.
+    _stream: Py<PyAny>,
+}
+
+impl Gpu {
+    pub(crate) fn get(&self, host: &spanloom::Host) -> PyResult<Arc<GpuCapture>> {
+        let mut state = self.in_this_process();
+        let (_, capture) = match &*state {
+            Some(started) => started,
+            None => state.insert((
+                std::process::id(),
+                GpuCapture::new(host).map_err(error)?.into(),
+            )),
+        };
+        Ok(capture.clone())
+    }
+
+    pub(crate) fn if_started(&self) -> Option<Arc<GpuCapture>> {
+        (self.in_this_process().clone()).map(|(_, capture)| capture)
+    }
+
+    pub(crate) fn take(&self) -> Option<GpuCapture> {
+        Arc::into_inner(self.in_this_process().take()?.1)
+    }
+
+    /// It is locked only under the GIL, so no fork finds it locked.
+    fn in_this_process(&self) -> MutexGuard<'_, Option<(u32, Arc<GpuCapture>)>> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // The thread of a parent's capture is not here.
+        std::mem::forget(state.take_if(|(process, _)| *process != std::process::id()));
+        state
+    }
+}
+
+pub(crate) fn add_tensor(
+    host: &Host,
+    span: &SpanHandle,
+    (name, role): (&str, TensorRole),
+    view: View<'_>,
+    stream: Stream,
+) -> PyResult<()> {
+    let (gpu, extent) = (host.gpu()?, view.extent()?);
+    // SAFETY: the producer vouches for the memory while its capsule lives, and the caller for the
+    // stream. A framework keeps its context for good.
+    let mut data =
+        unsafe { DeviceData::new(extent.address as u64, extent.bytes, stream.pointer()) };
+    if let Some(device) = stream.device {
+        data = data.on_device(device);
+    }
+    if let Some(strides) = &view.strides {
+        data = data.strided(extent.offset, strides);
+    }
+    // On a thread without the GIL, PyO3 puts off releasing it until the next call of this module.
+    let data = data.keep_alive(view.capsule.unbind());
+    gpu.add_tensor(span, role, name, view.dtype, &view.shape, data);
+    Ok(())
+}
+
+impl DeviceTimer {
+    pub(crate) fn start(
+        py: Python<'_>,
+        host: &Host,
+        span: &SpanHandle,
+        given: Option<&Any<'_>>,
+    ) -> PyResult<Self> {
+        let owner = match given {
+            Some(given) => given.clone(),
+            None => match Framework::in_use(py)? {
+                Some(framework) => framework.current_stream(py, None)?,
+                None => return Ok(Self::default()),
+            },
+        };
+        let (gpu, stream) = (host.gpu()?, Stream::of(&owner)?);
+        // SAFETY: its object is kept until the timer has ended.
+        let timer = unsafe {
+            match stream.device {
+                Some(device) => gpu.time_on_device(span, stream.pointer(), device),
+                None => gpu.time(span, stream.pointer()),
+            }
+        };
+        Ok(Self(Mutex::new(Some(Running {
+            _timer: timer,
+            _stream: owner.unbind(),
+        }))))
+    }
+}
+
+#[pymethods]
+impl DeviceTimer {
+    fn __enter__<'py>(this: &Bound<'py, Self>) -> Bound<'py, Self> {
+        this.clone()
+    }
+
+    fn __exit__(&self, _kind: &Any<'_>, _exception: &Any<'_>, _traceback: &Any<'_>) {
+        self.end();
+    }
+
+    fn end(&self) {
+        let running = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(running);
+    }
+}
