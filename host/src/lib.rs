@@ -30,7 +30,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cli` (default) | the `spanloom` binary, and the next four |
-//! | `admin` | the module `admin`: the settings routes, `/healthz` and `/metrics` |
+//! | `admin` | the module `admin`: the settings routes, health checks and `/metrics` |
 //! | `collect` | the module `collect`: an OTLP receiver |
 //! | `http` | the module `http`: a tower layer that traces inference traffic |
 //! | `proxy` | the module `proxy`: a reverse proxy around that layer |
@@ -78,6 +78,8 @@ pub mod admin;
 #[cfg(feature = "collect")]
 pub mod collect;
 pub mod convert;
+#[cfg(feature = "cli")]
+mod ext_proc;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 #[cfg(feature = "http")]

@@ -18,11 +18,7 @@ const STARTS: usize = 9;
 const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) fn run() {
-    // The servers inherit this.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum;
-    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
-
+    raise_descriptor_limit();
     let (upstream, receiver) = (Process::server(), Process::server());
     let output = format!("--output=otlp-http=http://{}", receiver.address);
     let serving = |flags: &[&str]| {
@@ -62,8 +58,15 @@ pub(crate) fn run() {
     }
 }
 
+/// The servers inherit it.
+pub(crate) fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+}
+
 /// Each stream has had its first chunk.
-async fn open_streams(proxy: SocketAddr, count: usize, http2: bool) -> Vec<Incoming> {
+pub(crate) async fn open_streams(proxy: SocketAddr, count: usize, http2: bool) -> Vec<Incoming> {
     let client = (Client::builder(TokioExecutor::new()).http2_only(http2)).build_http();
     let open = |_| async {
         let mut response = client.request(STREAM.post(proxy)).await.unwrap();

@@ -10,6 +10,7 @@ use crate::{figure, median, ratio};
 /// The ways to the server take turns of this many calls, and the first round is not counted.
 pub(crate) const TURN: usize = 200;
 const CHAT_ROUNDS: usize = 51;
+pub(crate) const CHAT_CALLS: usize = CHAT_ROUNDS * TURN;
 
 pub(crate) fn chat() {
     let (upstream, receiver) = (Process::server(), Process::server());
@@ -17,9 +18,21 @@ pub(crate) fn chat() {
     let mut proxy = Process::proxy(upstream.address, &[&output]);
     let nginx = Process::nginx(upstream.address);
 
+    let [direct, nginx, ours] = chat_micros([&upstream, &nginx, &proxy]);
+    proxy.wait_for_metric(DELIVERED, CHAT_CALLS);
+    assert_eq!(server::spans_at(receiver.address), CHAT_CALLS);
+
+    figure("chat_direct", direct, "us");
+    figure("chat_added_by_nginx", nginx - direct, "us");
+    figure("chat_added_by_spanloom", ours - direct, "us");
+    ratio("proxy_vs_nginx", ours - direct, nginx - direct);
+}
+
+/// The median of a chat call by each way.
+pub(crate) fn chat_micros<const N: usize>(ways: [&Process; N]) -> [f64; N] {
     let request = CHAT.request();
-    let mut clients = [&upstream, &nginx, &proxy].map(|to| Client::connect(to.address));
-    let mut times = [const { Vec::new() }; 3];
+    let mut clients = ways.map(|to| Client::connect(to.address));
+    let mut times = [const { Vec::new() }; N];
     for _ in 0..CHAT_ROUNDS {
         for (client, times) in clients.iter_mut().zip(&mut times) {
             for _ in 0..TURN {
@@ -29,14 +42,7 @@ pub(crate) fn chat() {
             }
         }
     }
-    proxy.wait_for_metric(DELIVERED, CHAT_ROUNDS * TURN);
-    assert_eq!(server::spans_at(receiver.address), CHAT_ROUNDS * TURN);
-
-    let [direct, nginx, ours] = times.map(|mut times| median(times.split_off(TURN)));
-    figure("chat_direct", direct, "us");
-    figure("chat_added_by_nginx", nginx - direct, "us");
-    figure("chat_added_by_spanloom", ours - direct, "us");
-    ratio("proxy_vs_nginx", ours - direct, nginx - direct);
+    times.map(|mut times| median(times.split_off(TURN)))
 }
 
 pub(crate) fn timed<'a>(client: &'a mut Client, request: &[u8]) -> (f64, &'a [u8]) {

@@ -9,6 +9,7 @@
 
 mod client;
 mod collect;
+mod envoy;
 mod export;
 mod footprint;
 mod latency;
@@ -20,7 +21,7 @@ mod streams;
 mod tracers;
 mod triton;
 
-const GROUPS: [(&str, fn()); 14] = [
+const GROUPS: [(&str, fn()); 15] = [
     ("record", recording::sampled),
     ("slow", recording::slow),
     ("threads", recording::threads),
@@ -31,6 +32,7 @@ const GROUPS: [(&str, fn()); 14] = [
     ("export", export::run),
     ("proxy", latency::chat),
     ("stream", streams::run),
+    ("envoy", envoy::run),
     ("collect", collect::run),
     ("tensors", triton::through_the_proxy),
     ("inside", triton::inside),
@@ -41,6 +43,9 @@ fn main() {
     let mut wanted: Vec<_> = std::env::args().skip(1).collect();
     if wanted == [server::FLAG] {
         return server::run();
+    }
+    if wanted == [envoy::FLAG] {
+        return envoy::be_the_processor();
     }
     wanted.retain(|argument| argument != "--bench");
     let names = GROUPS.map(|(name, _)| name);

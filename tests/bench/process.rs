@@ -13,6 +13,7 @@ use crate::{client, server};
 
 pub(crate) const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench-cache");
 pub(crate) const DELIVERED: &str = "spanloom_output_delivered_total";
+const ENVOY_EXAMPLE: &str = include_str!("../../examples/envoy/envoy.yaml");
 const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/peer");
 /// A peer may have to be installed first.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -27,8 +28,34 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn server() -> Self {
+        Self::ourselves(server::FLAG)
+    }
+
+    pub(crate) fn ourselves(flag: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        Self::start(command.arg(server::FLAG), folder(), false).once_it_says_where()
+        Self::start(command.arg(flag), folder(), false).once_it_says_where()
+    }
+
+    /// With the example's configuration. Without a processor, it has no filter for one.
+    pub(crate) fn envoy(upstream: SocketAddr, processor: Option<SocketAddr>) -> Self {
+        let (address, mut config) = (free_address(), ENVOY_EXAMPLE.to_owned());
+        let unused = free_address();
+        for (given, own) in [
+            (10000, address),
+            (8080, upstream),
+            (4401, processor.unwrap_or(unused)),
+        ] {
+            config = config.replace(&format!(": {given}}}"), &format!(": {}}}", own.port()));
+        }
+        if processor.is_none() {
+            let at = |filter| config.find(&format!("- name: {filter}")).unwrap();
+            config.replace_range(at("spanloom.context")..at("router"), "");
+        }
+        let (mut command, folder) = (Command::new(PEER), folder());
+        let path = folder.path().join("envoy.yaml");
+        std::fs::write(&path, config).unwrap();
+        (command.args(["envoy", "--disable-hot-restart", "--concurrency", "1", "-c"])).arg(path);
+        Self::start(&mut command, folder, true).once_it_listens(address)
     }
 
     pub(crate) fn proxy(upstream: SocketAddr, flags: &[&str]) -> Self {

@@ -20,6 +20,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use serde_json::Value;
+use tokio::net::TcpStream;
 
 pub(crate) const FLAG: &str = "--be-the-server";
 
@@ -112,8 +113,15 @@ pub(crate) fn delay_exports(server: SocketAddr) {
     crate::client::get(server, "/far");
 }
 
-/// Serves until its input ends.
 pub(crate) fn run() {
+    serve(|stream| {
+        let service = hyper::service::service_fn(respond);
+        tokio::spawn(http1::Builder::new().serve_connection(stream, service));
+    });
+}
+
+/// Says where it listens, and gives `accept` each connection until the input ends.
+pub(crate) fn serve(accept: impl Fn(TokioIo<TcpStream>)) {
     std::thread::spawn(|| {
         drop(std::io::read_to_string(std::io::stdin()));
         std::process::exit(0);
@@ -127,8 +135,7 @@ pub(crate) fn run() {
         loop {
             let (stream, _) = listener.accept().await.unwrap();
             stream.set_nodelay(true).unwrap();
-            let service = hyper::service::service_fn(respond);
-            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+            accept(TokioIo::new(stream));
         }
     })
 }

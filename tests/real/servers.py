@@ -10,6 +10,7 @@ import sysconfig
 import time
 import urllib.parse
 import urllib.request
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -190,6 +191,22 @@ def prometheus(target: str, folder: Path) -> Iterator[Callable[[str], list[tuple
         server.wait_for("it is ready", lambda: answers(f"http://{address}/-/ready"))
         server.wait_for("it has scraped", lambda: query("up == 1"))
         yield query
+
+
+def admin_address(server: Server) -> str:
+    return server.logged(r"admin routes are on http://([\d.:]+)")
+
+
+def counters(server: Server) -> dict[str, float]:
+    """A host's metrics, each under its name and labels, and summed under its name alone."""
+    with urllib.request.urlopen(f"http://{admin_address(server)}/metrics") as response:
+        samples = re.findall(r"^(\w+)(\{.*\})? (\S+)$", response.read().decode(), re.M)
+    found: dict[str, float] = defaultdict(float)
+    for name, labels, value in samples:
+        name = name.removeprefix("spanloom_").removesuffix("_total")
+        for key in {name, name + labels}:
+            found[key] += float(value)
+    return found
 
 
 def collected(collector: Server, count: int) -> list[Span]:

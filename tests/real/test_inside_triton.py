@@ -10,15 +10,13 @@ import subprocess
 import sys
 import tarfile
 import time
-import urllib.request
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import PATIENCE, SITE_PACKAGES, filed, free_port, required, rotel, wait_for
+from servers import PATIENCE, admin_address, counters, SITE_PACKAGES, filed, free_port, required, rotel, wait_for
 from servers import collected as collected_by
 from test_triton import CLIENTS, FLOATS, INTEGERS, floats, raw, tensor
 from triton_server import ENV, HOME, repository, triton
@@ -45,20 +43,6 @@ def inside(folder, settings, *flags, models=PIPELINE, env=None):
 
 def connect(server, protocol):
     return CLIENTS[protocol].InferenceServerClient(server.addresses[protocol])
-
-
-def admin_address(server):
-    return server.logged(r"admin routes are on http://([\d.:]+)")
-
-
-def counters(server):
-    """Spanloom's own, each summed over its labels."""
-    with urllib.request.urlopen(f"http://{admin_address(server)}/metrics") as response:
-        samples = re.findall(r"^(\w+?)(?:\{.*\})? (\S+)$", response.read().decode(), re.M)
-    found = Counter()
-    for name, value in samples:
-        found[name.removeprefix("spanloom_").removesuffix("_total")] += float(value)
-    return found
 
 
 def steps(folder):

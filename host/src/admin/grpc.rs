@@ -45,7 +45,7 @@ pub(super) async fn respond<B: Body<Error: Into<BoxError> + Send> + Send + 'stat
     let admitted = match request.uri().path() {
         METHOD => admin.admit(request.headers()).map_err(Status::from),
         _ => Err(Status::unimplemented(
-            "the admin listener has TraceSetting alone; send the rest to the proxy",
+            "the admin listener has TraceSetting and the health service alone; send the rest to the proxy",
         )),
     };
     let mut grpc = Grpc::new(tonic_prost::ProstCodec::default())

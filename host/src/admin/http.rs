@@ -40,6 +40,13 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
     let (head, body) = request.into_parts();
     let model = match head.uri.path() {
         "/healthz" => return Ok(("text/plain", "ok\n".into())),
+        "/readyz" if admin.is_ready() => return Ok(("text/plain", "ok\n".into())),
+        "/readyz" => {
+            return Err(Refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "it is starting or stopping".into(),
+            ));
+        }
         "/metrics" => {
             return Ok((
                 "text/plain; version=0.0.4",
@@ -61,7 +68,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
                 .filter(|model| !model.is_empty() && !model.contains("/versions/"))
                 .ok_or_else(|| {
                     let routes =
-                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /set_trace_level, /healthz and /metrics";
+                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /set_trace_level, /healthz, /readyz and /metrics";
                     Refusal(
                         StatusCode::NOT_FOUND,
                         format!("no such route; there are {routes}"),

@@ -22,16 +22,20 @@ use crate::{Builder, Error, Host};
 #[derive(Debug)]
 pub struct Listener {
     address: SocketAddr,
+    scheme: &'static str,
     stop: Arc<Notify>,
     process: Process,
 }
 
 impl Listener {
     /// Builds the host, and a listener if `admin.listen` is set. Metrics are then on by default.
-    /// A port that is taken is an error before any output is opened.
+    /// A port that is taken, or a bad key, is an error before any output is opened.
     pub fn build(builder: Builder) -> Result<(Host, Option<Self>), Error> {
         let configured = builder.read()?.with_admin_listener();
         let port = Port::bind_if(configured.config.admin.listen.as_ref(), "admin.listen")?;
+        if port.is_some() {
+            super::check(&configured.config.admin)?;
+        }
         let host = configured.start()?;
         let listener = port.map(|port| Self::start(&host, port)).transpose()?;
         Ok((host, listener))
@@ -54,6 +58,7 @@ impl Listener {
         })?;
         Ok(Self {
             address,
+            scheme: host.config().admin.tls.scheme(),
             stop,
             process: Process::current(),
         })
@@ -62,6 +67,11 @@ impl Listener {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// The same as a URL, whose scheme is `https` if `admin.tls` is set.
+    pub fn url(&self) -> String {
+        format!("{}://{}", self.scheme, self.address)
     }
 
     /// Closes the port soon, without waiting. In a forked child it is the parent's, and stays.

@@ -141,6 +141,11 @@ pub(super) fn text(stats: &Stats) -> String {
             one(collect.bytes),
         ),
         (
+            "ext_proc_untraced_total",
+            "Streams of a gateway that went on untraced.",
+            losses("", &Stats::UNTRACED, &stats.untraced_streams),
+        ),
+        (
             "plugin_calls_total",
             "Hook calls.",
             plugins(|plugin| plugin.calls as f64),

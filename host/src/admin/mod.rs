@@ -1,4 +1,5 @@
-//! The admin routes: Triton's trace settings over HTTP and gRPC, `/healthz` and `/metrics`.
+//! The admin routes: Triton's trace settings over HTTP and gRPC, `/healthz`, `/readyz`, gRPC's health
+//! service and `/metrics`.
 //!
 //! [`Admin`] is a tower service, so a gateway can mount it in its own router:
 //!
@@ -18,6 +19,8 @@ mod http;
 mod listener;
 mod metrics;
 mod settings;
+#[cfg(feature = "cli")]
+pub(crate) mod starting;
 
 use std::convert::Infallible;
 use std::fmt;
@@ -27,22 +30,22 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use ::http::header::{AUTHORIZATION, ORIGIN};
+use ::http::header::ORIGIN;
 use ::http::{HeaderMap, Request, Response, StatusCode};
 pub use body::AdminBody;
 use bytes::Bytes;
 use http_body::Body;
 pub use listener::Listener;
-use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tower_service::Service;
 
 use self::settings::Refusal;
-use crate::config::env;
-use crate::support::{server, text};
-use crate::{Error, Host};
+use crate::listen::health::Readiness;
+use crate::listen::{Tls, Token, health, server};
+use crate::{Error, Host, config};
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
+const DRAIN: Duration = Duration::from_secs(1);
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -51,46 +54,29 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub struct Admin {
     host: Host,
     access: Arc<Access>,
+    tls: Option<Arc<Tls>>,
+    readiness: Readiness,
 }
 
 /// Who may use the settings routes.
 enum Access {
     Anyone,
-    /// Whoever has the token with this hash. Comparing hashes tells nothing by its timing.
-    Token([u8; 32]),
+    Token(Token),
     Nobody,
 }
 
 impl Admin {
-    /// Reads the token, if the host's settings name one. Without one, the settings routes are closed
-    /// until it is served on loopback or made [`unguarded`](Self::unguarded).
+    /// Reads the token and the certificates that the host's settings name. Without a token, the
+    /// settings routes are closed until it is served on loopback or made [`unguarded`](Self::unguarded).
     pub fn new(host: &Host) -> Result<Self, Error> {
         let settings = &host.config().admin;
-        let token = match (&settings.token_env, &settings.token_file) {
-            (None, None) => Ok(None),
-            (Some(variable), None) => env::var(variable)
-                .map(Some)
-                .ok_or(format!("{variable} is not set; set it")),
-            (None, Some(path)) => match text::read_file(path).as_deref().map(str::trim) {
-                Ok("") => Err(format!(
-                    "{} is empty; write the token in it",
-                    path.display()
-                )),
-                Ok(token) => Ok(Some(token.to_owned())),
-                Err(error) => Err(format!("cannot read {}: {error}", path.display())),
-            },
-            (Some(_), Some(_)) => {
-                Err("set `admin.token_env` or `admin.token_file`, not both".into())
-            }
-        };
-        let token =
-            token.map_err(|problem| Error::config(format!("the admin token: {problem}")))?;
-        let access = token.map_or(Access::Nobody, |token| {
-            Access::Token(Sha256::digest(token).into())
-        });
         Ok(Self {
             host: host.clone(),
-            access: access.into(),
+            access: token(settings)?
+                .map_or(Access::Nobody, Access::Token)
+                .into(),
+            tls: Tls::load(&settings.tls, "admin")?,
+            readiness: tokio::sync::watch::channel(true).1,
         })
     }
 
@@ -107,13 +93,12 @@ impl Admin {
     /// token, the settings routes are closed.
     pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
         let admin = self.on(listener.local_addr().ok().map(|own| own.ip()));
-        server::serve(
-            listener,
-            admin,
-            stop,
-            server::Options::draining_for(Duration::from_secs(1)),
-        )
-        .await;
+        let options = server::Options::new(admin.tls.clone(), DRAIN);
+        server::serve(listener, admin, stop, options).await;
+    }
+
+    fn is_ready(&self) -> bool {
+        *self.readiness.borrow() && !self.host.tracer().0.is_closed()
     }
 
     fn on(self, address: Option<IpAddr>) -> Self {
@@ -130,16 +115,8 @@ impl Admin {
     }
 
     fn admit(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        let given = headers
-            .get(AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let (status, message) = match *self.access {
-            Access::Token(hash)
-                if given.is_some_and(|(_, token)| *Sha256::digest(token.trim()) == hash) =>
-            {
-                return Ok(());
-            }
+        let (status, message) = match &*self.access {
+            Access::Token(token) if token.is_in(headers) => return Ok(()),
             Access::Token(_) => (
                 StatusCode::UNAUTHORIZED,
                 "send the admin token as `Authorization: Bearer TOKEN`",
@@ -163,6 +140,21 @@ impl Admin {
     }
 }
 
+/// Whether its token and its certificates can be read.
+pub(crate) fn check(settings: &config::Admin) -> Result<(), Error> {
+    token(settings)
+        .and(Tls::load(&settings.tls, "admin"))
+        .map(drop)
+}
+
+fn token(settings: &config::Admin) -> Result<Option<Token>, Error> {
+    Token::read(
+        settings.token_env.as_deref(),
+        settings.token_file.as_deref(),
+        "admin",
+    )
+}
+
 impl<B> Service<Request<B>> for Admin
 where
     B: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + 'static,
@@ -178,6 +170,9 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let admin = self.clone();
         Box::pin(async move {
+            if let Some(status) = health::respond(request.uri().path(), &admin.readiness) {
+                return Ok(status.map(AdminBody));
+            }
             Ok(match grpc::is_grpc(request.headers()) {
                 true => grpc::respond(admin, request).await,
                 false => http::respond(&admin, request).await,

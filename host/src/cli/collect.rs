@@ -6,8 +6,8 @@ use anyhow::Result;
 use tokio::net::TcpListener;
 
 use crate::cli::options::{self, Options};
-use crate::cli::serve::{self, Signals};
-use crate::collect::Collector;
+use crate::cli::serve::{self, Server};
+use crate::collect::{self, Collector};
 use crate::config::Address;
 use crate::listen::Port;
 
@@ -24,7 +24,7 @@ pub(crate) struct Collect {
     #[arg(long, value_name = "ADDR", value_parser = options::address)]
     http: Option<String>,
 
-    /// Where to serve /healthz, /metrics and the trace settings [default: nowhere]
+    /// Where to serve health checks, /metrics and the trace settings [default: nowhere]
     #[arg(long, value_name = "ADDR", value_parser = options::address)]
     admin: Option<String>,
 
@@ -34,10 +34,7 @@ pub(crate) struct Collect {
 
 impl Collect {
     pub(crate) fn run(self) -> Result<()> {
-        serve::raise_descriptor_limit();
-        let runtime = tokio::runtime::Runtime::new()?;
-        let _entered = runtime.enter();
-        let signals = Signals::watch()?;
+        let server = Server::new()?;
         let configured = self.options.read_with(&[
             ("collect.grpc", self.grpc),
             ("collect.http", self.http),
@@ -50,34 +47,31 @@ impl Collect {
         };
         let grpc = Port::bind_if(grpc.as_ref(), "--grpc")?;
         let http = Port::bind_if(http.as_ref(), "--http")?;
-        let admin = Port::bind_if(config.admin.listen.as_ref(), "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(configured, &signals))? else {
+        collect::check(&config.collect)?;
+        let scheme = config.collect.tls.scheme();
+        let open = |host: &_| {
+            let open = |port: Option<Port>| port.map(Port::open).transpose();
+            Ok((Collector::new(host)?, open(grpc)?, open(http)?))
+        };
+        let Some((host, (collector, grpc, http))) = server.start(configured, open)? else {
             return Ok(());
         };
-        let collector = Collector::new(&host)?;
-        let (grpc, http) = (
-            grpc.map(Port::open).transpose()?,
-            http.map(Port::open).transpose()?,
-        );
-        serve::admin(&host, admin)?;
 
         let receive = async |listener: Option<TcpListener>, protocol| {
             if let Some(listener) = listener {
-                log::info!(
-                    "receiving OTLP over {protocol} on http://{}",
-                    listener.local_addr()?
-                );
-                collector.serve(listener, signals.clone().stop()).await?;
+                let address = listener.local_addr()?;
+                log::info!("receiving OTLP over {protocol} on {scheme}://{address}");
+                collector.serve(listener, server.stop()).await?;
             }
             anyhow::Ok(())
         };
         let both =
             async { tokio::try_join!(receive(grpc, "gRPC"), receive(http, "HTTP")).map(drop) };
-        let result = runtime.block_on(signals.clone().unless_hurried(both));
-        let drained = runtime.block_on(signals.unless_hurried(async {
+        let result = server.unless_hurried(both);
+        let drained = server.unless_hurried(async {
             collector.drain().await;
             Ok(())
-        }));
+        });
         serve::finish(&host, CLOSE_TIMEOUT);
         result.and(drained)
     }

@@ -1,8 +1,10 @@
 //! The `spanloom` command, which the binary and the Python package both run. Not a public API.
 
+mod check;
 mod collect;
 mod convert;
 mod demo;
+mod ext_proc;
 mod logger;
 mod older_flags;
 mod options;
@@ -14,7 +16,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use clap::error::ErrorKind::UnknownArgument;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::logger::Log;
 
@@ -32,6 +34,8 @@ enum Command {
     Demo(demo::Demo),
     /// Trace an inference server by standing in front of it
     Proxy(proxy::Proxy),
+    /// Trace what passes through Envoy, as its external processor
+    ExtProc(ext_proc::ExtProc),
     /// Receive OTLP from engines and SDKs, and pass it through the plugins
     Collect(collect::Collect),
     /// Read Triton trace files or saved OTLP, and write them to any output
@@ -44,6 +48,10 @@ enum Command {
     /// Work on plugins
     #[command(subcommand)]
     Plugin(plugin::Plugin),
+    /// Check the settings, plugins, keys and tokens; opens no port, and writes to no output
+    Check(check::Check),
+    /// Print a shell's completions, as in `source <(spanloom completions bash)`
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Returns the exit status. The first argument is the program's name.
@@ -56,7 +64,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     });
     let mut log = match cli.command {
-        Command::Proxy(_) | Command::Collect(_) => Log::queued(),
+        Command::Proxy(_) | Command::ExtProc(_) | Command::Collect(_) => Log::queued(),
         _ => Log::Direct,
     };
     log.install();
@@ -70,6 +78,14 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             "`run` comes with the Python package; install that in the engine's environment, and use its `spanloom` command"
         )),
         Command::Plugin(plugin) => plugin.run(),
+        Command::ExtProc(processor) => processor.run(),
+        Command::Check(check) => check.run(),
+        Command::Completions { shell } => {
+            // Given stdout, it would panic at a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "spanloom", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
     match result {
         Ok(()) => 0,

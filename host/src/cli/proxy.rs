@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 
 use crate::cli::options::{self, Options};
-use crate::cli::serve::{self, Signals};
+use crate::cli::serve::{self, Server};
 use crate::listen::Port;
+use crate::proxy;
 
 #[derive(clap::Args)]
 pub(crate) struct Proxy {
@@ -12,11 +13,15 @@ pub(crate) struct Proxy {
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
 
+    /// Another server for gRPC, such as Triton's second port [default: the upstream]
+    #[arg(long, value_name = "URL")]
+    grpc_upstream: Option<String>,
+
     /// Where clients connect [default: 127.0.0.1:4400]
     #[arg(long, value_name = "ADDR", value_parser = options::address)]
     listen: Option<String>,
 
-    /// Where to serve the trace settings, /healthz and /metrics [default: nowhere]
+    /// Where to serve the trace settings, health checks and /metrics [default: nowhere]
     #[arg(long, value_name = "ADDR", value_parser = options::address)]
     admin: Option<String>,
 
@@ -26,12 +31,10 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) fn run(self) -> Result<()> {
-        serve::raise_descriptor_limit();
-        let runtime = tokio::runtime::Runtime::new()?;
-        let _entered = runtime.enter();
-        let signals = Signals::watch()?;
+        let server = Server::new()?;
         let configured = self.options.read_with(&[
             ("proxy.upstream", self.upstream),
+            ("proxy.grpc_upstream", self.grpc_upstream),
             ("proxy.listen", self.listen),
             ("admin.listen", self.admin),
         ])?;
@@ -39,22 +42,17 @@ impl Proxy {
         let upstream = config.proxy.upstream.clone().context(
             "there is no server to forward to; name it with --upstream URL, or as `proxy.upstream`",
         )?;
+        proxy::check(config)?;
         let port = Port::bind(&config.proxy.listen, "--listen")?;
-        let admin = Port::bind_if(config.admin.listen.as_ref(), "--admin")?;
-        let Some(host) = runtime.block_on(serve::start(configured, &signals))? else {
+        let url = format!("{}://{}", config.proxy.tls.scheme(), port.address());
+        let open = |host: &_| Ok((proxy::Proxy::new(host, &upstream)?, port.open()?));
+        let Some((host, (proxy, listener))) = server.start(configured, open)? else {
             return Ok(());
         };
-        let proxy = crate::proxy::Proxy::new(&host, &upstream)?;
-        let listener = port.open()?;
-        serve::admin(&host, admin)?;
-        log::info!(
-            "listening on http://{} and forwarding to {}",
-            listener.local_addr()?,
-            upstream
-        );
+        log::info!("listening on {url} and forwarding to {upstream}");
 
-        let serving = async { Ok(proxy.serve(listener, signals.clone().stop()).await?) };
-        let result = runtime.block_on(signals.clone().unless_hurried(serving));
+        let result =
+            server.unless_hurried(async { Ok(proxy.serve(listener, server.stop()).await?) });
         // While the runtime lives, so that requests still open are partial and not cancelled.
         serve::finish(&host, serve::FLUSH_TIMEOUT);
         result

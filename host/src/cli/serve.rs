@@ -3,20 +3,94 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tokio::runtime::Runtime;
 #[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
-use crate::Host;
+use crate::admin::{self, starting::Starting};
 use crate::host::Configured;
 use crate::listen::Port;
+use crate::{Error, Host};
 
 /// With the proxy's drain, this fits in the 30 seconds that Kubernetes allows.
 pub(crate) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A command that listens, from before its settings are read.
+pub(crate) struct Server {
+    runtime: Runtime,
+    signals: Signals,
+    is_ready: watch::Sender<bool>,
+}
+
+impl Server {
+    pub(crate) fn new() -> Result<Self> {
+        raise_descriptor_limit();
+        let runtime = Runtime::new()?;
+        Ok(Self {
+            signals: runtime.block_on(async { Signals::watch() })?,
+            runtime,
+            is_ready: watch::Sender::new(false),
+        })
+    }
+
+    /// Starts the admin listener and the host, and then `open`s the command's own ports. It returns
+    /// nothing if the process is told to stop before that.
+    pub(crate) fn start<T>(
+        &self,
+        configured: Configured,
+        open: impl FnOnce(&Host) -> Result<T, Error>,
+    ) -> Result<Option<(Host, T)>> {
+        let _entered = self.runtime.enter();
+        let settings = configured.config.admin.clone();
+        let serve_admin = |port| {
+            admin::check(&settings)?;
+            Starting::serve(port, &settings, self.is_ready.subscribe())
+        };
+        let admin = Port::bind_if(settings.listen.as_ref(), "--admin")?;
+        let admin = admin.map(serve_admin).transpose()?;
+        let Some(host) = self
+            .runtime
+            .block_on(start_host(configured, &self.signals))?
+        else {
+            return Ok(None);
+        };
+        let opened = open(&host)?;
+        self.is_ready.send_replace(true);
+        if let Some(admin) = admin {
+            let address = admin.finish(&host)?;
+            log::info!(
+                "the admin routes are on {}://{address}",
+                settings.tls.scheme()
+            );
+        }
+        Ok(Some((host, opened)))
+    }
+
+    /// Ends at the first signal, from which on the process is not ready.
+    pub(crate) async fn stop(&self) {
+        self.signals.clone().nth(1).await;
+        if self.is_ready.send_replace(false) {
+            log::info!(
+                "stopping when the open requests have finished; a second signal cancels them"
+            );
+        }
+    }
+
+    /// Runs `serving` to its end, unless a second signal says not to wait for open requests.
+    pub(crate) fn unless_hurried(&self, serving: impl Future<Output = Result<()>>) -> Result<()> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                result = serving => result,
+                () = self.signals.clone().nth(2) => Ok(()),
+            }
+        })
+    }
+}
+
 /// Starts the host, and from then on reloads it on each SIGHUP, also for one that came
-/// while they compiled. There is none if the process is told to stop before that.
-pub(crate) async fn start(configured: Configured, signals: &Signals) -> Result<Option<Host>> {
+/// while its plugins compiled. There is none if the process is told to stop before that.
+async fn start_host(configured: Configured, signals: &Signals) -> Result<Option<Host>> {
     #[cfg(unix)]
     let hangups = signal(SignalKind::hangup()).context("cannot watch for signals")?;
     // The runtime would wait for a blocking task at the exit, and compiling cannot be cancelled.
@@ -36,10 +110,10 @@ pub(crate) async fn start(configured: Configured, signals: &Signals) -> Result<O
 
 /// How many times the process has been asked to stop.
 #[derive(Clone)]
-pub(crate) struct Signals(watch::Receiver<u32>);
+struct Signals(watch::Receiver<u32>);
 
 impl Signals {
-    pub(crate) fn watch() -> Result<Self> {
+    fn watch() -> Result<Self> {
         let (count, signals) = watch::channel(0);
         #[cfg(unix)]
         let streams = {
@@ -63,22 +137,6 @@ impl Signals {
             });
         }
         Ok(Self(signals))
-    }
-
-    pub(crate) async fn stop(self) {
-        self.nth(1).await;
-        log::info!("stopping when the open requests have finished; a second signal cancels them");
-    }
-
-    /// Runs `serving` to its end, unless a second signal says not to wait for open requests.
-    pub(crate) async fn unless_hurried(
-        self,
-        serving: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
-        tokio::select! {
-            result = serving => result,
-            () = self.nth(2) => Ok(()),
-        }
     }
 
     async fn nth(mut self, nth: u32) {
@@ -140,18 +198,8 @@ async fn reload_on(mut hangups: Signal, host: Host) {
     }
 }
 
-/// Serves the admin routes for as long as the runtime lives, if they were asked for.
-pub(crate) fn admin(host: &Host, port: Option<Port>) -> Result<()> {
-    if let Some(port) = port {
-        let (admin, listener) = (crate::admin::Admin::new(host)?, port.open()?);
-        log::info!("the admin routes are on http://{}", listener.local_addr()?);
-        tokio::spawn(admin.serve(listener, std::future::pending()));
-    }
-    Ok(())
-}
-
 /// Each proxied request holds two descriptors, and the usual soft limit is 1,024.
-pub(crate) fn raise_descriptor_limit() {
+fn raise_descriptor_limit() {
     #[cfg(unix)]
     {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

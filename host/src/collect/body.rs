@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONTENT_ENCODING;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -66,13 +66,13 @@ impl Body {
         fits.then_some(self).ok_or_else(Refusal::full)
     }
 
-    /// The request itself, without gRPC's framing and decompressed.
-    pub(super) fn unpack(
-        &self,
+    /// The request without gRPC's framing, and how it is compressed.
+    pub(super) fn unframe<'a>(
+        &'a self,
         protocol: Protocol,
-        headers: &HeaderMap,
-    ) -> Result<Cow<'_, [u8]>, Refusal> {
-        let (bytes, encoding) = match protocol {
+        headers: &'a HeaderMap,
+    ) -> Result<(&'a [u8], Option<&'a HeaderValue>), Refusal> {
+        Ok(match protocol {
             Protocol::Grpc => {
                 let frame = wire::grpc::unframe(&self.bytes)
                     .filter(|frame| frame.missing == 0 && frame.rest.is_empty())
@@ -81,7 +81,16 @@ impl Body {
                 (frame.message, encoding.filter(|_| frame.is_compressed))
             }
             Protocol::Protobuf | Protocol::Json => (&*self.bytes, headers.get(CONTENT_ENCODING)),
-        };
+        })
+    }
+
+    /// The same, decompressed.
+    pub(super) fn unpack<'a>(
+        &'a self,
+        protocol: Protocol,
+        headers: &'a HeaderMap,
+    ) -> Result<Cow<'a, [u8]>, Refusal> {
+        let (bytes, encoding) = self.unframe(protocol, headers)?;
         wire::decompress(encoding, bytes, self.max_bytes).map_err(|why| match why {
             wire::TOO_LARGE => self.too_large(),
             wire::MALFORMED => Refusal::malformed("it cannot be decompressed"),
@@ -98,7 +107,7 @@ impl Body {
 }
 
 /// Lets a sender finish writing, so that it gets to read the response that is already on its way.
-fn discard(mut rest: Incoming) {
+pub(super) fn discard(mut rest: Incoming) {
     let read = async move { while let Some(Ok(_)) = rest.frame().await {} };
     tokio::spawn(tokio::time::timeout(READ_TIMEOUT, read));
 }

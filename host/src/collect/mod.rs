@@ -28,8 +28,9 @@ use tokio::net::TcpListener;
 
 use self::gatherer::Gatherer;
 use self::receive::Receiver;
-use crate::support::{server, url};
-use crate::{Error, Host};
+use crate::listen::{self, Tls, Token, health, server};
+use crate::support::url;
+use crate::{Error, Host, config};
 
 /// How long the requests that are open at a stop may take.
 const REQUEST_DRAIN: Duration = Duration::from_secs(5);
@@ -41,6 +42,7 @@ pub struct Collector {
     host: Host,
     gatherer: Arc<Gatherer>,
     receiver: Receiver,
+    tls: Option<Arc<Tls>>,
     /// When a listener was first told to stop.
     stopped: OnceLock<Instant>,
 }
@@ -48,12 +50,15 @@ pub struct Collector {
 impl Collector {
     /// A collector that feeds `host`.
     pub fn new(host: &Host) -> Result<Self, Error> {
+        let settings = &host.config().collect;
+        let (tls, token) = (Tls::load(&settings.tls, "collect")?, token(settings)?);
         let gatherer = Gatherer::start(host)?;
-        let receiver = Receiver::new(host, gatherer.clone());
+        let receiver = Receiver::new(host, gatherer.clone(), token);
         Ok(Self {
             host: host.clone(),
             gatherer,
             receiver,
+            tls,
             stopped: OnceLock::new(),
         })
     }
@@ -79,13 +84,21 @@ impl Collector {
                 });
             }
         }
-        let stop = async {
+        let settings = &self.host.config().collect;
+        let is_guarded = self.receiver.has_token() || settings.tls.client_ca_file.is_some();
+        if listen::is_beyond_loopback(&listener) && !is_guarded {
+            log::warn!(
+                "the receiver is not on loopback, and takes spans from anyone who reaches it; set \
+                 `collect.token_env` or `collect.tls.client_ca_file`"
+            );
+        }
+        let (readiness, stop) = health::ready_until(async {
             stop.await;
             self.stopped.get_or_init(Instant::now);
-        };
-        let drain = REQUEST_DRAIN.min(self.host.config().collect.drain_timeout.0 / 2);
-        let options = server::Options::draining_for(drain);
-        server::serve(listener, self.receiver.clone(), stop, options).await;
+        });
+        let drain = REQUEST_DRAIN.min(settings.drain_timeout.0 / 2);
+        let options = server::Options::new(self.tls.clone(), drain);
+        server::serve(listener, self.receiver.with(readiness), stop, options).await;
         Ok(())
     }
 
@@ -110,6 +123,21 @@ impl Collector {
     pub fn finish(self, timeout: Duration) {
         self.gatherer.finish(timeout);
     }
+}
+
+/// Whether its token and its certificates can be read.
+pub(crate) fn check(settings: &config::Collect) -> Result<(), Error> {
+    token(settings)
+        .and(Tls::load(&settings.tls, "collect"))
+        .map(drop)
+}
+
+fn token(settings: &config::Collect) -> Result<Option<Token>, Error> {
+    Token::read(
+        settings.token_env.as_deref(),
+        settings.token_file.as_deref(),
+        "collect",
+    )
 }
 
 impl Drop for Collector {

@@ -10,12 +10,16 @@ use hyper::body::Incoming;
 use tokio::sync::Semaphore;
 use tower_service::Service;
 
-use super::body::Body;
+use super::body::{self, Body};
 use super::gatherer::Gatherer;
 use super::reply::{Protocol, Refusal, Rejected};
 use crate::Host;
+use crate::config::OtherSignals;
 use crate::gather::SPAN_OVERHEAD;
+use crate::listen::Token;
+use crate::listen::health::{self, Readiness};
 use crate::otlp::{self, DecodeError, GRPC_PATH, Received};
+use crate::output::relay::{NotRelayed, Relay, Relayed, Signal};
 use crate::support::budget::Budget;
 use crate::support::text;
 use crate::support::throttle::Throttle;
@@ -25,35 +29,53 @@ const MAX_REQUESTS: usize = 256;
 /// Each may hold a decompressed body, and one span that the budget has refused.
 const MAX_DECODING: usize = 2;
 
-#[derive(Clone)]
 pub(super) struct Receiver(Arc<Shared>);
+
+/// A receiver on one listener.
+#[derive(Clone)]
+pub(super) struct Listening(Arc<Shared>, Readiness);
 
 struct Shared {
     host: Host,
     gatherer: Arc<Gatherer>,
+    token: Option<Token>,
+    relay: Option<Relay>,
     /// For the bodies that are being read, wait, or are being decoded.
     bodies: Arc<Budget>,
+    /// Metrics and logs that wait for a slow receiver must leave traces their room.
+    other_bodies: Arc<Budget>,
     requests: Semaphore,
     decoding: Arc<Semaphore>,
     warnings: Throttle,
 }
 
 impl Receiver {
-    pub(super) fn new(host: &Host, gatherer: Arc<Gatherer>) -> Self {
+    pub(super) fn new(host: &Host, gatherer: Arc<Gatherer>, token: Option<Token>) -> Self {
         let settings = &host.config().collect;
         let two_requests = settings.max_request_size.0.saturating_mul(2);
         Self(Arc::new(Shared {
             host: host.clone(),
             gatherer,
+            token,
+            relay: Relay::to_first_output(host.config()),
             bodies: Budget::new(two_requests.max(settings.max_size.0 / 4)),
+            other_bodies: Budget::new(two_requests),
             requests: Semaphore::new(MAX_REQUESTS),
             decoding: Arc::new(Semaphore::new(MAX_DECODING)),
             warnings: Throttle::new(3),
         }))
     }
+
+    pub(super) fn has_token(&self) -> bool {
+        self.0.token.is_some()
+    }
+
+    pub(super) fn with(&self, readiness: Readiness) -> Listening {
+        Listening(self.0.clone(), readiness)
+    }
 }
 
-impl Service<Request<Incoming>> for Receiver {
+impl Service<Request<Incoming>> for Listening {
     type Response = Response<tonic::body::Body>;
     type Error = Infallible;
     type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Infallible>> + Send>>;
@@ -63,6 +85,9 @@ impl Service<Request<Incoming>> for Receiver {
     }
 
     fn call(&mut self, request: Request<Incoming>) -> Self::Future {
+        if let Some(status) = health::respond(request.uri().path(), &self.1) {
+            return Box::pin(std::future::ready(Ok(status)));
+        }
         let (shared, protocol) = (self.0.clone(), Protocol::of(request.headers()));
         Box::pin(async move {
             let result = shared.receive(request, protocol).await;
@@ -90,12 +115,27 @@ impl Shared {
         protocol: Option<Protocol>,
     ) -> Result<Rejected, Refusal> {
         let (head, body) = request.into_parts();
-        let path = match protocol {
-            Some(Protocol::Grpc) => GRPC_PATH,
-            _ => HTTP_PATH,
+        if self
+            .token
+            .as_ref()
+            .is_some_and(|token| !token.is_in(&head.headers))
+        {
+            body::discard(body);
+            let message = "send the collector's token as `Authorization: Bearer TOKEN`";
+            return Err(Refusal::new(StatusCode::UNAUTHORIZED, message));
+        }
+        let is_at = |grpc, http| {
+            head.uri.path().trim_end_matches('/')
+                == if protocol == Some(Protocol::Grpc) {
+                    grpc
+                } else {
+                    http
+                }
         };
-        if head.uri.path().trim_end_matches('/') != path {
-            let message = format!("only traces are received, at {HTTP_PATH} or over gRPC");
+        let other_signal =
+            (Signal::ALL.into_iter()).find(|signal| is_at(signal.grpc_path, signal.http_path));
+        if other_signal.is_none() && !is_at(GRPC_PATH, HTTP_PATH) {
+            let message = format!("traces are received at {HTTP_PATH} or over gRPC");
             return Err(Refusal::new(StatusCode::NOT_FOUND, message));
         }
         if head.method != Method::POST {
@@ -106,8 +146,15 @@ impl Shared {
             return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
         };
 
-        let _open = self.requests.try_acquire().map_err(|_| Refusal::full())?;
         let max_bytes = self.host.config().collect.max_request_size.0;
+        if let Some(signal) = other_signal {
+            let body = Body::read(body, &self.other_bodies, max_bytes).await?;
+            return self
+                .pass_on(signal, &head.headers, &body, protocol)
+                .await
+                .map(|()| None);
+        }
+        let _open = self.requests.try_acquire().map_err(|_| Refusal::full())?;
         let body = Body::read(body, &self.bodies, max_bytes).await?;
         let (permit, shared) = (self.decoding.clone().acquire_owned().await, self.clone());
         let decoded = tokio::task::spawn_blocking(move || {
@@ -119,6 +166,56 @@ impl Shared {
         let bug = || Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the request met a bug");
         let decoded = decoded.await.map_err(|_| Refusal::full())?;
         decoded.unwrap_or_else(|| Err(bug()))
+    }
+
+    async fn pass_on(
+        &self,
+        signal: Signal,
+        headers: &HeaderMap,
+        body: &Body,
+        protocol: Protocol,
+    ) -> Result<(), Refusal> {
+        if self.host.config().collect.other_signals == OtherSignals::Discard {
+            return Ok(());
+        }
+        let fix = "or set `collect.other_signals = \"discard\"`";
+        let Some(relay) = &self.relay else {
+            let message = format!(
+                "no output can take {}; add an OTLP output, {fix}",
+                signal.http_path
+            );
+            return Err(Refusal::new(StatusCode::NOT_FOUND, message));
+        };
+        let (bytes, encoding) = body.unframe(protocol, headers)?;
+        let is_json = protocol == Protocol::Json;
+        let sent = relay
+            .send(
+                signal,
+                Relayed {
+                    bytes,
+                    encoding,
+                    is_json,
+                },
+            )
+            .await;
+        sent.map_err(
+            |NotRelayed {
+                 is_retryable,
+                 cause,
+             }| {
+                let status = match is_retryable {
+                    true => StatusCode::SERVICE_UNAVAILABLE,
+                    false => StatusCode::NOT_IMPLEMENTED,
+                };
+                Refusal::new(
+                    status,
+                    format!(
+                        "{} could not be passed on: {cause}; mend that, {fix}",
+                        signal.http_path
+                    ),
+                )
+            },
+        )
     }
 
     fn accept(

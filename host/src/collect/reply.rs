@@ -1,7 +1,7 @@
 //! What a sender is told, in each of OTLP's three protocols.
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use opentelemetry_proto::tonic::collector::trace::v1::{
@@ -97,6 +97,11 @@ impl Protocol {
         if status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(RETRY_AFTER, 1.into());
         }
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
         response
     }
 }
@@ -139,6 +144,7 @@ impl Refusal {
             StatusCode::PAYLOAD_TOO_LARGE => "too_large",
             StatusCode::BAD_REQUEST | StatusCode::INTERNAL_SERVER_ERROR => "malformed",
             StatusCode::REQUEST_TIMEOUT => "incomplete",
+            StatusCode::UNAUTHORIZED => "unauthorized",
             _ => "unsupported",
         }
     }
@@ -149,6 +155,7 @@ impl Refusal {
             // Without a `RetryInfo`, OTLP's exporters do not try this again.
             StatusCode::PAYLOAD_TOO_LARGE => Code::ResourceExhausted,
             StatusCode::BAD_REQUEST => Code::InvalidArgument,
+            StatusCode::UNAUTHORIZED => Code::Unauthenticated,
             StatusCode::REQUEST_TIMEOUT => Code::DeadlineExceeded,
             StatusCode::INTERNAL_SERVER_ERROR => Code::Internal,
             _ => Code::Unimplemented,

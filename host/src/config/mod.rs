@@ -54,6 +54,8 @@ settings! {
     Config {
         /// The attributes of this process, such as `service.name`.
         resource: toml::Table,
+        /// Triton's flags, unless the command line has some.
+        trace_config: Vec<String>,
         sampling: Sampling,
         record: Record,
         span_limits: SpanLimits,
@@ -63,6 +65,7 @@ settings! {
         http: Http,
         proxy: Proxy,
         collect: Collect,
+        ext_proc: ExtProc,
         admin: Admin,
         cache: Cache,
         process: Process,
@@ -184,7 +187,9 @@ settings! {
 
     Proxy {
         listen: Address = Address::from(4400),
+        tls: Tls,
         upstream: Option<String>,
+        grpc_upstream: Option<String>,
         ask_for_usage: bool,
         ca_file: Option<PathBuf>,
         upstream_http1: bool,
@@ -204,6 +209,10 @@ settings! {
     Collect {
         grpc: Option<Address>,
         http: Option<Address>,
+        tls: Tls,
+        token_env: Option<String>,
+        token_file: Option<PathBuf>,
+        other_signals: OtherSignals,
         /// Longer than the five seconds for which the SDKs hold a batch.
         wait: Time = Time(Duration::from_secs(7)),
         max_wait: Time = Time(Duration::from_secs(120)),
@@ -212,8 +221,24 @@ settings! {
         drain_timeout: Time = Time(Duration::from_secs(20)),
     }
 
+    ExtProc {
+        listen: Address = Address::from(4401),
+        tls: Tls,
+        /// For a gateway that wants every body back, and does not say so.
+        full_duplex: bool,
+        drain_timeout: Time = Time(Duration::from_secs(20)),
+    }
+
+    /// A listener's PEM files.
+    Tls {
+        cert_file: Option<PathBuf>,
+        key_file: Option<PathBuf>,
+        client_ca_file: Option<PathBuf>,
+    }
+
     Admin {
         listen: Option<Address>,
+        tls: Tls,
         token_env: Option<String>,
         token_file: Option<PathBuf>,
     }
@@ -315,6 +340,15 @@ pub(crate) enum OnError {
     Drop,
 }
 
+/// What `collect` does with metrics and logs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum OtherSignals {
+    #[default]
+    Forward,
+    Discard,
+}
+
 /// Which requests an output gets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -344,6 +378,12 @@ pub(crate) enum Temporality {
 impl Metrics {
     pub(crate) fn are_on(&self) -> bool {
         self.enabled.unwrap_or(self.target.is_some())
+    }
+}
+
+impl Tls {
+    pub(crate) fn scheme(&self) -> &'static str {
+        self.cert_file.as_ref().map_or("http", |_| "https")
     }
 }
 

@@ -140,6 +140,18 @@ impl Configured {
         self
     }
 
+    /// Finds what [`start`](Self::start) would refuse. It opens no output, and exports nothing.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let (config, paths) = (&self.config, &self.builder.sources.plugins);
+        thread::run("check", || {
+            Sampler::new(&config.sampling)?;
+            let (_, metrics, _exporter) = start_metrics(config, false)?;
+            let engine = Engine::new(config, metrics)?;
+            let plugins = PluginSet::default().successor(&engine, config, paths)?;
+            output::check(config, &Arc::new(ArcSwap::from_pointee(plugins)))
+        })
+    }
+
     pub(crate) fn start(self) -> Result<Host, Error> {
         let own_files = match self.config.process.multiprocess {
             true => OwnFiles::IfTaken,
@@ -176,16 +188,7 @@ fn start(
     own_files: OwnFiles,
 ) -> Result<Host, Error> {
     let sampler = Sampler::new(&config.sampling)?;
-    let origin = origin(&config, own_files != OwnFiles::Never)?;
-    Metrics::check(&config.metrics)?;
-    let metrics = || Metrics::new(&config.metrics, otlp::resource_to_sdk(&origin.resource));
-    let metrics = config.metrics.are_on().then(metrics).transpose()?;
-    let export_reader = metrics
-        .as_ref()
-        .and_then(|metrics| metrics.export_reader.clone());
-    let metrics_exporter = (export_reader
-        .map(|reader| MetricsExporter::start(&config.metrics, reader)))
-    .transpose()?;
+    let (origin, metrics, metrics_exporter) = start_metrics(&config, own_files != OwnFiles::Never)?;
     let engine = Engine::new(&config, metrics.clone())?;
     let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
@@ -219,6 +222,20 @@ fn start(
     let successor = move || Some(weak.upgrade()?.here()?.pipeline.recorder.clone());
     drop(running.pipeline.recorder.successor.set(Box::new(successor)));
     Ok(Host(running))
+}
+
+/// Also returns the origin, whose resource they have.
+fn start_metrics(
+    config: &Config,
+    multiprocess: bool,
+) -> Result<(Origin, Option<Arc<Metrics>>, Option<MetricsExporter>), Error> {
+    let origin = origin(config, multiprocess)?;
+    Metrics::check(&config.metrics)?;
+    let metrics = || Metrics::new(&config.metrics, otlp::resource_to_sdk(&origin.resource));
+    let metrics = config.metrics.are_on().then(metrics).transpose()?;
+    let reader = (metrics.as_ref()).and_then(|metrics| metrics.export_reader.clone());
+    let exporter = reader.map(|reader| MetricsExporter::start(&config.metrics, reader));
+    Ok((origin, metrics, exporter.transpose()?))
 }
 
 fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Error> {

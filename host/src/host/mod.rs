@@ -249,6 +249,10 @@ impl Host {
         self.running().pipeline.traced.drain(deadline(timeout));
     }
 
+    pub(crate) fn count_untraced_stream(&self, reason: &'static str) {
+        self.running().pipeline.untraced_streams.increment(reason);
+    }
+
     pub(crate) fn collect_counters(&self) -> &CollectCounters {
         &self.running().pipeline.collect
     }

@@ -11,6 +11,7 @@ use crate::metrics::Metrics;
 use crate::output::OutputQueue;
 use crate::plugin::Current;
 use crate::record::{Recorder, SlotPool};
+use crate::support::counter::ByReason;
 
 /// How often a flush or a shutdown looks whether it is done.
 pub(super) const POLL: Duration = Duration::from_millis(1);
@@ -26,6 +27,7 @@ pub(super) struct Pipeline {
     pub(super) span_limits: Option<SpanLimits>,
     pub(super) counters: WorkerCounters,
     pub(super) collect: CollectCounters,
+    pub(super) untraced_streams: ByReason,
     pub(super) reported: Reported,
     /// Absent while metrics are off.
     pub(super) metrics: Option<Arc<Metrics>>,
@@ -63,6 +65,7 @@ impl Pipeline {
                 .filter(|set| *set != SpanLimits::default()),
             counters: WorkerCounters::default(),
             collect: CollectCounters::new(config.collect.max_size.0),
+            untraced_streams: ByReason::default(),
             reported: Reported::default(),
         }
     }

@@ -25,6 +25,11 @@ pub(super) enum Step {
 impl Sources {
     /// The settings under `plugins`, as the files say now.
     pub(super) fn plugin_settings(&self) -> Result<IndexMap<String, config::Plugin>, String> {
+        Ok(self.plain_settings()?.config()?.plugins)
+    }
+
+    /// Without the flags that stand for several settings.
+    fn plain_settings(&self) -> Result<Layers, String> {
         let mut layers = Layers::default();
         for step in &self.steps {
             match step {
@@ -33,7 +38,7 @@ impl Sources {
                 Step::Output(..) | Step::TraceConfig => {}
             }
         }
-        Ok(layers.config()?.plugins)
+        Ok(layers)
     }
 
     pub(crate) fn config(&self, has_exporter: bool) -> Result<Config, String> {
@@ -53,6 +58,12 @@ impl Sources {
     /// All but the environment's.
     pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
         let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
+        if self.trace_config.is_empty()
+            && let flags @ [_, ..] = &*self.plain_settings()?.config()?.trace_config
+        {
+            opentelemetry_mode = config::triton::apply(flags, &mut layers)
+                .map_err(|problem| format!("trace_config: {problem}"))?;
+        }
         for step in &self.steps {
             match step {
                 Step::TraceConfig => {

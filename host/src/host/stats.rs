@@ -25,7 +25,7 @@ pub struct Stats {
     pub queued: u64,
     /// Traces that the keep rules did not keep.
     pub not_kept: u64,
-    /// Traces that a plugin kept from the outputs on purpose.
+    /// Traces that a plugin kept from the outputs on purpose, or that `spanloom ext-proc` gave up.
     pub discarded: u64,
     /// Requests, sampled or not, that are missing from the metrics and from the outputs with
     /// `requests = "all"`, for any reason of `dropped`, or that may be because a plugin failed on
@@ -51,6 +51,8 @@ pub struct Stats {
     pub panics: u64,
     /// What the host's OTLP receivers have done, together.
     pub collect: CollectStats,
+    /// Streams of `spanloom ext-proc` that it could not follow, by one of [`Self::UNTRACED`].
+    pub(crate) untraced_streams: BTreeMap<&'static str, u64>,
     /// Each plugin, in the order in which they run.
     pub plugins: Vec<PluginStats>,
     /// Each output.
@@ -66,7 +68,7 @@ pub struct CollectStats {
     /// Spans with an invalid id, which were left out of requests that were otherwise accepted.
     pub rejected_spans: u64,
     /// Requests, by reason: `full`, which a sender tries again, `too_large`, `malformed`,
-    /// `incomplete` and `unsupported`.
+    /// `incomplete`, `unauthorized` and `unsupported`.
     pub refused: BTreeMap<&'static str, u64>,
     /// Traces that are being gathered now. They are not `sampled` yet.
     pub gathering_traces: u64,
@@ -121,11 +123,12 @@ pub struct OutputStats {
 
 impl CollectStats {
     /// The keys that `refused` can have.
-    pub(crate) const REFUSALS: [&str; 5] = [
+    pub(crate) const REFUSALS: [&str; 6] = [
         "full",
         "incomplete",
         "malformed",
         "too_large",
+        "unauthorized",
         "unsupported",
     ];
 }
@@ -147,6 +150,14 @@ impl CollectCounters {
 }
 
 impl Stats {
+    pub(crate) const UNTRACED: [&str; 5] = [
+        "full",
+        "malformed",
+        "out_of_order",
+        "too_large",
+        "unclaimed",
+    ];
+
     /// The keys that `dropped` can have.
     pub(crate) const LOSSES: [&str; 5] = [
         "panic",
@@ -232,6 +243,7 @@ impl Stats {
             unread_response_bodies: unread(Direction::Response),
             panics: pools().map(|counters| counters.panics.get()).sum(),
             collect: pipeline.collect.read(),
+            untraced_streams: pipeline.untraced_streams.get(),
             plugins: plugins.collect(),
             outputs,
         }

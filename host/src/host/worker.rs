@@ -108,6 +108,9 @@ impl Worker<'_> {
             counters, recorder, ..
         } = self.pipeline;
         let (keep, measured_only) = (recorder.sampler.keep(), trace.sampling.measured_only);
+        if trace.discarded {
+            return counters.discarded.add((!measured_only).into());
+        }
         trace.tensors_mut().iter_mut().for_each(Tensor::examine);
         let is_selective = trace.sampling.tentative || trace.sampling.sample.is_some();
         let mut kept_for = (is_selective && !measured_only)

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use http::{request, response};
 
 use super::TraceLayer;
-use crate::SpanHandle;
 use crate::support::budget::Lease;
 use crate::wire::{BodyTap, End, HttpTracer, PendingRequest, PendingResponse};
+use crate::{SpanHandle, Timestamp};
 
 /// One request and its response, which get the span that a [`TraceLayer`] would give them.
 ///
@@ -164,6 +164,33 @@ impl Exchange {
         }
         if let Some(tap) = self.response.take() {
             tap.end(End::Broken, None);
+        }
+    }
+}
+
+/// For a source that only hears of the exchange from a gateway.
+impl Exchange {
+    /// Whether nothing that may follow would be recorded.
+    pub(crate) fn is_over(&self) -> bool {
+        self.arrived.is_none() && self.pending.is_none() && self.response.is_none()
+    }
+
+    /// Whether all the bytes that the response has announced have come.
+    pub(crate) fn has_whole_response(&self) -> bool {
+        self.response.as_ref().is_some_and(BodyTap::has_all)
+    }
+
+    pub(crate) fn response_trailers(&mut self, trailers: &http::HeaderMap) {
+        if let Some(tap) = self.response.take() {
+            tap.end(End::Complete, Some(trailers));
+        }
+    }
+
+    pub(crate) fn end_at(&mut self, end: End, time: Timestamp) {
+        self.start();
+        let responding = self.response.take().and_then(BodyTap::into_pending);
+        if let Some(pending) = responding.or(self.pending.take()) {
+            pending.end_at(end, time);
         }
     }
 }

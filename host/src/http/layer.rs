@@ -18,7 +18,7 @@ use crate::wire::HttpTracer;
 ///
 /// It does not keep the host running: keep the [`Host`] for as long as you serve.
 #[derive(Clone)]
-pub struct TraceLayer(pub(super) Arc<HttpTracer>);
+pub struct TraceLayer(pub(crate) Arc<HttpTracer>);
 
 /// A service whose requests are traced. See the [module](super).
 #[derive(Clone, Debug)]

@@ -1,5 +1,16 @@
 //! What every listener has in common.
 
+pub(crate) mod health;
 mod port;
+pub(crate) mod server;
+mod tls;
+mod token;
 
 pub(crate) use port::Port;
+pub(crate) use tls::Tls;
+pub(crate) use token::Token;
+
+/// Whether other machines may be able to reach it.
+pub(crate) fn is_beyond_loopback(listener: &tokio::net::TcpListener) -> bool {
+    !(listener.local_addr()).is_ok_and(|own| own.ip().is_loopback())
+}

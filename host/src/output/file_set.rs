@@ -77,15 +77,10 @@ impl FileSet {
         };
         // A path that cannot be written must show now, even if its first file is due later.
         let checked = match log_frequency {
-            Some(1..) if indexed => file_set.try_folder(),
+            Some(1..) if indexed => try_folder(&file_set.path),
             _ => file_set.plain().map(drop),
         };
         checked.map(|()| file_set)
-    }
-
-    fn try_folder(&self) -> io::Result<()> {
-        let path = std::path::absolute(&self.path)?;
-        tempfile::tempfile_in(path.parent().unwrap_or(&path)).map(drop)
     }
 
     pub(super) fn name(&self) -> String {
@@ -188,6 +183,19 @@ impl FileSet {
     pub(super) fn close(&mut self) -> io::Result<()> {
         self.plain.as_mut().map_or(Ok(()), Target::close)
     }
+}
+
+/// Whether a file could be made there.
+pub(super) fn check(path: &Path) -> Result<(), String> {
+    match Target::is_stream(path) {
+        true => Ok(()),
+        false => try_folder(path).map_err(|error| cannot_write(path, &error)),
+    }
+}
+
+fn try_folder(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    tempfile::tempfile_in(path.parent().unwrap_or(&path)).map(drop)
 }
 
 /// The highest index that an earlier run left.

@@ -17,6 +17,8 @@ use std::time::Duration;
 
 #[cfg(feature = "otel-0_33")]
 pub(crate) use exporter::custom;
+#[cfg(feature = "collect")]
+pub(crate) use exporter::relay;
 pub(crate) use exporter::{EmbeddedExporter, MetricsExporter};
 pub(crate) use fan_out::FanOut;
 pub(crate) use file_set::OwnFiles;
@@ -90,6 +92,20 @@ pub(crate) fn start(
         thread::spawn("output", move || sink::run(sink, &own)).map(|_| queue)
     };
     opened.into_iter().map(start).collect()
+}
+
+/// Finds what [`start`] would refuse, and leaves every file as it is.
+pub(crate) fn check(config: &Config, plugins: &Current) -> Result<(), Error> {
+    config.outputs.iter().try_for_each(|(name, settings)| {
+        let checked = plan(name, settings, plugins).and_then(|plan| match plan {
+            Plan::Exporter(_) => Ok(()),
+            Plan::Document(_, target) => file_set::check(target.as_ref()),
+        });
+        checked.map_err(|problem| Error::Output {
+            output: name.clone(),
+            problem,
+        })
+    })
 }
 
 fn plan<'a>(

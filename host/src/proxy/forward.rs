@@ -24,12 +24,12 @@ use super::hop;
 use super::pool::Sharing;
 use super::replay::Replay;
 use super::usage::Asker;
-use crate::SpanHandle;
 use crate::config::Config;
 use crate::http::TracedBody;
 use crate::support::budget::Budget;
 use crate::support::throttle::Throttle;
 use crate::support::url;
+use crate::{Error, SpanHandle};
 
 /// A request with a body up to this size may share an HTTP/2 connection with other clients'.
 const MAX_SHARED_BODY: u64 = 32 << 10;
@@ -40,7 +40,12 @@ const READ_OUT_TIMEOUT: Duration = Duration::from_secs(1);
 type ProxyResponse = Response<Either<Relayed, Full<Bytes>>>;
 
 #[derive(Clone)]
-pub(super) struct Forward(Arc<Upstream>);
+pub(super) struct Forward(Arc<Upstreams>);
+
+struct Upstreams {
+    main: Upstream,
+    grpc: Option<Upstream>,
+}
 
 struct Upstream {
     uri: Uri,
@@ -56,38 +61,39 @@ struct Upstream {
 }
 
 impl Forward {
-    pub(super) fn new(uri: &Uri, config: &Config) -> Result<Self, String> {
-        let settings = &config.proxy;
-        if uri.query().is_some() {
-            return Err("the URL has a query; leave it out, and let clients send theirs".into());
-        }
-        let protocol = match (settings.upstream_http1, settings.upstream_http2) {
-            (_, true) => Protocol::Http2,
-            (false, false) if url::is_https(uri) => Protocol::Negotiated,
-            _ => Protocol::Http1,
+    pub(super) fn new(upstream: &str, config: &Config) -> Result<Self, Error> {
+        let budget = Budget::new(config.proxy.max_replay_size.0);
+        let named = |name: &str, url: &str| {
+            Upstream::new(url, config, budget.clone())
+                .map_err(|problem| Error::config(format!("{name}: {problem}")))
         };
-        Ok(Self(Arc::new(Upstream {
-            uri: uri.clone(),
-            client: Client::new(uri, settings)?,
-            protocol,
-            replay_budget: Budget::new(settings.max_replay_size.0),
-            usage_asker: (settings.ask_for_usage).then(|| Asker::new(&config.http)),
-            tunnels: watch::Sender::new(()),
-            warnings: Throttle::new(1),
-            settings_warnings: Throttle::new(1),
+        let grpc = config.proxy.grpc_upstream.as_ref();
+        Ok(Self(Arc::new(Upstreams {
+            main: named("upstream", upstream)?,
+            grpc: grpc
+                .map(|url| named("the gRPC upstream", url))
+                .transpose()?,
         })))
+    }
+
+    fn upstreams(&self) -> impl Iterator<Item = &Upstream> {
+        std::iter::once(&self.0.main).chain(&self.0.grpc)
+    }
+
+    pub(super) fn uris(&self) -> impl Iterator<Item = &Uri> {
+        self.upstreams().map(|upstream| &upstream.uri)
     }
 
     pub(super) async fn close_idle_connections(&self) -> Infallible {
         loop {
             tokio::time::sleep(IDLE_CHECK_PERIOD).await;
-            self.0.client.pool.close_idle();
+            (self.upstreams()).for_each(|upstream| upstream.client.pool.close_idle());
         }
     }
 
     /// A connection that was upgraded has left the listener, whose drain does not see it.
     pub(super) async fn tunnels_closed(&self) {
-        self.0.tunnels.closed().await;
+        self.0.main.tunnels.closed().await;
     }
 }
 
@@ -101,14 +107,49 @@ impl Service<Request<TracedBody<Incoming>>> for Forward {
     }
 
     fn call(&mut self, request: Request<TracedBody<Incoming>>) -> Self::Future {
-        let upstream = self.0.clone();
-        Box::pin(async move { Ok(upstream.forward(request).await) })
+        let upstreams = self.0.clone();
+        let content_type = request.headers().get(CONTENT_TYPE);
+        let is_grpc = request.version() == Version::HTTP_2
+            && content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"));
+        Box::pin(async move {
+            let grpc = upstreams.grpc.as_ref().filter(|_| is_grpc);
+            Ok(grpc
+                .unwrap_or(&upstreams.main)
+                .forward(request, is_grpc)
+                .await)
+        })
     }
 }
 
 impl Upstream {
+    fn new(url: &str, config: &Config, replay_budget: Arc<Budget>) -> Result<Self, String> {
+        let (uri, settings) = (url::parse(url)?, &config.proxy);
+        if uri.query().is_some() {
+            return Err("the URL has a query; leave it out, and let clients send theirs".into());
+        }
+        let protocol = match (settings.upstream_http1, settings.upstream_http2) {
+            (_, true) => Protocol::Http2,
+            (false, false) if url::is_https(&uri) => Protocol::Negotiated,
+            _ => Protocol::Http1,
+        };
+        Ok(Self {
+            client: Client::new(&uri, settings)?,
+            uri,
+            protocol,
+            replay_budget,
+            usage_asker: (settings.ask_for_usage).then(|| Asker::new(&config.http)),
+            tunnels: watch::Sender::new(()),
+            warnings: Throttle::new(1),
+            settings_warnings: Throttle::new(1),
+        })
+    }
+
     /// Dropping this future, or the response's body, cancels the upstream's request.
-    async fn forward(&self, request: Request<TracedBody<Incoming>>) -> ProxyResponse {
+    async fn forward(
+        &self,
+        request: Request<TracedBody<Incoming>>,
+        is_grpc: bool,
+    ) -> ProxyResponse {
         let (mut head, body) = request.into_parts();
         let span: SpanHandle = head.extensions.remove().unwrap_or_default();
         span.set_fact("upstream.address", url::host(&self.uri));
@@ -128,12 +169,6 @@ impl Upstream {
             .extensions
             .remove::<OnUpgrade>()
             .filter(|_| hop::wants_upgrade(&head.headers));
-        let content_type = head
-            .headers
-            .get(CONTENT_TYPE)
-            .map_or(&[][..], HeaderValue::as_bytes);
-        let is_grpc =
-            head.version == Version::HTTP_2 && content_type.starts_with(b"application/grpc");
         let needs = Needs {
             protocol: match upgrade {
                 Some(_) => Protocol::Http1,

@@ -21,8 +21,8 @@ use super::pool::Seat;
 use super::replay::Attempt;
 use super::socket::Traffic;
 use super::{BoxError, SendError};
+use crate::listen::server::MAX_WINDOW;
 use crate::support::keep_alive::KeepAlive;
-use crate::support::server::MAX_WINDOW;
 
 /// What the upstream may send ahead of a client that has stopped reading.
 const STREAM_WINDOW: u32 = 2 << 20;

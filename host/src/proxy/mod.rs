@@ -24,7 +24,6 @@ mod socket;
 mod usage;
 
 use std::fmt;
-use std::net::SocketAddr;
 
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -33,8 +32,9 @@ use tower_layer::Layer;
 
 use self::forward::Forward;
 use crate::http::TraceLayer;
+use crate::listen::{Tls, server};
 use crate::support::keep_alive::KeepAlive;
-use crate::support::{server, url};
+use crate::support::url;
 use crate::{Error, Host, config};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -46,25 +46,23 @@ struct SendError {
     unprocessed: bool,
 }
 
-/// Forwards HTTP/1.1 and HTTP/2 requests to one upstream, and traces them. Its settings are the
+/// Forwards HTTP/1.1 and HTTP/2 requests to an upstream, and traces them. Its settings are the
 /// host's, under `proxy` and `http`.
 pub struct Proxy {
     layer: TraceLayer,
     forward: Forward,
-    upstream: http::Uri,
     options: server::Options,
 }
 
 impl Proxy {
     /// `upstream` is an `http` or `https` URL. A path in it is put before each request's.
     pub fn new(host: &Host, upstream: &str) -> Result<Self, Error> {
-        let refused = |problem| Error::config(format!("upstream: {problem}"));
-        let (upstream, settings) = (url::parse(upstream).map_err(refused)?, &host.config().proxy);
+        let settings = &host.config().proxy;
         Ok(Self {
             layer: TraceLayer::new(host),
-            forward: Forward::new(&upstream, host.config()).map_err(refused)?,
-            upstream,
+            forward: Forward::new(upstream, host.config())?,
             options: server::Options {
+                tls: Tls::load(&settings.tls, "proxy")?,
                 drain: settings.drain_timeout.0,
                 idle_timeout: settings.client_idle_timeout.0,
                 keep_alive: keep_alive(settings),
@@ -74,34 +72,44 @@ impl Proxy {
     }
 
     /// Serves until `stop` is ready, and then lets open requests finish for `proxy.drain_timeout`.
-    /// It fails only if the upstream is the listener itself.
+    /// It fails only if an upstream is the listener itself.
     pub async fn serve(
         self,
         listener: TcpListener,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        if listener
-            .local_addr()
-            .is_ok_and(|own: SocketAddr| url::is_address(&self.upstream, own))
+        if let Ok(own) = listener.local_addr()
+            && let Some(upstream) = self.forward.uris().find(|uri| url::is_address(uri, own))
         {
-            let upstream = url::shown(&self.upstream);
+            let upstream = url::shown(upstream);
             return Err(Error::config(format!(
                 "the upstream {upstream} is the proxy's own address; listen on another port"
             )));
         }
         let service = MapResponse::new(self.layer.layer(self.forward.clone()), usage::hide);
+        let drain = self.options.drain;
         let left = tokio::select! {
             left = server::serve(listener, service, stop, self.options) => left,
             never = self.forward.close_idle_connections() => match never {},
         };
         if timeout(left, self.forward.tunnels_closed()).await.is_err() {
-            log::warn!(
-                "some WebSockets were still open after {:?}, and are cancelled",
-                self.options.drain
-            );
+            log::warn!("some WebSockets were still open after {drain:?}, and are cancelled");
         }
         Ok(())
     }
+}
+
+/// Whether its upstreams and its certificates are usable. It connects to nothing.
+pub(crate) fn check(config: &config::Config) -> Result<(), Error> {
+    let settings = &config.proxy;
+    if let Some(upstream) = settings
+        .upstream
+        .as_ref()
+        .or(settings.grpc_upstream.as_ref())
+    {
+        Forward::new(upstream, config)?;
+    }
+    Tls::load(&settings.tls, "proxy").map(drop)
 }
 
 fn keep_alive(settings: &config::Proxy) -> Option<KeepAlive> {
@@ -114,7 +122,7 @@ fn keep_alive(settings: &config::Proxy) -> Option<KeepAlive> {
 impl fmt::Debug for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Proxy")
-            .field("upstream", &self.upstream)
+            .field("upstream", &self.forward.uris().next())
             .finish_non_exhaustive()
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::connect::{Connection, Connector, Protocol};
 use super::{http1, http2};
-use crate::support::server::ConnectionId;
+use crate::listen::server::ConnectionId;
 use crate::support::sync::Mutex;
 use crate::support::text;
 

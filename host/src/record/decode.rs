@@ -77,6 +77,7 @@ fn read(
     trace.id = header.context.trace_id;
     trace.wall_offset = anchor.wall_offset;
     trace.sampling = header.sampling;
+    trace.discarded = header.is_discarded;
     let sealed_early = header.sealed_early.map(|(reason, _)| reason);
     if let Some(reason) = sealed_early.or(buffer.overflowed.then_some("size")) {
         trace.mark_partial(reason);

@@ -37,6 +37,8 @@ pub(super) struct Header {
     /// It has been announced to the joiner, and goes there.
     pub(super) joins: bool,
     pub(super) sampling: SamplingDecision,
+    /// It turned out to be no request, so no plugin, metric or output gets it.
+    pub(super) is_discarded: bool,
     /// When recording began, whatever start the caller gave.
     pub(super) opened: Timestamp,
     /// Why and when it was sealed with spans still open.

@@ -313,6 +313,17 @@ impl SpanHandle {
         live.slot.intake.run_early(Box::new(move || work(&handle)));
     }
 
+    /// Keeps its whole trace from the plugins, the metrics and the outputs.
+    pub(crate) fn discard_trace(&self) {
+        let Some(live) = self.recording() else { return };
+        let mut state = live.slot.state.lock();
+        if state.generation == live.generation
+            && let Some(header) = &mut state.header
+        {
+            header.is_discarded = true;
+        }
+    }
+
     pub(crate) fn is_measured_only(&self) -> bool {
         self.live.as_ref().is_some_and(|live| live.measured_only)
     }

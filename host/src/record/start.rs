@@ -175,6 +175,7 @@ impl<'a> RequestBuilder<'a> {
             joins,
             sampling,
             opened,
+            is_discarded: false,
             sealed_early: None,
         });
         state.open = 1;

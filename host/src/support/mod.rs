@@ -8,8 +8,6 @@ pub(crate) mod fork;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod keep_alive;
 pub(crate) mod polled_queue;
-#[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
-pub(crate) mod server;
 pub(crate) mod sync;
 #[cfg(test)]
 pub(crate) mod testing;

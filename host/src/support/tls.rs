@@ -81,7 +81,7 @@ pub(crate) fn config(
 
 /// Naming it leaves the process's default provider to the embedder.
 #[allow(deprecated, reason = "the other provider needs a far heavier C build")]
-fn provider() -> CryptoProvider {
+pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 

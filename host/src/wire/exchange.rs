@@ -9,7 +9,9 @@ use super::reading::{ApiError, Reading};
 use super::request::RequestBody;
 use super::secrets::Secrets;
 use super::server_timing::ServerTiming;
-use super::{Capture, End, INCOMPLETE, Limits, MALFORMED, Observer, Route, image, llm};
+use super::{
+    Capture, End, INCOMPLETE, INTERRUPTED, Limits, MALFORMED, Observer, Route, image, llm,
+};
 use crate::model::Part;
 use crate::record::Direction;
 use crate::{SpanHandle, Timestamp};
@@ -163,10 +165,12 @@ impl Exchange {
         }
         // A response that broke off has an error that says so, and an error page is no surprise.
         let is_error = self.status.is_some_and(|status| !status.is_success());
-        if let Some(why) = reading
-            .response_unread
-            .filter(|&why| why != INCOMPLETE && (why != MALFORMED || !is_error))
-        {
+        let unread = match self.end {
+            Some(End::Unseen) if reading.finished != Some(true) => Some(INCOMPLETE),
+            _ => (reading.response_unread)
+                .filter(|&why| why != INCOMPLETE && (why != MALFORMED || !is_error)),
+        };
+        if let Some(why) = unread {
             span.mark_unread(Direction::Response, why);
         }
         if let Some((kind, summary, message)) = self.failure(&mut reading) {
@@ -236,7 +240,8 @@ impl Exchange {
             return Some((kind.unwrap_or("_OTHER".into()), summary, message));
         }
         let (kind, summary) = match (self.end?, reading.finished) {
-            (_, Some(true)) | (End::Complete, None) => return None,
+            (_, Some(true)) | (End::Complete, None) | (End::Unseen, _) => return None,
+            (End::Interrupted, _) => INTERRUPTED,
             (End::Abandoned, _) => (
                 "cancelled",
                 "the client left before the answer was complete",
@@ -309,8 +314,8 @@ impl Observer for Exchange {
         }
     }
 
-    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
-        (self.end, self.times.ended) = (Some(end), Some(Timestamp::now()));
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>, time: Timestamp) {
+        (self.end, self.times.ended) = (Some(end), Some(time));
         self.grpc_error = self
             .grpc_error
             .take()

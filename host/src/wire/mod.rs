@@ -38,9 +38,9 @@ use kserve::{Payload, Streamed};
 pub(crate) use llm::Routes;
 use route::Route;
 pub(crate) use tap::{BodyTap, PendingResponse};
-pub(crate) use tracer::{HttpTracer, PendingRequest};
+pub(crate) use tracer::{HttpTracer, PendingRequest, UnknownVersion};
 
-use crate::SpanHandle;
+use crate::{SpanHandle, Timestamp};
 
 /// Is told of everything that passes in one HTTP exchange.
 pub(crate) trait Observer: Send {
@@ -48,7 +48,7 @@ pub(crate) trait Observer: Send {
     fn request_end(&mut self);
     fn response_head(&mut self, head: &response::Parts);
     fn response_data(&mut self, chunk: &[u8]);
-    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>);
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>, time: Timestamp);
 
     /// Called on a worker, if the exchange has a span, once its trace is complete.
     fn finish(self: Box<Self>, _span: &SpanHandle) {}
@@ -62,11 +62,18 @@ pub(crate) enum End {
     Broken,
     /// It was dropped before its end: the client left.
     Abandoned,
+    /// A gateway stopped telling of it, and not why.
+    Interrupted,
+    /// A gateway does not tell of its end, so it may have been any of these.
+    Unseen,
 }
 
 /// Why a body gave fewer facts than it might have: the value of `spanloom.request_body` or
 /// `spanloom.response_body`.
 type Unread = &'static str;
+
+/// The kind of error of [`End::Interrupted`], and our words for it.
+const INTERRUPTED: (&str, &str) = ("interrupted", "the gateway told of no end of the response");
 
 pub(crate) const TOO_LARGE: Unread = "too_large";
 const OVER_BUDGET: Unread = "over_budget";

@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, StatusCode, request, response};
 use super::{End, INTERNAL_ERROR, Observer};
 use crate::record::{Direction, Intake};
 use crate::support::sync::Mutex;
-use crate::{Span, SpanHandle, Tracer};
+use crate::{Span, SpanHandle, Timestamp, Tracer};
 
 /// Both bodies write to it, and a worker takes it when the trace is complete.
 #[derive(Clone)]
@@ -132,9 +132,21 @@ impl PendingResponse {
     }
 
     pub(crate) fn end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+        self.tell_of_end(end, trailers, Timestamp::now());
+    }
+
+    /// For an end that became known only later.
+    pub(crate) fn end_at(mut self, end: End, time: Timestamp) {
+        self.tell_of_end(end, None, time);
+        if let Some(span) = self.span.take() {
+            span.end_at(time);
+        }
+    }
+
+    fn tell_of_end(&mut self, end: End, trailers: Option<&HeaderMap>, time: Timestamp) {
         if !std::mem::replace(&mut self.ended, true) {
             self.observer.with(Direction::Response, |observer| {
-                observer.response_end(end, trailers)
+                observer.response_end(end, trailers, time)
             });
         }
     }
@@ -158,6 +170,13 @@ impl BodyTap {
             Side::Response(pending) => pending.observer.with(Direction::Response, |observer| {
                 observer.response_data(chunk)
             }),
+        }
+    }
+
+    pub(crate) fn into_pending(self) -> Option<PendingResponse> {
+        match self.side {
+            Side::Request(_) => None,
+            Side::Response(pending) => Some(pending),
         }
     }
 
@@ -190,7 +209,7 @@ mod tests {
         fn response_data(&mut self, _: &[u8]) {
             panic!("a bug in a reader");
         }
-        fn response_end(&mut self, _: End, _: Option<&HeaderMap>) {}
+        fn response_end(&mut self, _: End, _: Option<&HeaderMap>, _: Timestamp) {}
     }
 
     #[test]

@@ -37,6 +37,10 @@ pub(crate) struct PendingRequest {
     pub(crate) ahead: Option<Payload>,
 }
 
+/// In a request's extensions, this says that its version is only the default.
+#[derive(Clone)]
+pub(crate) struct UnknownVersion;
+
 impl PendingRequest {
     /// For a request that gets no span.
     pub(crate) fn untraced() -> Self {
@@ -150,7 +154,9 @@ impl HttpTracer {
 
         span.set_attribute("http.request.method", method.unwrap_or("_OTHER"));
         span.set_attribute("url.path", head.uri.path());
-        span.set_attribute("network.protocol.version", version(head.version));
+        if head.extensions.get::<UnknownVersion>().is_none() {
+            span.set_attribute("network.protocol.version", version(head.version));
+        }
         let limits = self.limits_for(&span);
         if let Some(body) = arrived.ahead.as_mut().filter(|_| span.is_measured_only()) {
             body.capture.move_to(&limits.budget);

@@ -88,7 +88,7 @@ fn start() -> Result<(), spanloom::Error> {
     let (host, admin) = Listener::build(settings())?;
     log::info!("Spanloom {} traces this server", env!("CARGO_PKG_VERSION"));
     if let Some(admin) = &admin {
-        log::info!("the admin routes are on http://{}", admin.address());
+        log::info!("the admin routes are on {}", admin.url());
     }
     RUNNING.store(Some(Arc::new(Running {
         tracer: host.tracer(),

@@ -22,7 +22,7 @@ use crate::output::sink::Sink;
 use crate::support::{text, tls, url};
 
 /// The codes that OTLP says to retry.
-const RETRYABLE: [Code; 6] = [
+pub(super) const RETRYABLE: [Code; 6] = [
     Code::Cancelled,
     Code::DeadlineExceeded,
     Code::Aborted,

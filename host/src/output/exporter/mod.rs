@@ -9,6 +9,8 @@ mod grpc;
 mod http;
 mod metrics;
 mod otlp;
+#[cfg(feature = "collect")]
+pub(crate) mod relay;
 mod request;
 mod result;
 mod retry;

@@ -256,7 +256,7 @@ impl Observer for Streamed {
     fn response_head(&mut self, head: &response::Parts) {
         self.responses.encoding = grpc::encoding(&head.headers);
         if !head.status.is_success() || head.headers.contains_key("grpc-status") {
-            self.response_end(End::Broken, Some(&head.headers));
+            self.response_end(End::Broken, Some(&head.headers), Timestamp::now());
         }
     }
 
@@ -267,7 +267,7 @@ impl Observer for Streamed {
         }
     }
 
-    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>) {
+    fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>, _: Timestamp) {
         let status = trailers.and_then(grpc::status_error).unwrap_or_default();
         let message = status
             .message
@@ -276,7 +276,8 @@ impl Observer for Streamed {
             (Some(kind), _) => Some((&**kind, "the stream ended with an error")),
             (None, End::Broken) => Some(("incomplete_response", "the stream was cut short")),
             (None, End::Abandoned) => Some(("cancelled", "the client left before an answer came")),
-            (None, End::Complete) => None,
+            (None, End::Interrupted) => Some(crate::wire::INTERRUPTED),
+            (None, End::Complete | End::Unseen) => None,
         };
         for open in self.open.drain(..) {
             // A decoupled request that has had responses may well have had them all.

@@ -1,4 +1,5 @@
-//! The accept loop of every listener: HTTP/1.1 and HTTP/2 on one port, and a graceful stop.
+//! The accept loop of every listener: HTTP/1.1 and HTTP/2 on one port, with TLS or not, and a
+//! graceful stop.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -16,13 +17,15 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use pin_project_lite::pin_project;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tower_service::Service;
 
-use super::keep_alive::KeepAlive;
-use super::sync::Mutex;
-use super::throttle::Throttle;
+use super::Tls;
+use crate::support::keep_alive::KeepAlive;
+use crate::support::sync::Mutex;
+use crate::support::throttle::Throttle;
 
 const MAX_HEADER_BYTES: u32 = 256 << 10;
 /// Many streams share one HTTP/2 connection, and a limit here would queue inference requests.
@@ -31,11 +34,24 @@ const MAX_STREAMS: u32 = 16_384;
 const MAX_EARLY_RESETS: usize = 1024;
 /// The largest flow-control window that HTTP/2 allows.
 pub(crate) const MAX_WINDOW: u32 = (1 << 31) - 1;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-#[derive(Clone, Copy)]
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+/// What the connections of one listener share.
+struct Shared {
+    options: Options,
+    builder: auto::Builder<TokioExecutor>,
+    warnings: Throttle,
+}
+
+#[derive(Clone)]
 pub(crate) struct Options {
+    pub(crate) tls: Option<Arc<Tls>>,
     /// How long open requests get after the stop.
     pub(crate) drain: Duration,
     /// How long a connection stays without a request.
@@ -65,10 +81,11 @@ pin_project! {
 }
 
 impl Options {
-    /// For the listeners that have no settings of their own.
-    pub(crate) fn draining_for(drain: Duration) -> Self {
+    /// For the listeners that have no other settings.
+    pub(crate) fn new(tls: Option<Arc<Tls>>, drain: Duration) -> Self {
         let half_a_minute = Duration::from_secs(30);
         Self {
+            tls,
             drain,
             idle_timeout: Duration::from_secs(620),
             keep_alive: KeepAlive::new(half_a_minute, half_a_minute),
@@ -112,7 +129,11 @@ where
     S::Future: Send,
     B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
 {
-    let (builder, warnings) = (Arc::new(options.builder()), Throttle::new(1));
+    let shared = Arc::new(Shared {
+        builder: options.builder(),
+        options,
+        warnings: Throttle::new(1),
+    });
     // Each open connection holds a receiver.
     let stopping = watch::Sender::new(());
     let mut stop = pin!(stop);
@@ -123,24 +144,22 @@ where
         };
         match accepted {
             Ok((stream, _)) => {
-                let (builder, service) = (builder.clone(), service.clone());
                 tokio::spawn(converse(
                     stream,
-                    builder,
-                    service,
-                    options,
+                    shared.clone(),
+                    service.clone(),
                     stopping.subscribe(),
                 ));
             }
             Err(error) => {
                 // Most likely out of file descriptors, which closing connections give back.
-                warnings.warn(format_args!("cannot accept a connection: {error}"));
+                (shared.warnings).warn(format_args!("cannot accept a connection: {error}"));
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
     }
     drop(listener);
-    let (stopped, drain) = (Instant::now(), options.drain);
+    let (stopped, drain) = (Instant::now(), shared.options.drain);
     stopping.send_replace(());
     if tokio::time::timeout(drain, stopping.closed())
         .await
@@ -153,9 +172,8 @@ where
 
 async fn converse<S, B>(
     stream: TcpStream,
-    builder: Arc<auto::Builder<TokioExecutor>>,
+    shared: Arc<Shared>,
     service: S,
-    options: Options,
     mut stopping: watch::Receiver<()>,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>
@@ -167,11 +185,15 @@ async fn converse<S, B>(
 {
     static IDS: AtomicU64 = AtomicU64::new(1);
     let id = ConnectionId(IDS.fetch_add(1, Relaxed));
-    // Without this, small events wait for an acknowledgement. It fails only if the client has gone.
-    let _ = stream.set_nodelay(true);
-    if let Some(keep_alive) = options.keep_alive {
-        keep_alive.probe(&stream);
-    }
+    let Shared {
+        options, builder, ..
+    } = &*shared;
+    let stream = tokio::select! {
+        biased;
+        opened = shared.open(stream) => opened,
+        _ = stopping.changed() => None,
+    };
+    let Some(stream) = stream else { return };
 
     let activity = Arc::new(Activity(Mutex::new((0, Instant::now()))));
     let counted = activity.clone();
@@ -201,6 +223,34 @@ async fn converse<S, B>(
             tokio::time::sleep(options.idle_timeout).await;
             activity.idle_for(options.idle_timeout).await;
         } => {}
+    }
+}
+
+impl Shared {
+    async fn open(&self, stream: TcpStream) -> Option<Box<dyn Transport>> {
+        // Without this, small events wait for an acknowledgement. It fails only if the client has gone.
+        let _ = stream.set_nodelay(true);
+        if let Some(keep_alive) = self.options.keep_alive {
+            keep_alive.probe(&stream);
+        }
+        let Some(tls) = &self.options.tls else {
+            return Some(Box::new(stream));
+        };
+        // Boxed, so that a plain connection's task does not grow by its size.
+        let handshake = Box::pin(tls.acceptor().accept(stream));
+        match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
+            .await
+            .ok()?
+        {
+            Ok(stream) => Some(Box::new(stream)),
+            Err(error) => {
+                // A load balancer's probe only connects and leaves, which is another kind.
+                if error.kind() == std::io::ErrorKind::InvalidData {
+                    (self.warnings).warn(format_args!("a TLS handshake failed: {error}"));
+                }
+                None
+            }
+        }
     }
 }
 

@@ -1,0 +1,71 @@
+//! The admin listener of a command, which answers probes before there is a host.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use tower_service::Service;
+
+use super::{Admin, AdminBody, DRAIN};
+use crate::listen::health::{self, Readiness};
+use crate::listen::{Port, Tls, server};
+use crate::{Error, Host, config};
+
+/// It serves for as long as the runtime lives.
+pub(crate) struct Starting {
+    address: SocketAddr,
+    readiness: Readiness,
+    admin: Arc<OnceLock<Admin>>,
+}
+
+impl Starting {
+    /// Every route gives 503 for now.
+    pub(crate) fn serve(
+        port: Port,
+        settings: &config::Admin,
+        readiness: Readiness,
+    ) -> Result<Self, Error> {
+        let starting = Self {
+            address: port.address(),
+            readiness: readiness.clone(),
+            admin: Arc::default(),
+        };
+        let admin = starting.admin.clone();
+        let service = tower::service_fn(move |request: Request<Incoming>| {
+            let (admin, readiness) = (admin.get().cloned(), readiness.clone());
+            async move {
+                match admin {
+                    Some(mut admin) => admin.call(request).await,
+                    None => Ok::<_, Infallible>(not_yet(request.uri().path(), &readiness)),
+                }
+            }
+        });
+        let options = server::Options::new(Tls::load(&settings.tls, "admin")?, DRAIN);
+        tokio::spawn(server::serve(
+            port.open()?,
+            service,
+            std::future::pending(),
+            options,
+        ));
+        Ok(starting)
+    }
+
+    /// Opens the routes, and says where they are.
+    pub(crate) fn finish(self, host: &Host) -> Result<SocketAddr, Error> {
+        let mut admin = Admin::new(host)?.on(Some(self.address.ip()));
+        admin.readiness = self.readiness;
+        self.admin.get_or_init(|| admin);
+        Ok(self.address)
+    }
+}
+
+fn not_yet(path: &str, readiness: &Readiness) -> Response<AdminBody> {
+    let response = health::respond(path, readiness).unwrap_or_else(|| {
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+        response
+    });
+    response.map(AdminBody)
+}

@@ -1,0 +1,140 @@
+//! An external processor for Envoy and the gateways that share its API: `spanloom ext-proc`.
+//!
+//! A gateway opens one gRPC stream for each HTTP request, and sends its parts as messages.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`stream`] | The gRPC stream: messages in, replies out |
+//! | [`frames`], [`messages`] | Their framing and their fields |
+//! | [`session`] | What to reply, whatever becomes of the tracing |
+//! | [`traced`] | The messages as one traced exchange |
+//! | [`parked`] | Exchanges between the filter that sets their context and the one that observes them |
+
+mod frames;
+mod messages;
+mod parked;
+mod session;
+mod stream;
+mod traced;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use tokio::net::TcpListener;
+
+use self::parked::Parked;
+use self::stream::Replies;
+use crate::Host;
+use crate::http::TraceLayer;
+use crate::listen::health::{self, Readiness};
+use crate::listen::{self, Tls, server};
+use crate::support::throttle::Throttle;
+
+const METHOD: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
+
+struct Processor {
+    host: Host,
+    layer: TraceLayer,
+    parked: Parked,
+    warnings: Throttle,
+}
+
+/// Why a request went on untraced.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Untraced {
+    Full,
+    Malformed,
+    OutOfOrder,
+    TooLarge,
+    Unclaimed,
+}
+
+/// Serves until `stop` is ready, and then lets open streams finish for `ext_proc.drain_timeout`.
+pub(crate) async fn serve(
+    host: &Host,
+    listener: TcpListener,
+    tls: Option<Arc<Tls>>,
+    stop: impl Future<Output = ()>,
+) {
+    let settings = &host.config().ext_proc;
+    if listen::is_beyond_loopback(&listener) && settings.tls.client_ca_file.is_none() {
+        log::warn!(
+            "the processor is not on loopback, and traces for anyone who reaches it; set \
+             `ext_proc.tls.client_ca_file`"
+        );
+    }
+    let options = server::Options {
+        // In full duplex, a stream waits for the client that its body goes to.
+        bodies_may_stall: true,
+        ..server::Options::new(tls, settings.drain_timeout.0)
+    };
+    let (processor, (readiness, stop)) = (Processor::new(host), health::ready_until(stop));
+    let shared = processor.clone();
+    let service = tower::service_fn(move |request| {
+        std::future::ready(Ok::<_, Infallible>(shared.respond(request, &readiness)))
+    });
+    let sweep = async {
+        loop {
+            tokio::time::sleep(SWEEP_PERIOD).await;
+            processor.give_up_parked(parked::PATIENCE);
+        }
+    };
+    tokio::select! {
+        _ = server::serve(listener, service, stop, options) => {}
+        () = sweep => {}
+    }
+    processor.give_up_parked(Duration::ZERO);
+}
+
+impl Processor {
+    fn new(host: &Host) -> Arc<Self> {
+        Arc::new(Self {
+            host: host.clone(),
+            layer: TraceLayer::new(host),
+            parked: Parked::default(),
+            warnings: Throttle::new(1),
+        })
+    }
+
+    fn respond(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        readiness: &Readiness,
+    ) -> Response<tonic::body::Body> {
+        match request.uri().path() {
+            METHOD => health::grpc_response(Replies::new(self, request)),
+            path => health::respond(path, readiness).unwrap_or_else(|| {
+                tonic::Status::unimplemented("this is an external processor for Envoy").into_http()
+            }),
+        }
+    }
+
+    fn give_up_parked(&self, older_than: Duration) {
+        (0..self.parked.discard(older_than)).for_each(|_| self.count(Untraced::Unclaimed));
+    }
+
+    fn count(&self, untraced: Untraced) {
+        let (reason, cause) = match untraced {
+            Untraced::Full => ("full", "there was no room for it"),
+            Untraced::Malformed => (
+                "malformed",
+                "a message was not one of the external processing API",
+            ),
+            Untraced::OutOfOrder => (
+                "out_of_order",
+                "a message came out of order; have the gateway send the headers of requests and of responses",
+            ),
+            Untraced::TooLarge => ("too_large", "a message was far over `http.max_body_size`"),
+            Untraced::Unclaimed => (
+                "unclaimed",
+                "its context was set, and no observing filter came with that; both filters must reach one process",
+            ),
+        };
+        self.host.count_untraced_stream(reason);
+        (self.warnings).warn(format_args!("a request went on untraced: {cause}"));
+    }
+}
