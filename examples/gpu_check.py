@@ -2,7 +2,7 @@
 
     python gpu_check.py
 
-It needs only the wheel and PyTorch, and 3 GiB of device memory. It exits with 1 if there is no GPU
+It needs only the wheel and PyTorch, and 5 GiB of device memory. It exits with 1 if there is no GPU
 or a result is wrong. A missed target of speed is printed, and is no failure.
 """
 
@@ -99,7 +99,9 @@ def compare(recorded: Recorded, expected: dict[str, torch.Tensor]) -> list[str]:
 
 
 def sample(dtype: torch.dtype) -> torch.Tensor:
-    tensor = (torch.rand(37, 129, 5) * 100).to(dtype)
+    low, high = {torch.bool: (0, 2), torch.uint8: (0, 256)}.get(dtype, (-100, 100))
+    values = torch.rand(37, 129, 5) * (high - low) + low
+    tensor = (values if dtype.is_floating_point else values.floor().clamp(max=high - 1)).to(dtype)
     if dtype.is_floating_point:
         tensor[3, 4, 0], tensor[5, 6, 2] = math.nan, -math.inf
     return tensor
@@ -136,7 +138,9 @@ def check_values() -> None:
                     host.request(name).tensor(name, view(tensor), stream=side)
                 with torch.cuda.stream(side):
                     tensor.zero_()
-    report("every type and view, on a side stream, overwritten at once", compare(recorded, expected))
+    report(
+        "every type and view, on a side stream, overwritten at once", compare(recorded, expected)
+    )
 
 
 def check_freed_memory() -> None:
@@ -237,7 +241,7 @@ def measure() -> None:
     copy = min(device_seconds(lambda: other.copy_(tensor)) for _ in range(9))
     theirs = min(device_seconds(lambda: torch.isfinite(tensor).all()) for _ in range(9))
     print(
-        f"\nThe kernel reads 1 GiB in {kernel * 1e6:.0f} us, and isfinite.all in {theirs * 1e6:.0f}."
+        f"\nThe kernel reads 1 GiB in {kernel * 1e6:.0f} us; isfinite.all in {theirs * 1e6:.0f}."
         f"\nThat is {copy / 2 / kernel:.0%} of the {2 * GIB / copy / 1e9:.0f} GB/s at which a copy"
         " reads and writes. The target is 80%.\n"
     )

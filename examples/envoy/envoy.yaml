@@ -14,6 +14,8 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: inference
+                # The default of 5 minutes would cut a call that is silent for that long.
+                stream_idle_timeout: 0s
                 route_config:
                   virtual_hosts:
                     - name: model
@@ -22,6 +24,8 @@ static_resources:
                         - match: {prefix: /}
                           # The default of 15 s would cut a long generation.
                           route: {cluster: model, timeout: 0s}
+                # Both filters send credentials too. Spanloom records none, and needs them to redact
+                # them from an upstream's error that echoes one.
                 http_filters:
                   # This one gets `traceparent` set, so that the engine's spans hang under Spanloom's.
                   # It is the only one that a request waits for. Leave it out if Envoy traces too.
@@ -33,7 +37,7 @@ static_resources:
                         initial_metadata: [{key: spanloom-role, value: context}]
                       # Without this, every request gets a 500 while the processor is away.
                       failure_mode_allow: true
-                      # The most that a frozen processor can add.
+                      # How long a request waits for a frozen processor.
                       message_timeout: 0.05s
                       processing_mode: {request_header_mode: SEND, response_header_mode: SKIP}
                       # The processor cannot answer in the model's place, or ask for more.
@@ -41,15 +45,6 @@ static_resources:
                       mutation_rules:
                         disallow_all: true
                         allow_expression: {regex: trace(parent|state)}
-                      # Spanloom records no credential, and need not see one.
-                      forward_rules: &no_credentials
-                        disallowed_headers:
-                          patterns:
-                            - exact: authorization
-                            - exact: proxy-authorization
-                            - exact: cookie
-                            - exact: set-cookie
-                            - suffix: api-key
 
                   # This one sends a copy of everything, and waits for nothing.
                   - name: spanloom.observer
@@ -68,7 +63,6 @@ static_resources:
                         response_trailer_mode: SEND
                       request_attributes: [request.id, request.protocol]
                       response_attributes: [upstream.address, xds.cluster_name, response.flags]
-                      forward_rules: *no_credentials
 
                   - name: router
                     typed_config:
@@ -98,5 +92,5 @@ static_resources:
           explicit_http_config:
             http2_protocol_options:
               # Envoy buffers what a frozen processor does not read, and pauses a request whose buffer
-              # is full. This drops the connection first.
+              # is full. This ends that within 2 s.
               connection_keepalive: {interval: 1s, timeout: 1s}

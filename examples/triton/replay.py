@@ -131,6 +131,11 @@ def main() -> int:
         version = options.version or str(step.record["version"] or "")
         print(f"replaying {step.folder} on version {version or 'latest'}")
         result = replay(step, options.url, options.grpc, version)
+        if step.record["error"]:
+            print(f"it succeeds now, and the captured one failed with {step.record['error']}")
+            return 1
+        if not step.record["outputs"]:
+            raise ValueError("no output was captured, so there is nothing to compare")
         is_same = True
         for tensor in step.record["outputs"]:
             captured, replayed = step.load(tensor), result.as_numpy(tensor["name"])

@@ -66,6 +66,12 @@ pub(crate) fn inside() {
 /// With the features of this benchmark, so that nothing is built twice.
 fn library() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
+    // Cargo has set these for us, and ring's build script would run again for them.
+    for (name, _) in std::env::vars() {
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
     cargo.args([
         "build",
         "--release",

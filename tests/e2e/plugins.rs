@@ -427,7 +427,66 @@ fn plugins_compiled_against_1_0_0_still_work() {
 }
 
 #[test]
-fn those_plugins_import_every_function_of_1_0_0() {
+fn plugins_compiled_against_1_1_0_still_work() {
+    let plugins = [
+        (
+            "genai",
+            "4f2c8755edc0354ba280b5c1c67d29fc3f9246f899f96093b9676282303f8a14",
+        ),
+        (
+            "attributes",
+            "e6d73248cd6d1c76598f0d331fea2c4fac7c58639d6dc8457433a5c61a68e6fb",
+        ),
+        (
+            "tensors",
+            "59ad59a8418ea7f3dfa55ad2ff56e6ac0786db8012e9933ee3ceeefbaa015a8d",
+        ),
+    ];
+    let rig = Rig::with(|folder| {
+        let settings = [
+            ("sampling.level", "timestamps,tensors"),
+            ("metrics.enabled", "true"),
+            ("plugins.attributes.headers", "['x-tenant']"),
+            (
+                "plugins.attributes.config.copy",
+                "{'tenant.id' = 'header:x-tenant'}",
+            ),
+        ];
+        let load = |builder: spanloom::Builder, (name, sha256)| {
+            let path = repository(&format!("tests/fixtures/plugins-1.1.0/{name}.wasm"));
+            let key = |key| format!("plugins.{name}.{key}");
+            (builder
+                .set(&key("path"), path.display())
+                .set(&key("sha256"), sha256))
+            .set(&key("content"), true)
+        };
+        (plugins.into_iter().fold(builder(&settings), load))
+            .output("tensors", folder.join("tar").display())
+    });
+    crate::support::tenants_chat(&rig, "acme", "m", "hello", false);
+    let span = rig.span();
+    assert_eq!(
+        (&*span.name, &span.attributes["tenant.id"]),
+        ("chat m", &json!("acme"))
+    );
+    assert!(
+        rig.host
+            .prometheus_metrics()
+            .contains("gen_ai_client_token_usage")
+    );
+
+    let (role, dtype) = (
+        spanloom::inference::TensorRole::QueueInput,
+        spanloom::inference::DataType::Uint8,
+    );
+    (rig.host.tracer().request("r").start()).add_tensor(role, "T", dtype, &[5], b"bytes");
+    rig.spans();
+    let tar = std::fs::read(rig.folder.path().join("tar")).unwrap();
+    assert!(memchr::memmem::find(&tar, b"\nbytes").is_some());
+}
+
+#[test]
+fn the_first_releases_plugins_import_every_function_of_1_0_0() {
     let all: Vec<u8> = FIRST_RELEASE
         .iter()
         .flat_map(|(name, _)| {

@@ -158,6 +158,8 @@ def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, monkeypa
     current = SimpleNamespace(cuda_stream=stream, device_index=0)
     monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", lambda tensor: on_gpu(lend(tensor), 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
+    recorded = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: recorded.append(stream))
     cuda = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=stream))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Producer))
     monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)
@@ -169,7 +171,7 @@ def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, monkeypa
         span.tensor("cupy", producer)
     driver.within(0, "cuStreamSynchronize", Pointer(stream))
     assert [event["tensor.mean"] for event in events(rig)] == [3, 2.5]
-    assert producer.asked == [-1]
+    assert producer.asked == [-1] and recorded == [current]
 
 
 def test_a_default_stream_is_that_of_the_tensors_device(rig, driver):

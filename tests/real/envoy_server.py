@@ -28,7 +28,6 @@ def configuration(upstream: str, processor: str, mode: str = "example") -> Any:
     filters = manager(config)["http_filters"]
     if mode != "example":
         del filters[0]
-        del filters[0]["typed_config"]["forward_rules"]
     if mode in REPLYING_MODES:
         only = filters[0]["typed_config"]
         only |= {"observability_mode": False, "message_timeout": "30s"}
@@ -54,7 +53,9 @@ def envoy(config: Any, folder: Path) -> Iterator[str]:
     """Yields its `host:port`."""
     (folder / "envoy.json").write_text(json.dumps(config))
     command = [str(SITE_PACKAGES / "envoy/_bin/envoy"), f"--config-path {folder}/envoy.json"]
-    with running([*command, "--disable-hot-restart", "--concurrency 1"], folder / "envoy.log") as it:
+    with running(
+        [*command, "--disable-hot-restart", "--concurrency 1"], folder / "envoy.log"
+    ) as it:
         listener = config["static_resources"]["listeners"][0]
         port = listener["address"]["socket_address"]["port_value"]
         it.wait_for("it listens", lambda: is_listening(port))

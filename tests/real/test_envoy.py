@@ -58,6 +58,9 @@ class Upstream(BaseHTTPRequestHandler):
             self.begin(response["status"], response["headers"])
             for chunk in response["chunks"]:
                 self.send(chunk["text"].encode())
+        elif "x-refuse" in self.headers:
+            self.begin(401, [("content-type", "application/json")])
+            self.send(json.dumps({"error": {"message": self.headers["authorization"]}}).encode())
         else:
             self.begin(200, [("content-type", "text/event-stream")])
             self.send(EVENT)
@@ -177,7 +180,9 @@ def test_the_openai_client_and_llama_give_the_proxys_spans_in_each_mode(generato
         *_, last = client.chat.completions.create(**asked, **options)
         with pytest.raises(openai.APIStatusError):
             client.embeddings.create(model=MODEL, input="a river")
-        usages = [(each.usage.prompt_tokens, each.usage.completion_tokens) for each in (whole, last)]
+        usages = [
+            (each.usage.prompt_tokens, each.usage.completion_tokens) for each in (whole, last)
+        ]
         totals.append(usages)
         return whole.choices[0].message.content, usages
 
@@ -205,7 +210,9 @@ def test_the_engines_parent_is_our_span_where_the_mode_allows(upstream, tmp_path
     parent = PARENT if mode == "observability" else span["spanId"]
     sent = [headers.get_all("traceparent") for headers, _ in upstream.seen]
     assert sent == [[f"00-{TRACE}-{parent}-01"], [f"00-{TRACE}-{PARENT}-00"]]
-    found = [span["attributes"][key] for key in ("envoy.cluster", "server.port", "envoy.request_id")]
+    found = [
+        span["attributes"][key] for key in ("envoy.cluster", "server.port", "envoy.request_id")
+    ]
     assert found == ["model", str(upstream.server_port), upstream.seen[0][0]["x-request-id"]]
 
 
@@ -279,6 +286,35 @@ def test_with_the_example_no_fault_of_the_processor_fails_a_request(upstream, tm
     assert sum(body == large for _, body in upstream.seen) == 1
 
 
+@pytest.mark.parametrize("mode", ["example", "STREAMED"])
+def test_a_models_own_sampling_holds_and_an_echoed_key_is_redacted(upstream, tmp_path, mode):
+    flags = ["--set=sampling.models.private.level=off", "--set=record.content=true"]
+    with gateway(upstream.address, tmp_path, mode, *flags) as (address, server):
+        for model in ("private", "public"):
+            body = json.dumps({"model": model}).encode()
+            post(address, body, x_refuse="yes", authorization=f"Bearer {SECRET}").read()
+        wait_for("the span", lambda: counters(server)["output_delivered"])
+    (span,) = filed(tmp_path / "spans")
+    assert span["name"] == "chat public" and "[redacted]" in json.dumps(span)
+    assert SECRET not in json.dumps(span)
+
+
+def test_losing_envoy_for_a_while_marks_no_request_as_failed(upstream, tmp_path):
+    with gateway(upstream.address, tmp_path, "example") as (address, server):
+        stream = post(address)
+        assert stream.read(len(EVENT)) == EVENT
+        wait_for("it has the request", lambda: counters(server)["traces_open"])
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(4)
+        server.process.send_signal(signal.SIGCONT)
+        wait_for("the span", lambda: counters(server)["output_delivered"])
+        assert counters(server)['ext_proc_untraced{reason="disconnected"}'] == 1
+        upstream.may_end.set()
+        assert stream.read() == LAST
+    (span,) = filed(tmp_path / "spans")
+    assert (span["status"], span["attributes"]["spanloom.unfinished"]) == ({}, True)
+
+
 def test_a_broken_stream_ends_at_its_last_message_and_blames_nobody(upstream, tmp_path):
     with gateway(upstream.address, tmp_path, "example") as (address, server):
         left, broken = post(address), post(address, x_break="yes")
@@ -349,4 +385,4 @@ def test_a_filter_that_sends_no_bodies_gives_spans_without_errors(upstream, tmp_
     with gateway(upstream.address, tmp_path, mode, change=change) as (address, _):
         post(address).read()
     (span,) = filed(tmp_path / "spans")
-    assert (span["status"], span["attributes"]["spanloom.response_body"]) == ({}, "incomplete")
+    assert (span["status"], span["attributes"]["spanloom.unfinished"]) == ({}, True)

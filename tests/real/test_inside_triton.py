@@ -16,7 +16,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import PATIENCE, admin_address, counters, SITE_PACKAGES, filed, free_port, required, rotel, wait_for
+from servers import (
+    PATIENCE,
+    SITE_PACKAGES,
+    admin_address,
+    counters,
+    filed,
+    free_port,
+    required,
+    rotel,
+    wait_for,
+)
 from servers import collected as collected_by
 from test_triton import CLIENTS, FLOATS, INTEGERS, floats, raw, tensor
 from triton_server import ENV, HOME, repository, triton
@@ -129,7 +139,7 @@ def test_every_type_a_sequence_and_late_responses_are_captured_exactly(tmp_path,
     sent |= {name: np.array([0, 7, 127], triton_to_np_dtype(name)) for name in INTEGERS}
     sent |= {name: np.array(FLOATS, triton_to_np_dtype(name)) for name in ("FP16", "FP32", "FP64")}
     with (
-        inside(tmp_path, TENSORS, models=["echo", "sequence", "later"]) as server,
+        inside(tmp_path, TENSORS, models=["echo", "sequence", "later", "scale"]) as server,
         connect(server, protocol) as client,
         connect(server, "grpc") as streaming,
     ):
@@ -138,7 +148,7 @@ def test_every_type_a_sequence_and_late_responses_are_captured_exactly(tmp_path,
         client.infer("sequence", inputs, sequence_id=41, sequence_start=True, sequence_end=True)
         stream(streaming, "later", [1, 2, 3])
         wait_for("the traces", lambda: counters(server)["output_delivered"] == 3)
-        echo, sequence, later = sorted(steps(tmp_path), key=lambda step: step["time"])
+        echo, sequence, later, *calls = sorted(steps(tmp_path), key=lambda step: step["time"])
         for step in ("-echo", "-sequence"):
             status, said = replay(tmp_path, server, protocol, f"--step={step}")
             assert status == 0 and "is the same" in said, said
@@ -150,7 +160,8 @@ def test_every_type_a_sequence_and_late_responses_are_captured_exactly(tmp_path,
     assert (sequence["sequence_id"], sequence["parameters"]["sequence_start"]) == (41, True)
     given = {entry["name"]: entry["data"].tolist() for entry in sequence["inputs"]}
     assert given == {"IN": [[np.float32(0.1)]], "START": [[1]]}
-    assert [entry["data"].tolist() for entry in later["outputs"]] == [[1], [2], [3]]
+    assert [entry["data"].tolist() for entry in later["outputs"]] == [[2], [4], [6]]
+    assert [(call["model"], call["parent_step"]) for call in calls] == [("scale", "0-later")] * 3
 
 
 def timelines(files):
@@ -197,7 +208,7 @@ def test_with_both_tracers_on_the_trees_and_times_are_equal_and_so_are_the_respo
 
 @pytest.mark.parametrize("protocol", CLIENTS)
 def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
-    models = [*PIPELINE, "caller", "slow", "queued"]
+    models = [*PIPELINE, "caller", "slow", "queued", "forked"]
     with inside(tmp_path, SPANS, models=models) as server, connect(server, protocol) as client:
 
         def refused(model, id, inputs, **options):
@@ -206,6 +217,8 @@ def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
 
         refused("pipeline", "step", floats(protocol))
         refused("scale", "shape", [tensor(protocol, "IN", "FP32", np.ones((2, 2), np.float32))])
+        refused("forked", "branch", floats(protocol))
+        wait_for("the other branch", lambda: counters(server)["output_accepted"] == 3)
         client.infer("caller", floats(protocol, 1), request_id="recovered")
 
         with connect(server, "grpc") as other:
@@ -216,7 +229,7 @@ def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
             waiting = [wait("running")]
             server.logged("(running has begun)")
             waiting += [wait(f"waiting-{number}") for number in range(8)]
-            wait_for("a full queue", lambda: counters(server)["output_accepted"] > 3)
+            wait_for("a full queue", lambda: counters(server)["output_accepted"] == 10)
             refused("slow", "full", floats(protocol, 0))
             refused("queued", "full step", floats(protocol, 0))
             for call in waiting:
@@ -227,6 +240,7 @@ def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
     assert {id: tree for id, tree in found.items() if not id.startswith("waiting")} == {
         "step": "InferRequest:INTERNAL(pipeline:INTERNAL(scale:INTERNAL))",
         "shape": "InferRequest:INVALID_ARGUMENT(scale:INVALID_ARGUMENT)",
+        "branch": "InferRequest:INTERNAL(forked:INTERNAL(slow scale:INTERNAL))",
         "recovered": "InferRequest(caller(scale:INTERNAL pipeline(scale log)))",
         "running": "InferRequest:CANCELLED(slow:CANCELLED)",
         "full": "InferRequest:UNAVAILABLE(slow:UNAVAILABLE)",
@@ -264,7 +278,7 @@ def test_a_python_models_stages_nest_under_its_step_in_the_callers_trace(tmp_pat
 
 
 def test_the_settings_api_changes_what_is_traced(tmp_path):
-        with (
+    with (
         inside(tmp_path, SPANS + 'sampling.level = "off"') as server,
         connect(server, "http") as client,
     ):
@@ -273,7 +287,6 @@ def test_the_settings_api_changes_what_is_traced(tmp_path):
             admin.update_trace_settings("scale", {"trace_level": ["TIMESTAMPS", "TENSORS"]})
         for model in ("scale", "log"):
             client.infer(model, floats("http", 1), request_id="after")
-
     spans = filed(tmp_path / "spans")
     assert trees(spans) == {"after": "InferRequest(scale)"}
     assert len([e for span in spans for e in span["events"] if e["name"] == "tensor"]) == 2

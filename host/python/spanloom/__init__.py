@@ -9,4 +9,13 @@ with host.request("generate") as span:
 from ._host import Host
 from ._native import DeviceTimer, Error, Span, SpanContext, __version__, current_span, label_thread
 
-__all__ = ["DeviceTimer", "Error", "Host", "Span", "SpanContext", "__version__", "current_span", "label_thread"]
+__all__ = [
+    "DeviceTimer",
+    "Error",
+    "Host",
+    "Span",
+    "SpanContext",
+    "__version__",
+    "current_span",
+    "label_thread",
+]

@@ -52,6 +52,8 @@ pub(crate) struct View<'py> {
     start: *const u8,
     /// For one on a GPU, where it can be read in order.
     pub(crate) stream: Option<Stream>,
+    /// PyTorch's tensor, and that stream as it was given or found.
+    of_pytorch: Option<(Any<'py>, Any<'py>)>,
     /// It is not consumed, so its own destructor gives the tensor back.
     pub(crate) capsule: Bound<'py, PyCapsule>,
 }
@@ -92,7 +94,7 @@ fn other_device() -> PyErr {
 }
 
 impl<'py> View<'py> {
-    pub(crate) fn of(tensor: &Any<'py>, given: Option<&Any<'py>>) -> PyResult<Self> {
+    pub(crate) fn of(tensor: &Any<'py>, stream: Option<&Any<'py>>) -> PyResult<Self> {
         let framework = Framework::of(tensor)?;
         let (py, is_torch) = (tensor.py(), framework == Some(Framework::PyTorch));
         // The capsule must not hold a graph of gradients, and would lack a lazy negation's sign.
@@ -102,7 +104,8 @@ impl<'py> View<'py> {
                 .call_method0(intern!(py, "resolve_neg"))?,
             false => tensor.clone(),
         };
-        let given = given.map(Stream::of).transpose()?;
+        let mut stream_object = stream.cloned();
+        let given = stream.map(Stream::of).transpose()?;
         let agreed = given.map_or(Stream::LEGACY, |given| given.handle);
         let capsule = match framework {
             Some(Framework::PyTorch) => lend_from_pytorch(tensor),
@@ -140,7 +143,10 @@ impl<'py> View<'py> {
             [kind, device] if CUDA_DEVICES.contains(&kind) => {
                 let device = Some(u32::try_from(device)?);
                 let handle = match framework.filter(|_| given.is_none()) {
-                    Some(framework) => Stream::of(&framework.current_stream(py, device)?)?.handle,
+                    Some(framework) => {
+                        Stream::of(stream_object.insert(framework.current_stream(py, device)?))?
+                            .handle
+                    }
                     None => agreed,
                 };
                 // A default stream of another device must not pass for this one's.
@@ -155,9 +161,17 @@ impl<'py> View<'py> {
                 .ok_or_else(|| PyValueError::new_err("Spanloom has no such type"))?,
             shape: numbers(raw.shape).unwrap_or_default(),
             element_bytes: usize::from(raw.bits / 8),
-            strides: numbers(raw.strides),
+            // CuPy divides a negative stride in bytes as if it had no sign.
+            strides: numbers(raw.strides).map(|strides| {
+                let bytes = i64::from(raw.bits / 8).max(1);
+                (strides
+                    .iter()
+                    .map(|stride| stride.wrapping_mul(bytes) / bytes))
+                .collect()
+            }),
             start: raw.data.wrapping_add(raw.byte_offset as usize),
             stream,
+            of_pytorch: (stream_object.filter(|_| is_torch)).map(|stream| (tensor.clone(), stream)),
             capsule,
         };
         if view.bytes() > 0
@@ -165,7 +179,16 @@ impl<'py> View<'py> {
         {
             return Err(PyValueError::new_err("it has no data"));
         }
+        view.extent()?;
         Ok(view)
+    }
+
+    /// Asks PyTorch's allocator not to reuse the memory before the stream has got this far. Unlike
+    /// keeping the tensor, that costs no memory on the stream that allocated it.
+    pub(crate) fn defer_reuse(&self) -> bool {
+        self.of_pytorch.as_ref().is_some_and(|(tensor, stream)| {
+            (tensor.call_method1(intern!(tensor.py(), "record_stream"), (stream,))).is_ok()
+        })
     }
 
     /// PyTorch also lends a view whose storage is fake, or has been freed as FSDP does it.

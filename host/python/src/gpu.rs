@@ -67,7 +67,8 @@ pub(crate) fn add_tensor(
     stream: Stream,
 ) -> PyResult<()> {
     let (gpu, extent) = (host.gpu()?, view.extent()?);
-    // SAFETY: the producer vouches for the memory while its capsule lives, and the caller for the
+    // SAFETY: the producer vouches for the memory while its capsule lives or its reuse is
+    // deferred, and the caller for the
     // stream. A framework keeps its context for good.
     let mut data =
         unsafe { DeviceData::new(extent.address as u64, extent.bytes, stream.pointer()) };
@@ -77,8 +78,10 @@ pub(crate) fn add_tensor(
     if let Some(strides) = &view.strides {
         data = data.strided(extent.offset, strides);
     }
-    // On a thread without the GIL, PyO3 puts off releasing it until the next call of this module.
-    let data = data.keep_alive(view.capsule.unbind());
+    if !view.defer_reuse() {
+        // On a thread without the GIL, PyO3 puts off releasing it until the next call of this module.
+        data = data.keep_alive(view.capsule.clone().unbind());
+    }
     gpu.add_tensor(span, role, name, view.dtype, &view.shape, data);
     Ok(())
 }

@@ -77,7 +77,16 @@ impl Framework {
         {
             return Ok(Some(Self::PyTorch));
         }
-        Ok(imported(py, "cupy")?.map(|_| Self::CuPy))
+        // This fails until something has initialised CUDA.
+        let has_context = |cuda: &Any<'_>| {
+            cuda.getattr("driver")?
+                .call_method0("ctxGetCurrent")?
+                .is_truthy()
+        };
+        let cuda = imported(py, "cupy.cuda")?;
+        Ok(cuda
+            .is_some_and(|cuda| has_context(&cuda).unwrap_or(false))
+            .then_some(Self::CuPy))
     }
 
     /// Of `device`, or else of the current one.

@@ -26,6 +26,8 @@ use crate::support::throttle::Throttle;
 
 const HTTP_PATH: &str = "/v1/traces";
 const MAX_REQUESTS: usize = 256;
+/// Each holds a connection to the receiver.
+const MAX_OTHER_REQUESTS: usize = 64;
 /// Each may hold a decompressed body, and one span that the budget has refused.
 const MAX_DECODING: usize = 2;
 
@@ -39,7 +41,8 @@ struct Shared {
     host: Host,
     gatherer: Arc<Gatherer>,
     token: Option<Token>,
-    relay: Option<Relay>,
+    other_signals: [(Signal, Option<Relay>); 2],
+    other_requests: Semaphore,
     /// For the bodies that are being read, wait, or are being decoded.
     bodies: Arc<Budget>,
     /// Metrics and logs that wait for a slow receiver must leave traces their room.
@@ -57,7 +60,9 @@ impl Receiver {
             host: host.clone(),
             gatherer,
             token,
-            relay: Relay::to_first_output(host.config()),
+            other_signals: Signal::ALL
+                .map(|signal| (signal, Relay::to_first_output(host.config(), signal))),
+            other_requests: Semaphore::new(MAX_OTHER_REQUESTS),
             bodies: Budget::new(two_requests.max(settings.max_size.0 / 4)),
             other_bodies: Budget::new(two_requests),
             requests: Semaphore::new(MAX_REQUESTS),
@@ -132,8 +137,8 @@ impl Shared {
                     http
                 }
         };
-        let other_signal =
-            (Signal::ALL.into_iter()).find(|signal| is_at(signal.grpc_path, signal.http_path));
+        let other_signal = (self.other_signals.iter())
+            .find(|(signal, _)| is_at(signal.grpc_path, signal.http_path));
         if other_signal.is_none() && !is_at(GRPC_PATH, HTTP_PATH) {
             let message = format!("traces are received at {HTTP_PATH} or over gRPC");
             return Err(Refusal::new(StatusCode::NOT_FOUND, message));
@@ -148,11 +153,14 @@ impl Shared {
 
         let max_bytes = self.host.config().collect.max_request_size.0;
         if let Some(signal) = other_signal {
-            let body = Body::read(body, &self.other_bodies, max_bytes).await?;
-            return self
-                .pass_on(signal, &head.headers, &body, protocol)
+            let passed_on = async {
+                let body = Body::read(body, &self.other_bodies, max_bytes).await?;
+                self.pass_on(signal, &head.headers, &body, protocol).await
+            };
+            return passed_on
                 .await
-                .map(|()| None);
+                .map(|()| None)
+                .map_err(Refusal::of_other_signal);
         }
         let _open = self.requests.try_acquire().map_err(|_| Refusal::full())?;
         let body = Body::read(body, &self.bodies, max_bytes).await?;
@@ -170,7 +178,7 @@ impl Shared {
 
     async fn pass_on(
         &self,
-        signal: Signal,
+        (signal, relay): &(Signal, Option<Relay>),
         headers: &HeaderMap,
         body: &Body,
         protocol: Protocol,
@@ -179,24 +187,22 @@ impl Shared {
             return Ok(());
         }
         let fix = "or set `collect.other_signals = \"discard\"`";
-        let Some(relay) = &self.relay else {
+        let Some(relay) = relay else {
             let message = format!(
                 "no output can take {}; add an OTLP output, {fix}",
                 signal.http_path
             );
             return Err(Refusal::new(StatusCode::NOT_FOUND, message));
         };
+        let _open = (self.other_requests.try_acquire()).map_err(|_| Refusal::full())?;
         let (bytes, encoding) = body.unframe(protocol, headers)?;
         let is_json = protocol == Protocol::Json;
         let sent = relay
-            .send(
-                signal,
-                Relayed {
-                    bytes,
-                    encoding,
-                    is_json,
-                },
-            )
+            .send(Relayed {
+                bytes,
+                encoding,
+                is_json,
+            })
             .await;
         sent.map_err(
             |NotRelayed {

@@ -25,6 +25,7 @@ pub(super) enum Protocol {
 pub(super) struct Refusal {
     pub(super) status: StatusCode,
     pub(super) message: String,
+    is_of_traces: bool,
 }
 
 /// How many of an accepted request's spans were left out, and why.
@@ -81,7 +82,9 @@ impl Protocol {
 
     fn failure(self, refusal: Refusal) -> Response<Body> {
         let code = refusal.grpc_code();
-        let Refusal { status, message } = refusal;
+        let Refusal {
+            status, message, ..
+        } = refusal;
         let mut response = Response::new(match self {
             Self::Grpc => return tonic::Status::new(code, message).into_http(),
             Self::Protobuf => {
@@ -113,7 +116,19 @@ fn whole(bytes: impl Into<Bytes>) -> Body {
 impl Refusal {
     pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { status, message }
+        Self {
+            status,
+            message,
+            is_of_traces: true,
+        }
+    }
+
+    /// These are counted apart, since no span is lost.
+    pub(super) fn of_other_signal(self) -> Self {
+        Self {
+            is_of_traces: false,
+            ..self
+        }
     }
 
     pub(super) fn full() -> Self {
@@ -140,6 +155,7 @@ impl Refusal {
     /// One of [`CollectStats::REFUSALS`](crate::CollectStats).
     pub(super) fn reason(&self) -> &'static str {
         match self.status {
+            _ if !self.is_of_traces => "other_signal",
             StatusCode::SERVICE_UNAVAILABLE => "full",
             StatusCode::PAYLOAD_TOO_LARGE => "too_large",
             StatusCode::BAD_REQUEST | StatusCode::INTERNAL_SERVER_ERROR => "malformed",

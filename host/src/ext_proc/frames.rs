@@ -1,44 +1,39 @@
 //! Cuts a gRPC stream into its messages.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Untraced;
-use crate::support::budget::Lease;
+use crate::support::budget::{Budget, Lease};
 use crate::wire::grpc::{self, PREFIX_BYTES};
 
 /// Gathering this much needs no room in the budget, so that a full budget stops no small message.
 const FREE_BYTES: usize = 64 << 10;
 
+#[derive(Default)]
 pub(super) struct Frames {
     /// What has come and has not been looked at.
     unread: Bytes,
     /// The start of a message that spans several chunks.
     partial: Vec<u8>,
-    lease: Lease,
+    lease: Option<Lease>,
 }
 
 /// How large a message may be.
 #[derive(Clone, Copy)]
-pub(super) struct Limit {
+pub(super) struct Limit<'a> {
     pub(super) bytes: usize,
-    pub(super) is_within_budget: bool,
+    pub(super) budget: &'a Arc<Budget>,
 }
 
 impl Frames {
-    pub(super) fn new(lease: Lease) -> Self {
-        Self {
-            unread: Bytes::new(),
-            partial: Vec::new(),
-            lease,
-        }
-    }
-
     /// Call it only once [`next`](Self::next) has returned nothing.
     pub(super) fn push(&mut self, chunk: Bytes) {
         self.unread = chunk;
     }
 
-    pub(super) fn next(&mut self, limit: Limit) -> Result<Option<Bytes>, Untraced> {
+    pub(super) fn next(&mut self, limit: Limit<'_>) -> Result<Option<Bytes>, Untraced> {
         if self.partial.is_empty()
             && let Some(length) =
                 length(&self.unread, limit)?.filter(|&length| length <= self.unread.len())
@@ -48,7 +43,7 @@ impl Frames {
         loop {
             let length = length(&self.partial, limit)?;
             if length == Some(self.partial.len()) {
-                self.lease.shrink_to(0);
+                self.lease = None;
                 return Ok(Some(
                     Bytes::from(std::mem::take(&mut self.partial)).split_off(PREFIX_BYTES),
                 ));
@@ -60,7 +55,8 @@ impl Frames {
             }
             let wanted = length.unwrap_or(PREFIX_BYTES) - self.partial.len();
             let piece = self.unread.split_to(wanted.min(self.unread.len()));
-            if limit.is_within_budget && length > Some(FREE_BYTES) && !self.lease.grow(piece.len())
+            if length > Some(FREE_BYTES)
+                && !(self.lease.get_or_insert_with(|| limit.budget.lease())).grow(piece.len())
             {
                 return Err(Untraced::Full);
             }
@@ -70,7 +66,7 @@ impl Frames {
 }
 
 /// That of the first message with its prefix, once the prefix is whole.
-fn length(start: &[u8], limit: Limit) -> Result<Option<usize>, Untraced> {
+fn length(start: &[u8], limit: Limit<'_>) -> Result<Option<usize>, Untraced> {
     let Some(frame) = grpc::unframe(start) else {
         return Ok(None);
     };
@@ -87,7 +83,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::support::budget::Budget;
 
     fn read(
         stream: &[u8],
@@ -95,10 +90,10 @@ mod tests {
         budget: usize,
         max: usize,
     ) -> Result<Vec<Bytes>, Untraced> {
-        let (mut frames, mut messages) = (Frames::new(Budget::new(budget).lease()), Vec::new());
+        let (mut frames, mut messages) = (Frames::default(), Vec::new());
         let limit = Limit {
             bytes: max,
-            is_within_budget: true,
+            budget: &Budget::new(budget),
         };
         for chunk in stream.chunks(chunk) {
             frames.push(Bytes::copy_from_slice(chunk));

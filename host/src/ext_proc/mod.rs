@@ -31,21 +31,28 @@ use crate::Host;
 use crate::http::TraceLayer;
 use crate::listen::health::{self, Readiness};
 use crate::listen::{self, Tls, server};
+use crate::support::budget::Budget;
 use crate::support::throttle::Throttle;
 
 const METHOD: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
+const MAX_ECHOED_BYTES: usize = 256 << 20;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 struct Processor {
     host: Host,
     layer: TraceLayer,
     parked: Parked,
+    /// For the messages that are being gathered.
+    body_budget: Arc<Budget>,
+    /// The same in full duplex, where a message that we do not send back is lost to the request.
+    echo_budget: Arc<Budget>,
     warnings: Throttle,
 }
 
 /// Why a request went on untraced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Untraced {
+    Disconnected,
     Full,
     Malformed,
     OutOfOrder,
@@ -92,7 +99,10 @@ pub(crate) async fn serve(
 
 impl Processor {
     fn new(host: &Host) -> Arc<Self> {
+        let [body_budget, _] = host.body_budgets();
         Arc::new(Self {
+            body_budget,
+            echo_budget: Budget::new(MAX_ECHOED_BYTES),
             host: host.clone(),
             layer: TraceLayer::new(host),
             parked: Parked::default(),
@@ -119,6 +129,7 @@ impl Processor {
 
     fn count(&self, untraced: Untraced) {
         let (reason, cause) = match untraced {
+            Untraced::Disconnected => ("disconnected", "the connection to the gateway was lost"),
             Untraced::Full => ("full", "there was no room for it"),
             Untraced::Malformed => (
                 "malformed",
@@ -131,10 +142,12 @@ impl Processor {
             Untraced::TooLarge => ("too_large", "a message was far over `http.max_body_size`"),
             Untraced::Unclaimed => (
                 "unclaimed",
-                "its context was set, and no observing filter came with that; both filters must reach one process",
+                "its context was set, and no observing filter came with that; our reply was late, or the two filters reach different processes",
             ),
         };
         self.host.count_untraced_stream(reason);
-        (self.warnings).warn(format_args!("a request went on untraced: {cause}"));
+        (self.warnings).warn(format_args!(
+            "a stream of the gateway could not be followed: {cause}"
+        ));
     }
 }

@@ -46,12 +46,14 @@ impl Parked {
         Some(*self.exchanges.lock().remove(&key)?.1)
     }
 
-    /// Returns how many there were. If our reply was late, the observing stream has made a span
+    /// Returns how many were being recorded. If our reply was late, the observing stream has made a span
     /// of its own, so these must not make a second.
     pub(super) fn discard(&self, older_than: Duration) -> usize {
         let is_old = |_: &u64, (since, _): &mut (Instant, _)| since.elapsed() >= older_than;
         let old: Vec<_> = self.exchanges.lock().extract_if(is_old).collect();
-        let count = old.len();
+        let count = (old.iter())
+            .filter(|(_, (_, exchange))| !exchange.is_over())
+            .count();
         (old.into_iter()).for_each(|(_, (_, exchange))| discard(*exchange));
         count
     }

@@ -18,8 +18,6 @@ use crate::wire::headers;
 /// With the value `context` in a stream's metadata, this says that another stream will observe the
 /// request.
 const ROLE: &str = "spanloom-role";
-/// In full duplex, a message that we do not send back is lost to the request.
-const MAX_ECHOED_BYTES: usize = 256 << 20;
 
 pub(super) struct Session {
     processor: Arc<Processor>,
@@ -62,14 +60,21 @@ impl Session {
         needs_no_replies && matches!(self.tracing, Tracing::Over)
     }
 
-    pub(super) fn limit(&self) -> Limit {
-        let max_body = self.processor.host.config().http.max_body_size.0;
+    pub(super) fn limit(&self) -> Limit<'_> {
+        let Processor {
+            host,
+            echo_budget,
+            body_budget,
+            ..
+        } = &*self.processor;
+        // Only its first message says whether a stream must be echoed.
+        let may_echo = self.echoes_a_body() || matches!(self.tracing, Tracing::NotBegun);
         Limit {
             bytes: match self.echoes_a_body() {
-                true => MAX_ECHOED_BYTES,
-                false => max_body.saturating_add(MAX_OVERHEAD),
+                true => echo_budget.max(),
+                false => (host.config().http.max_body_size.0).saturating_add(MAX_OVERHEAD),
             },
-            is_within_budget: !self.echoes_a_body(),
+            budget: if may_echo { echo_budget } else { body_budget },
         }
     }
 
@@ -149,7 +154,7 @@ impl Session {
         message: &ProcessingRequest,
     ) -> Result<Option<HeaderMutation>, Untraced> {
         let Processor { layer, parked, .. } = &*self.processor;
-        let mut exchange = match (!self.only_sets_context)
+        let exchange = match (!self.only_sets_context)
             .then(|| parked.claim(headers))
             .flatten()
         {
@@ -159,17 +164,17 @@ impl Session {
                 self.gateway_context.as_ref(),
             )?),
         };
-        let mut mutation = None;
-        // A reply cannot wait for the body, whatever sampling would like to read in it.
-        if !self.is_observing {
-            exchange.start();
-            mutation = headers.mutation_to(exchange.headers(), &["traceparent", "tracestate"]);
-        }
+        // A reply cannot wait for the body. If sampling needs that, the context stays as it is.
+        let has_started = !exchange.awaits_body();
+        let mutation = headers.mutation_to(exchange.headers(), &["traceparent", "tracestate"]);
+        let mutation = mutation.filter(|_| has_started && !self.is_observing);
         if self.only_sets_context {
             self.tracing = Tracing::Over;
-            parked
-                .park(headers, exchange)
-                .inspect_err(|&why| self.processor.count(why))?;
+            if has_started {
+                parked
+                    .park(headers, exchange)
+                    .inspect_err(|&why| self.processor.count(why))?;
+            }
         } else {
             let trace_id_header = self.processor.host.config().http.trace_id_header.clone();
             let traced = Traced::new(exchange, (headers, message), self.modes, trace_id_header);
@@ -178,7 +183,7 @@ impl Session {
         Ok(mutation)
     }
 
-    fn stop_tracing(&mut self, why: Untraced) {
+    pub(super) fn stop_tracing(&mut self, why: Untraced) {
         match std::mem::replace(&mut self.tracing, Tracing::Over) {
             Tracing::Over => return,
             Tracing::Open(traced) => traced.lose_sight(),

@@ -1,6 +1,7 @@
 //! One gRPC stream. Its response's body reads the request's, so a reply needs no other task.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -14,10 +15,10 @@ use hyper::body::Incoming;
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::Processor;
 use super::frames::Frames;
 use super::messages::ProcessingRequest;
 use super::session::Session;
+use super::{Processor, Untraced};
 use crate::wire::grpc;
 
 /// How long a gateway gets to notice that we have ended a stream.
@@ -41,7 +42,7 @@ enum Next {
 impl Replies {
     pub(super) fn new(processor: &Arc<Processor>, request: Request<Incoming>) -> Self {
         Self(Some(Open {
-            frames: Frames::new(processor.layer.0.lease()),
+            frames: Frames::default(),
             session: Session::new(processor.clone(), request.headers()),
             incoming: request.into_body(),
         }))
@@ -62,6 +63,11 @@ impl Open {
                 }
                 Ok(None) => match ready!(Pin::new(&mut self.incoming).poll_frame(cx)) {
                     Some(Ok(frame)) => self.frames.push(frame.into_data().unwrap_or_default()),
+                    Some(Err(error)) if !is_reset(&error) => {
+                        // The request may well go on, so this says nothing about its end.
+                        self.session.stop_tracing(Untraced::Disconnected);
+                        return Poll::Ready(Next::GatewayClosed);
+                    }
                     Some(Err(_)) | None => return Poll::Ready(Next::GatewayClosed),
                 },
                 Err(why) => return Poll::Ready(Next::Close(self.session.give_up(why))),
@@ -69,6 +75,13 @@ impl Open {
         }
         Poll::Ready(Next::Close(Code::Ok))
     }
+}
+
+fn is_reset(error: &hyper::Error) -> bool {
+    let cause = error
+        .source()
+        .and_then(|cause| cause.downcast_ref::<h2::Error>());
+    cause.is_some_and(h2::Error::is_reset)
 }
 
 impl Body for Replies {

@@ -58,17 +58,27 @@ impl Sources {
     /// All but the environment's.
     pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
         let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
-        if self.trace_config.is_empty()
-            && let flags @ [_, ..] = &*self.plain_settings()?.config()?.trace_config
-        {
-            opentelemetry_mode = config::triton::apply(flags, &mut layers)
-                .map_err(|problem| format!("trace_config: {problem}"))?;
+        let (mut steps, mut flags, mut source) = (
+            self.steps.clone(),
+            self.trace_config.clone(),
+            "--trace-config",
+        );
+        if flags.is_empty() {
+            // The setting stands where its flags would.
+            (flags, source) = (
+                self.plain_settings()?.config()?.trace_config,
+                "trace_config",
+            );
+            let last_file = steps.iter().rposition(|step| matches!(step, Step::File(_)));
+            if !flags.is_empty() {
+                steps.insert(last_file.map_or(0, |last| last + 1), Step::TraceConfig);
+            }
         }
-        for step in &self.steps {
+        for step in &steps {
             match step {
                 Step::TraceConfig => {
-                    opentelemetry_mode = config::triton::apply(&self.trace_config, &mut layers)
-                        .map_err(|problem| format!("--trace-config: {problem}"))?;
+                    opentelemetry_mode = config::triton::apply(&flags, &mut layers)
+                        .map_err(|problem| format!("{source}: {problem}"))?;
                 }
                 Step::File(path) => layers.file(path)?,
                 Step::Set(key, value) => layers.set(key, value)?,

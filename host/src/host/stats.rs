@@ -68,7 +68,7 @@ pub struct CollectStats {
     /// Spans with an invalid id, which were left out of requests that were otherwise accepted.
     pub rejected_spans: u64,
     /// Requests, by reason: `full`, which a sender tries again, `too_large`, `malformed`,
-    /// `incomplete`, `unauthorized` and `unsupported`.
+    /// `incomplete`, `unauthorized`, `unsupported`, and `other_signal` for metrics and logs.
     pub refused: BTreeMap<&'static str, u64>,
     /// Traces that are being gathered now. They are not `sampled` yet.
     pub gathering_traces: u64,
@@ -123,10 +123,11 @@ pub struct OutputStats {
 
 impl CollectStats {
     /// The keys that `refused` can have.
-    pub(crate) const REFUSALS: [&str; 6] = [
+    pub(crate) const REFUSALS: [&str; 7] = [
         "full",
         "incomplete",
         "malformed",
+        "other_signal",
         "too_large",
         "unauthorized",
         "unsupported",
@@ -150,7 +151,8 @@ impl CollectCounters {
 }
 
 impl Stats {
-    pub(crate) const UNTRACED: [&str; 5] = [
+    pub(crate) const UNTRACED: [&str; 6] = [
+        "disconnected",
         "full",
         "malformed",
         "out_of_order",

@@ -4,11 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use crate::support::sync::Mutex;
+use crate::support::throttle::Throttle;
 use crate::support::tls::{certificates, private_key, provider};
 use crate::{Error, config};
 
@@ -19,6 +20,7 @@ pub(crate) struct Tls {
     /// The settings' table, such as `proxy`.
     table: &'static str,
     loaded: Mutex<Loaded>,
+    warnings: Throttle,
 }
 
 struct Loaded {
@@ -47,6 +49,7 @@ impl Tls {
             files,
             table,
             loaded,
+            warnings: Throttle::new(1),
         })))
     }
 
@@ -56,12 +59,13 @@ impl Tls {
         if loaded.checked.elapsed() >= CHECK_PERIOD {
             loaded.checked = Instant::now();
             let now = modified(&self.files);
-            if std::mem::replace(&mut loaded.modified, now) != now {
+            if loaded.modified != now {
                 match acceptor(&self.files) {
-                    Ok(renewed) => loaded.acceptor = renewed,
-                    Err(problem) => {
-                        log::warn!("{}.tls: the old certificate stays: {problem}", self.table)
-                    }
+                    Ok(renewed) => (loaded.acceptor, loaded.modified) = (renewed, now),
+                    Err(problem) => self.warnings.warn(format_args!(
+                        "{}.tls: the old certificate stays: {problem}",
+                        self.table
+                    )),
                 }
             }
         }
@@ -100,6 +104,11 @@ fn acceptor(files: &config::Tls) -> Result<TlsAcceptor, String> {
                 certificate.display()
             )
         })?;
+    if files.client_ca_file.is_some() {
+        // A session that is resumed skips the check, so a certificate could outlive its expiry.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+    }
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }

@@ -12,7 +12,7 @@ use super::server_timing::ServerTiming;
 use super::{
     Capture, End, INCOMPLETE, INTERRUPTED, Limits, MALFORMED, Observer, Route, image, llm,
 };
-use crate::model::Part;
+use crate::model::{Part, mark};
 use crate::record::Direction;
 use crate::{SpanHandle, Timestamp};
 
@@ -166,7 +166,11 @@ impl Exchange {
         // A response that broke off has an error that says so, and an error page is no surprise.
         let is_error = self.status.is_some_and(|status| !status.is_success());
         let unread = match self.end {
-            Some(End::Unseen) if reading.finished != Some(true) => Some(INCOMPLETE),
+            Some(End::Unseen) if reading.finished != Some(true) => {
+                // Its duration must not pass for the request's.
+                span.set_attribute(mark::UNFINISHED, true);
+                Some(INCOMPLETE)
+            }
             _ => (reading.response_unread)
                 .filter(|&why| why != INCOMPLETE && (why != MALFORMED || !is_error)),
         };

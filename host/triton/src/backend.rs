@@ -54,6 +54,9 @@ interpose! {
         contain(|| {
             let (_, step) = RESPONSES.remove(&response)?;
             step.extend_to_now();
+            if flags & api::RESPONSE_FINAL != 0 {
+                step.note_last_response();
+            }
             match Failure::of(error) {
                 Some(failure) => step.fail(&failure),
                 None => tensor::record_outputs(step.span_with_tensors()?, response),

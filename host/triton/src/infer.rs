@@ -1,6 +1,5 @@
 //! Requests, from their creation to their last response.
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Arc, LazyLock};
 
@@ -15,6 +14,9 @@ use crate::{Registry, contain, trace};
 
 /// The API has no way to ask a request for these.
 static REQUESTS: Registry<Request, Created> = LazyLock::new(Default::default);
+/// By the trace's id, which is the `userp` of [`on_response`], until the last response. A pointer
+/// would not do, since an ensemble whose branches fail together can send two last responses.
+static AWAITED: Registry<u64, Awaited> = LazyLock::new(Default::default);
 
 #[derive(Clone)]
 struct Created {
@@ -34,8 +36,8 @@ struct Callback {
     data: UserData,
 }
 
-/// The `userp` of [`on_response`]. It lives until the last response.
-struct Responses {
+#[derive(Clone)]
+struct Awaited {
     open: OpenStep,
     callback: Callback,
 }
@@ -47,7 +49,6 @@ struct Submission {
     trace: Trace,
     trace_id: u64,
     owns_trace: bool,
-    responses: *mut Responses,
 }
 
 interpose! {
@@ -113,7 +114,7 @@ impl Submission {
         // SAFETY: see above.
         let parent_id = (!given.is_null()).then(|| unsafe { trace::ids(given) }.1);
         let open = match parent_id {
-            Some(parent @ 1..) => trace::step(parent)?.child(Caller::Model),
+            Some(parent @ 1..) => trace::caller(parent)?.child(Caller::Model),
             // Like Triton, we trace a BLS call only as a part of its caller's trace. Sampled on their
             // own, such calls would upset the rate.
             _ if is_in_backend(callback.function) => return None,
@@ -127,11 +128,18 @@ impl Submission {
         let (trace_id, _) = unsafe { trace::ids(trace) };
         trace::expect(trace_id, open.clone());
 
-        let responses = Box::into_raw(Box::new(Responses {
-            open: open.clone(),
-            callback,
-        }));
-        callback.set_on(request, on_response, UserData(responses.cast()));
+        AWAITED.insert(
+            trace_id,
+            Awaited {
+                open: open.clone(),
+                callback,
+            },
+        );
+        callback.set_on(
+            request,
+            on_response,
+            UserData(std::ptr::without_provenance_mut(trace_id as usize)),
+        );
         if let Some(mut entry) = REQUESTS.get_mut(&request.handle()) {
             entry.is_wrapped = true;
         }
@@ -142,7 +150,6 @@ impl Submission {
             trace,
             trace_id,
             owns_trace,
-            responses,
         })
     }
 
@@ -167,12 +174,10 @@ impl Submission {
         self.open.begin(Timestamp::now(), &names);
         self.open.step.extend_to_now();
         self.open.step.fail(&failure);
-        // SAFETY: a request that is refused gets no response, and an untouched trace is its maker's.
-        unsafe {
-            drop(Box::from_raw(self.responses));
-            if is_untouched && self.owns_trace {
-                api::trace_delete(self.trace).succeeded();
-            }
+        AWAITED.remove(&self.trace_id);
+        if is_untouched && self.owns_trace {
+            // SAFETY: Triton has not taken it.
+            unsafe { api::trace_delete(self.trace) }.succeeded();
         }
     }
 }
@@ -200,39 +205,48 @@ impl Callback {
 }
 
 unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: UserData) {
-    let responses = data.0.cast::<Responses>();
-    // SAFETY: `Submission::new` made it, and it is freed only for the last response. The response is
-    // live until the program's callback has it.
+    let (id, is_last) = (data.0.addr() as u64, flags & api::RESPONSE_FINAL != 0);
+    let awaited = match is_last {
+        true => AWAITED.remove(&id).map(|(_, awaited)| awaited),
+        false => AWAITED.get(&id).map(|awaited| awaited.clone()),
+    };
+    // SAFETY: the response is live and ours, until the program's callback has it.
     unsafe {
-        let callback = (*responses).callback;
+        let Some(Awaited { open, callback }) = awaited else {
+            // The program has had its last response, and has freed its `userp`.
+            if !response.is_null() {
+                api::inference_response_delete(response).succeeded();
+            }
+            return;
+        };
         contain(|| match response.is_null() {
-            true => _ = (*responses).open.step.extend_to_now(),
-            false => (*responses).open.respond(Failure::in_response(response)),
+            true => _ = open.step.extend_to_now(),
+            false => open.respond(Failure::in_response(response)),
         });
-        let last = (flags & api::RESPONSE_FINAL != 0).then(|| Box::from_raw(responses));
         (callback.function)(response, flags, callback.data);
-        contain(|| drop(last));
+        contain(move || {
+            for ensemble in open.abandoned_ensembles() {
+                trace::forget(ensemble);
+            }
+        });
     }
 }
 
 /// Whether a callback is in a backend's library, which Triton requires to be `libtriton_NAME.so`.
 fn is_in_backend(function: ResponseFn) -> bool {
-    thread_local! {
-        /// The search takes the loader's lock, and a thread's requests have one callback as a rule.
-        static LAST: Cell<(usize, bool)> = const { Cell::new((0, false)) };
-    }
+    /// The search takes the loader's lock, which the loading of a model holds for long.
+    static KNOWN: Registry<usize, bool> = LazyLock::new(Default::default);
     let address = function as *const c_void;
-    if LAST.get().0 != address.addr() {
-        // SAFETY: the structure is only pointers, and on success the loader lends a C string.
-        let path = unsafe {
-            let mut found: libc::Dl_info = std::mem::zeroed();
-            (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
-        };
-        let file = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
-        LAST.set((
-            address.addr(),
-            file.is_some_and(|file| file.starts_with(b"libtriton_")),
-        ));
+    if let Some(known) = KNOWN.get(&address.addr()) {
+        return *known;
     }
-    LAST.get().1
+    // SAFETY: the structure is only pointers, and on success the loader lends a C string.
+    let path = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))
+    };
+    let file = path.and_then(|path| path.to_bytes().rsplit(|&byte| byte == b'/').next());
+    let is_in_backend = file.is_some_and(|file| file.starts_with(b"libtriton_"));
+    KNOWN.insert(address.addr(), is_in_backend);
+    is_in_backend
 }

@@ -7,6 +7,7 @@ use spanloom::{Span, SpanHandle, Timestamp};
 
 use crate::failure::Failure;
 use crate::request::LiveRequest;
+use crate::trace::Released;
 
 /// Owns the spans. They end when Triton has released every trace and sent every last response,
 /// since a decoupled model may go on responding after `REQUEST_END`.
@@ -24,9 +25,11 @@ pub(crate) struct Step {
     end: AtomicU64,
     failure: OnceLock<Failure>,
     has_request_end: AtomicBool,
+    has_last_response: AtomicBool,
     has_inputs: AtomicBool,
     has_parameters: AtomicBool,
     has_reached_backend: AtomicBool,
+    pub(crate) released: OnceLock<Released>,
 }
 
 pub(crate) enum Caller {
@@ -39,6 +42,7 @@ pub(crate) enum Caller {
 struct Begun {
     span: SpanHandle,
     model: String,
+    number: u64,
 }
 
 /// What a step is called.
@@ -96,6 +100,7 @@ impl OpenStep {
             let begun = Begun {
                 span: span.handle(),
                 model: names.model.into(),
+                number: names.number,
             };
             // So the limit on a trace's size bounds this list too.
             if span.is_recording() {
@@ -119,6 +124,23 @@ impl OpenStep {
         }
         self.step.fail(&failure);
     }
+
+    /// The trace ids of the ensembles that have failed while another of their steps was under way.
+    /// Triton never releases those, nor the ensembles around them.
+    pub(crate) fn abandoned_ensembles(&self) -> Vec<u64> {
+        let mut abandoned = Vec::new();
+        if self.step.failure.get().is_none() {
+            return abandoned;
+        }
+        for (_, step) in self.tree.steps().iter() {
+            if step.failure.get().is_none() && !step.has_last_response.load(Relaxed) {
+                let ensembles = std::iter::successors(step.ensemble(), |inner| inner.ensemble());
+                let failed = ensembles.take_while(|ensemble| ensemble.failure.get().is_some());
+                abandoned.extend(failed.filter_map(|ensemble| Some(ensemble.begun.get()?.number)));
+            }
+        }
+        abandoned
+    }
 }
 
 impl Tree {
@@ -126,14 +148,18 @@ impl Tree {
         self.steps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The ensemble's step of this model that no backend has seen. Of two, neither.
+    /// The ensemble's step of this model that no backend has seen. Of two, neither, and none if a
+    /// backend has told of that model's failure itself.
     fn only_waiting_step_of(&self, model: &str) -> Option<Arc<Step>> {
         let steps = self.steps();
-        let mut found = steps.iter().map(|(_, step)| step).filter(|step| {
-            matches!(step.caller, Caller::Ensemble(_))
-                && !step.has_reached_backend()
-                && step.begun.get().is_some_and(|begun| begun.model == model)
+        let of_model = steps.iter().map(|(_, step)| step).filter(|step| {
+            step.ensemble().is_some() && step.begun.get().is_some_and(|begun| begun.model == model)
         });
+        if of_model.clone().any(|step| step.failure.get().is_some()) {
+            return None;
+        }
+        let mut found = of_model
+            .filter(|step| !step.has_reached_backend() && !step.has_request_end.load(Relaxed));
         found.next().filter(|_| found.next().is_none()).cloned()
     }
 }
@@ -162,10 +188,19 @@ impl Step {
             end: 0.into(),
             failure: OnceLock::new(),
             has_request_end: false.into(),
+            has_last_response: false.into(),
+            released: OnceLock::new(),
             has_inputs: false.into(),
             has_parameters: false.into(),
             has_reached_backend: false.into(),
         })
+    }
+
+    fn ensemble(&self) -> Option<&Self> {
+        match &self.caller {
+            Caller::Ensemble(ensemble) => Some(ensemble),
+            _ => None,
+        }
     }
 
     /// Its span, once it has begun.
@@ -207,6 +242,10 @@ impl Step {
         }
     }
 
+    pub(crate) fn note_last_response(&self) {
+        self.has_last_response.store(true, Relaxed);
+    }
+
     pub(crate) fn note_request_end(&self) {
         self.has_request_end.store(true, Relaxed);
     }
@@ -214,7 +253,7 @@ impl Step {
     /// A step that its scheduler refuses, as a full queue does, has no response and no `REQUEST_END`.
     /// Its ensemble stops there, with that error.
     fn fail_if_refused(&self) {
-        if let Caller::Ensemble(ensemble) = &self.caller
+        if let Some(ensemble) = self.ensemble()
             && let Some(failure) = ensemble.failure.get()
             && !self.has_request_end.load(Relaxed)
             && !self.has_reached_backend()
@@ -225,7 +264,7 @@ impl Step {
 
     /// Records them at the first sight of the request.
     pub(crate) fn record_parameters(&self, request: LiveRequest) {
-        if let Some(Begun { span, model }) = self.begun.get()
+        if let Some(Begun { span, model, .. }) = self.begun.get()
             && span.records_tensors()
             && !self.has_parameters.swap(true, Relaxed)
         {

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 
 use super::endpoint::{self, TRACES_PATH};
 use super::grpc::RETRYABLE;
-use crate::config::{self, Config};
+use crate::config::{self, Config, OnError};
 use crate::support::{text, tls, url};
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
@@ -21,6 +21,7 @@ const MAX_RESPONSE_BYTES: usize = 64 << 10;
 pub(crate) struct Signal {
     pub(crate) http_path: &'static str,
     pub(crate) grpc_path: &'static str,
+    may_have_content: bool,
 }
 
 /// An export request as it came, without gRPC's prefix.
@@ -39,8 +40,7 @@ pub(crate) struct NotRelayed {
 pub(crate) struct Relay {
     client: Client<tls::Connector, Full<Bytes>>,
     is_grpc: bool,
-    /// What comes before a signal's path, and after it.
-    around_path: (String, String),
+    uri: Uri,
     headers: HeaderMap,
     timeout: Duration,
 }
@@ -50,24 +50,34 @@ impl Signal {
         Self {
             http_path: "/v1/metrics",
             grpc_path: "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            may_have_content: false,
         },
         Self {
             http_path: "/v1/logs",
             grpc_path: "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+            may_have_content: true,
         },
     ];
 }
 
 impl Relay {
-    /// To the first OTLP output from which nothing is held back, since logs may have prompts.
-    pub(crate) fn to_first_output(config: &Config) -> Option<Self> {
-        let outputs = config.outputs.iter();
-        let mut open = outputs.filter(|(_, output)| output.content && output.plugins.is_empty());
-        open.find_map(|(name, output)| Self::new(output.kind(name), output))
+    /// To the first OTLP output. For logs, which may have prompts, nothing may be held back from it.
+    pub(crate) fn to_first_output(config: &Config, signal: Signal) -> Option<Self> {
+        let is_redacted = (config.plugins.values())
+            .any(|plugin| plugin.enabled && plugin.on_error == OnError::Drop);
+        let gets_everything = |output: &config::Output| {
+            !is_redacted
+                && output.content
+                && output.plugins.is_empty()
+                && output.only == config::Only::default()
+        };
+        (config.outputs.iter())
+            .filter(|(_, output)| !signal.may_have_content || gets_everything(output))
+            .find_map(|(name, output)| Self::new(output.kind(name), output, signal))
     }
 
     /// The output's own start has reported what is wrong with its settings.
-    fn new(kind: &str, settings: &config::Output) -> Option<Self> {
+    fn new(kind: &str, settings: &config::Output, signal: Signal) -> Option<Self> {
         let (is_grpc, alpn): (_, &[&str]) = match kind {
             "otlp-grpc" => (true, &["h2"]),
             "otlp-http" => (false, &["h2", "http/1.1"]),
@@ -79,15 +89,21 @@ impl Relay {
             settings.exact_url && !is_grpc,
         )
         .ok()?;
-        let around_path = match is_grpc {
-            true => (
-                format!("{}://{}", target.scheme()?, target.authority()?),
-                String::new(),
+        let uri = match is_grpc {
+            true => format!(
+                "{}://{}{}",
+                target.scheme()?,
+                target.authority()?,
+                signal.grpc_path
             ),
-            false => (
-                url::shown(&target).strip_suffix(TRACES_PATH)?.into(),
-                (target.query()).map_or(String::new(), |query| format!("?{query}")),
-            ),
+            false => {
+                let query = (target.query()).map_or(String::new(), |query| format!("?{query}"));
+                format!(
+                    "{}{}{query}",
+                    url::shown(&target).strip_suffix(TRACES_PATH)?,
+                    signal.http_path
+                )
+            }
         };
         let connector = endpoint::connector(settings, &target, alpn).ok()?;
         Some(Self {
@@ -95,18 +111,14 @@ impl Relay {
                 .http2_only(is_grpc)
                 .build(connector),
             is_grpc,
-            around_path,
+            uri: uri.parse().ok()?,
             headers: endpoint::headers(settings).ok()?,
             timeout: settings.timeout.0,
         })
     }
 
-    pub(crate) async fn send(
-        &self,
-        signal: Signal,
-        relayed: Relayed<'_>,
-    ) -> Result<(), NotRelayed> {
-        let request = self.request(signal, relayed).map_err(|cause| NotRelayed {
+    pub(crate) async fn send(&self, relayed: Relayed<'_>) -> Result<(), NotRelayed> {
+        let request = self.request(relayed).map_err(|cause| NotRelayed {
             is_retryable: false,
             cause: cause.into(),
         })?;
@@ -138,21 +150,13 @@ impl Relay {
         })
     }
 
-    fn request(
-        &self,
-        signal: Signal,
-        relayed: Relayed<'_>,
-    ) -> Result<Request<Full<Bytes>>, &'static str> {
+    fn request(&self, relayed: Relayed<'_>) -> Result<Request<Full<Bytes>>, &'static str> {
         let mut headers = self.headers.clone();
-        let (path, content_type, encoding_header) = match (self.is_grpc, relayed.is_json) {
+        let (content_type, encoding_header) = match (self.is_grpc, relayed.is_json) {
             (true, true) => return Err("JSON cannot go to an otlp-grpc output; send protobuf"),
-            (true, false) => (signal.grpc_path, "application/grpc", "grpc-encoding"),
-            (false, true) => (signal.http_path, "application/json", "content-encoding"),
-            (false, false) => (
-                signal.http_path,
-                "application/x-protobuf",
-                "content-encoding",
-            ),
+            (true, false) => ("application/grpc", "grpc-encoding"),
+            (false, true) => ("application/json", "content-encoding"),
+            (false, false) => ("application/x-protobuf", "content-encoding"),
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         let encoding = relayed.encoding.filter(|encoding| *encoding != "identity");
@@ -167,14 +171,12 @@ impl Relay {
         }
         body.extend_from_slice(relayed.bytes);
 
-        let (before, after) = &self.around_path;
-        let uri = Uri::try_from(format!("{before}{path}{after}")).or(Err("its URL is too long"))?;
         let mut request = Request::new(body.into());
         (
             *request.method_mut(),
             *request.uri_mut(),
             *request.headers_mut(),
-        ) = (Method::POST, uri, headers);
+        ) = (Method::POST, self.uri.clone(), headers);
         Ok(request)
     }
 }

@@ -106,6 +106,7 @@ functions! {
     response_delete = c"TRITONBACKEND_ResponseDelete"(response: Response) -> Error;
     factory_new = c"TRITONBACKEND_ResponseFactoryNew"(factory: *mut Factory, request: Request) -> Error;
     factory_delete = c"TRITONBACKEND_ResponseFactoryDelete"(factory: Factory) -> Error;
+    inference_response_delete = c"TRITONSERVER_InferenceResponseDelete"(response: Response) -> Error;
     response_error = c"TRITONSERVER_InferenceResponseError"(response: Response) -> Error;
     response_model = c"TRITONSERVER_InferenceResponseModel"(response: Response, model: *mut Text, version: *mut i64) -> Error;
     response_output_count = c"TRITONSERVER_InferenceResponseOutputCount"(response: Response, count: *mut u32) -> Error;

@@ -4,6 +4,7 @@
 //! pointer to every child, and may release a child after all the others.
 
 mod chain;
+mod released;
 
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -12,6 +13,7 @@ use std::sync::LazyLock;
 use spanloom::inference::TensorRole;
 use spanloom::{SpanHandle, Timestamp};
 
+pub(crate) use self::released::Released;
 use crate::api::{self, Trace, UserData, get};
 use crate::request::LiveRequest;
 use crate::step::{Caller, Names, OpenStep};
@@ -75,6 +77,11 @@ pub(crate) fn expect(id: u64, open: OpenStep) {
 
 pub(crate) fn step(id: u64) -> Option<OpenStep> {
     STEPS.get(&id).map(|open| open.clone())
+}
+
+/// The step that makes a BLS call.
+pub(crate) fn caller(id: u64) -> Option<OpenStep> {
+    step(id).or_else(|| released::step(id))
 }
 
 /// Says whether it was still known.
@@ -225,8 +232,16 @@ unsafe extern "C-unwind" fn on_tensor(
 
 unsafe extern "C-unwind" fn on_release(trace: Trace, _: UserData) {
     // SAFETY: Triton gives the trace back for good.
+    contain(|| unsafe { release(trace, Some(trace)) });
+}
+
+/// # Safety
+///
+/// `trace` is live. `owned` is the same, if it is ours to delete.
+unsafe fn release(trace: Trace, owned: Option<Trace>) {
+    // SAFETY: see above.
     unsafe {
-        contain(|| forget(ids(trace).0));
-        api::trace_delete(trace).succeeded();
+        let (id, _) = ids(trace);
+        released::keep(id, STEPS.remove(&id).map(|(_, open)| open), owned);
     }
 }

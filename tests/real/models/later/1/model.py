@@ -1,4 +1,4 @@
-"""Streams its input back from a thread, after Triton has released the request, as an LLM does."""
+"""Streams the results of BLS calls from a thread, after Triton has released the request."""
 
 import threading
 import time
@@ -11,11 +11,16 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             values = pb.get_input_tensor_by_name(request, "IN").as_numpy().copy()
-            threading.Thread(target=stream, args=(request.get_response_sender(), values)).start()
+            arguments = request.get_response_sender(), request.trace(), values
+            threading.Thread(target=stream, args=arguments).start()
 
 
-def stream(sender: Any, values: Any) -> None:
+def stream(sender: Any, trace: Any, values: Any) -> None:
     for value in values.reshape(-1, 1):
         time.sleep(0.1)
-        sender.send(pb.InferenceResponse([pb.Tensor("OUT", value)]))
+        inputs = [pb.Tensor("IN", value)]
+        call = pb.InferenceRequest(
+            model_name="scale", inputs=inputs, requested_output_names=["OUT"], trace=trace
+        )
+        sender.send(pb.InferenceResponse(call.exec().output_tensors()))
     sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -13,7 +13,7 @@ class TritonPythonModel:
     def answer(self, request: Any) -> Any:
         seconds = pb.get_input_tensor_by_name(request, "IN").as_numpy()
         print(f"{request.request_id()} has begun", flush=True)
-        end = time.monotonic() + seconds[0]
+        end = time.monotonic() + (seconds[0] if seconds.size else 0.5)
         while time.monotonic() < end:
             if request.is_cancelled():
                 error = pb.TritonError("it was cancelled", pb.TritonError.CANCELLED)

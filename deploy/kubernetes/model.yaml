@@ -1,0 +1,68 @@
+# A model server with the proxy as its sidecar. It needs Kubernetes 1.30.
+
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model
+spec:
+  selector:
+    matchLabels: {app: model}
+  template:
+    metadata:
+      labels: {app: model}
+    spec:
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: server
+          image: model-server
+          readinessProbe:
+            httpGet: {path: /health, port: 8080}
+          lifecycle:
+            # The Service goes on sending requests for a moment after the pod is told to stop.
+            preStop:
+              sleep: {seconds: 10}
+      # As an init container that keeps running, it starts before the server and stops after it.
+      initContainers:
+        - name: spanloom
+          restartPolicy: Always
+          image: spanloom
+          args: [proxy, --config, /etc/spanloom/spanloom.toml]
+          env:
+            - name: POD
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: OTEL_RESOURCE_ATTRIBUTES, value: "service.instance.id=$(POD)"}
+          ports:
+            - {name: http, containerPort: 4400}
+            - {name: admin, containerPort: 9464}
+          startupProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+          resources:
+            # No limit on the processor, since throttling would stall every stream.
+            requests: {cpu: 250m, memory: 256Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/spanloom, readOnly: true}
+      volumes:
+        - name: settings
+          configMap: {name: spanloom}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model
+spec:
+  selector: {app: model}
+  ports:
+    - {name: http, port: 80, targetPort: 4400}
