@@ -209,7 +209,12 @@ def test_with_both_tracers_on_the_trees_and_times_are_equal_and_so_are_the_respo
 @pytest.mark.parametrize("protocol", CLIENTS)
 def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
     models = [*PIPELINE, "caller", "slow", "queued", "forked"]
-    with inside(tmp_path, SPANS, models=models) as server, connect(server, protocol) as client:
+    # Triton itself never finishes a request whose branch has failed, and would wait 30 s for it.
+    flag = "--exit-timeout-secs=1"
+    with (
+        inside(tmp_path, SPANS, flag, models=models) as server,
+        connect(server, protocol) as client,
+    ):
 
         def refused(model, id, inputs, **options):
             with pytest.raises(InferenceServerException):

@@ -195,7 +195,7 @@ def send_metrics_and_logs(folder, protocol, *flags):
     with running(arguments, folder / "collect.log") as server:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": server.logged(r" on (http://\S+)\n")}
         env |= {"OTEL_EXPORTER_OTLP_COMPRESSION": "gzip", "OTEL_EXPORTER_OTLP_TIMEOUT": "3"}
-        sender = [required("DIFFUSERS_PYTHON"), "-c", SENDER, protocol]
+        sender = [required("DIFFUSERS_PYTHON"), "-Wignore", "-c", SENDER, protocol]
         done = subprocess.run(sender, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stderr + "".join(re.findall(".*WARN.*", server.log()))

@@ -224,11 +224,7 @@ unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: Us
             false => open.respond(Failure::in_response(response)),
         });
         (callback.function)(response, flags, callback.data);
-        contain(move || {
-            for ensemble in open.abandoned_ensembles() {
-                trace::forget(ensemble);
-            }
-        });
+        contain(move || open.abandoned_traces().into_iter().for_each(trace::detach));
     }
 }
 

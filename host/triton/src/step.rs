@@ -1,13 +1,14 @@
 //! The spans of a client's request: one for the front end, and one for each model that works on it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use spanloom::{Span, SpanHandle, Timestamp};
 
 use crate::failure::Failure;
 use crate::request::LiveRequest;
-use crate::trace::Released;
+use crate::trace::Detached;
 
 /// Owns the spans. They end when Triton has released every trace and sent every last response,
 /// since a decoupled model may go on responding after `REQUEST_END`.
@@ -15,6 +16,7 @@ pub(crate) struct Tree {
     /// Taken when it ends.
     front_end: Option<Span>,
     steps: Mutex<Vec<(Span, Arc<Step>)>>,
+    is_abandoned: AtomicBool,
 }
 
 /// One model's handling of a request: what Triton gives a trace id. It keeps no span open.
@@ -29,7 +31,7 @@ pub(crate) struct Step {
     has_inputs: AtomicBool,
     has_parameters: AtomicBool,
     has_reached_backend: AtomicBool,
-    pub(crate) released: OnceLock<Released>,
+    pub(crate) detached: OnceLock<Detached>,
 }
 
 pub(crate) enum Caller {
@@ -68,6 +70,7 @@ impl OpenStep {
             tree: Arc::new(Tree {
                 front_end: Some(front_end),
                 steps: Mutex::default(),
+                is_abandoned: false.into(),
             }),
         }
     }
@@ -125,25 +128,38 @@ impl OpenStep {
         self.step.fail(&failure);
     }
 
-    /// The trace ids of the ensembles that have failed while another of their steps was under way.
-    /// Triton never releases those, nor the ensembles around them.
-    pub(crate) fn abandoned_ensembles(&self) -> Vec<u64> {
-        let mut abandoned = Vec::new();
-        if self.step.failure.get().is_none() {
-            return abandoned;
+    /// When an ensemble fails while another of its steps is under way, Triton never releases the
+    /// traces of either. This gives the ids of those that have no more to tell.
+    pub(crate) fn abandoned_traces(&self) -> Vec<u64> {
+        if !self.step.has_failed() {
+            return Vec::new();
         }
-        for (_, step) in self.tree.steps().iter() {
-            if step.failure.get().is_none() && !step.has_last_response.load(Relaxed) {
-                let ensembles = std::iter::successors(step.ensemble(), |inner| inner.ensemble());
-                let failed = ensembles.take_while(|ensemble| ensemble.failure.get().is_some());
-                abandoned.extend(failed.filter_map(|ensemble| Some(ensemble.begun.get()?.number)));
-            }
+        let steps = self.tree.steps();
+        let steps = steps.iter().map(|(_, step)| &**step);
+        let is_left_behind = |step: &Step| {
+            step.ensemble().is_some_and(Step::has_failed)
+                && !step.has_failed()
+                && !step.has_last_response.load(Relaxed)
+        };
+        if !steps.clone().any(is_left_behind) {
+            return Vec::new();
         }
-        abandoned
+        self.tree.is_abandoned.store(true, SeqCst);
+        let failed_ensembles =
+            (steps.clone().filter_map(Step::ensemble)).filter(|step| step.has_failed());
+        let ended = steps.filter(|step| step.has_request_end.load(SeqCst));
+        (failed_ensembles.chain(ended))
+            .filter_map(|step| Some(step.begun.get()?.number))
+            .collect()
     }
 }
 
 impl Tree {
+    /// If so, a step's `REQUEST_END` may be the last that we hear of it.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(SeqCst)
+    }
+
     fn steps(&self) -> MutexGuard<'_, Vec<(Span, Arc<Step>)>> {
         self.steps.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -155,7 +171,7 @@ impl Tree {
         let of_model = steps.iter().map(|(_, step)| step).filter(|step| {
             step.ensemble().is_some() && step.begun.get().is_some_and(|begun| begun.model == model)
         });
-        if of_model.clone().any(|step| step.failure.get().is_some()) {
+        if of_model.clone().any(|step| step.has_failed()) {
             return None;
         }
         let mut found = of_model
@@ -189,11 +205,15 @@ impl Step {
             failure: OnceLock::new(),
             has_request_end: false.into(),
             has_last_response: false.into(),
-            released: OnceLock::new(),
+            detached: OnceLock::new(),
             has_inputs: false.into(),
             has_parameters: false.into(),
             has_reached_backend: false.into(),
         })
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
     }
 
     fn ensemble(&self) -> Option<&Self> {
@@ -247,7 +267,7 @@ impl Step {
     }
 
     pub(crate) fn note_request_end(&self) {
-        self.has_request_end.store(true, Relaxed);
+        self.has_request_end.store(true, SeqCst);
     }
 
     /// A step that its scheduler refuses, as a full queue does, has no response and no `REQUEST_END`.

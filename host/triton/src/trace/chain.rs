@@ -135,7 +135,7 @@ unsafe extern "C-unwind" fn on_tensor<const TRACER: usize>(
 unsafe extern "C-unwind" fn on_release<const TRACER: usize>(trace: Trace, data: UserData) {
     // SAFETY: the trace is live until its maker has it back.
     unsafe {
-        contain(|| super::release(trace, None));
+        contain(|| super::detach(super::ids(trace).0));
         if let Some(theirs) = TRACERS[TRACER].get() {
             (theirs.release)(trace, data);
         }

@@ -4,7 +4,7 @@
 //! pointer to every child, and may release a child after all the others.
 
 mod chain;
-mod released;
+mod detached;
 
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 use spanloom::inference::TensorRole;
 use spanloom::{SpanHandle, Timestamp};
 
-pub(crate) use self::released::Released;
+pub(crate) use self::detached::Detached;
 use crate::api::{self, Trace, UserData, get};
 use crate::request::LiveRequest;
 use crate::step::{Caller, Names, OpenStep};
@@ -81,7 +81,14 @@ pub(crate) fn step(id: u64) -> Option<OpenStep> {
 
 /// The step that makes a BLS call.
 pub(crate) fn caller(id: u64) -> Option<OpenStep> {
-    step(id).or_else(|| released::step(id))
+    step(id).or_else(|| detached::step(id))
+}
+
+/// Lets its tree end without it.
+pub(crate) fn detach(id: u64) {
+    if let Some((_, open)) = STEPS.remove(&id) {
+        detached::add(id, open);
+    }
 }
 
 /// Says whether it was still known.
@@ -110,13 +117,16 @@ unsafe extern "C-unwind" fn on_activity(trace: Trace, activity: u32, nanos: u64,
             .flatten()
             .map_or_else(|| api::text(api::activity_name(activity)), Into::into);
         open.step.span()?.add_event_at(&name, time, []);
-        match activity {
-            // A backend chooses its time.
-            CUSTOM_ACTIVITY => return None,
-            REQUEST_END => open.step.note_request_end(),
-            _ => {}
+        // A backend chooses the time of its own activities.
+        if activity != CUSTOM_ACTIVITY {
+            open.step.extend_to(nanos);
         }
-        open.step.extend_to(nanos);
+        if activity == REQUEST_END {
+            open.step.note_request_end();
+            if open.tree.is_abandoned() {
+                detach(ids(trace).0);
+            }
+        }
         Some(())
     });
 }
@@ -232,16 +242,9 @@ unsafe extern "C-unwind" fn on_tensor(
 
 unsafe extern "C-unwind" fn on_release(trace: Trace, _: UserData) {
     // SAFETY: Triton gives the trace back for good.
-    contain(|| unsafe { release(trace, Some(trace)) });
-}
-
-/// # Safety
-///
-/// `trace` is live. `owned` is the same, if it is ours to delete.
-unsafe fn release(trace: Trace, owned: Option<Trace>) {
-    // SAFETY: see above.
-    unsafe {
+    contain(|| unsafe {
         let (id, _) = ids(trace);
-        released::keep(id, STEPS.remove(&id).map(|(_, open)| open), owned);
-    }
+        detach(id);
+        detached::delete_with_its_step(id, trace);
+    });
 }
