@@ -11,6 +11,7 @@ spec:
     metadata:
       labels: {app: model}
     spec:
+      # The server must finish its streams in this time, and leave the sidecar 5 s to flush.
       terminationGracePeriodSeconds: 120
       containers:
         - name: server

@@ -48,7 +48,7 @@ class Step:
         return stored.view(numpy_type(tensor["dtype"])).reshape(tensor["shape"])
 
     def has_non_finite(self, side: str) -> bool:
-        return any(tensor.get("non_finite") for tensor in self.record[side])
+        return any(tensor.get("non_finite_count") for tensor in self.record[side])
 
 
 def read(archive: tarfile.TarFile, name: str) -> bytes:

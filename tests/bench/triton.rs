@@ -117,8 +117,8 @@ fn inside_timestamps(library: &Path) {
             times.extend((0..TURN).map(|_| timed(client, &request).0 * 1e6));
         }
     }
-    // The front end, the model, its compute and its custom activity.
-    let (calls, spans) = (TIMESTAMP_ROUNDS * TURN, 4 * TIMESTAMP_ROUNDS * TURN);
+    // The front end, the model and its compute.
+    let (calls, spans) = (TIMESTAMP_ROUNDS * TURN, 3 * TIMESTAMP_ROUNDS * TURN);
     servers[2].wait_for_metric(DELIVERED, calls);
     for receiver in &receivers {
         server::wait_for_spans(receiver.address, spans);

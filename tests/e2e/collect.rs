@@ -501,7 +501,9 @@ async fn a_bad_id_costs_its_own_span_in_each_protocol_and_zstd_is_read() {
     eventually("they go on", || {
         rig.host.stats().collect.gathering_spans == 0
     });
-    eventually("they are queued", || rig.host.stats().collect.bytes == 0);
+    eventually("they are queued", || {
+        rig.host.stats().collect.used_bytes == 0
+    });
     let counted = rig.host.stats().collect;
     assert_eq!(
         (

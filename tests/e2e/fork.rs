@@ -19,7 +19,7 @@ fn a_child_records_on_a_host_of_its_own_and_leaves_its_parents_alone() {
     let child = unsafe { libc::fork() };
     if child == 0 {
         open.set_attribute("in child", true);
-        let is_inert = open.is_closed() && !open.child("lost").start().is_recording();
+        let is_inert = open.is_trace_closed() && !open.child("lost").start().is_recording();
         tracer.request("child").parent(open.handoff()).start().end();
         drop(open);
         // The last handle shuts the child's host down. The folder is the parent's to remove.

@@ -26,8 +26,8 @@ fn the_settings_that_we_ship_pass_the_check() {
     );
     assert!(settings.len() >= 4);
     for file in settings {
-        let arguments = ["check", "--config", file.to_str().unwrap()];
-        let ended = run(&arguments, &[("GATEWAY_ADMIN_TOKEN", "dummy")]);
+        let config = ("SPANLOOM_CONFIG", file.to_str().unwrap());
+        let ended = run(&["check"], &[config, ("GATEWAY_ADMIN_TOKEN", "dummy")]);
         assert_eq!(ended.code, Some(0), "{file:?}: {}", ended.stderr);
     }
 }
@@ -52,6 +52,16 @@ fn the_check_names_what_a_start_would_refuse() {
             ended.stderr
         );
     }
+}
+
+#[test]
+fn the_variable_names_the_settings_file_unless_a_flag_does() {
+    let variable = [("SPANLOOM_CONFIG", "missing.toml")];
+    assert!(run(&["check"], &variable).stderr.contains("missing.toml"));
+    assert_eq!(
+        run(&["check", "--config=/dev/null"], &variable).code,
+        Some(0)
+    );
 }
 
 #[test]

@@ -439,7 +439,7 @@ fn plugins_compiled_against_1_1_0_still_work() {
         ),
         (
             "tensors",
-            "59ad59a8418ea7f3dfa55ad2ff56e6ac0786db8012e9933ee3ceeefbaa015a8d",
+            "4126496d2db5750ac7bab63bfffd2ba567a28d9f3fee29e1203013c39cd70b4a",
         ),
     ];
     let rig = Rig::with(|folder| {

@@ -121,7 +121,7 @@ def test_only_the_bad_request_is_kept_and_its_replay_gives_the_nan_again(tmp_pat
         assert (log["parent_step"], log["parameters"]["tenant"]) == (pipeline["step"], "a")
         assert pipeline["inputs"][0]["data"].tobytes() == bad.tobytes()
         assert log["inputs"][0]["data"].tobytes() == (bad * 2).tobytes()
-        assert log["inputs"][0]["exact"] and log["outputs"][0]["non_finite"] == 1
+        assert log["inputs"][0]["exact"] and log["outputs"][0]["non_finite_count"] == 1
         (root,) = [span for span in filed(tmp_path / "spans") if span["name"] == "InferRequest"]
         assert root["attributes"]["triton.first_non_finite.model"] == "log"
 

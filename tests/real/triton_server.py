@@ -66,7 +66,7 @@ def triton(
 if __name__ == "__main__":
     # For the benchmark: FOLDER, a model, and Triton's flags. It runs until its input ends.
     with triton(Path(sys.argv[1]), *sys.argv[3:], models=[sys.argv[2]]) as started:
-        if admin := re.search(r"admin routes are on \S+", started.log()):
+        if admin := re.search(r"admin routes are on http:[/\d.:]+", started.log()):
             print(admin[0], file=sys.stderr)
         print(f"listening on http://{started.addresses['http']}", file=sys.stderr, flush=True)
         sys.stdin.read()

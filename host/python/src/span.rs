@@ -123,7 +123,7 @@ impl Span {
             &self
                 .host
                 .as_ref()
-                .filter(|_| self.handle.is_closed())?
+                .filter(|_| self.handle.is_trace_closed())?
                 .get()
                 .tracer,
         )
@@ -221,7 +221,7 @@ impl Span {
             module.as_deref().unwrap_or("request"),
             &start.name,
             level.unwrap_or(1),
-            start.time,
+            start.time.unwrap_or_else(Timestamp::now),
         );
         let stage = Self::of(self.own_host(name.py()), stage);
         stage.set_attributes(attributes);

@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use serde_json::{Value, json};
 
 use super::settings::{self, KEYS, Refusal, Setting};
-use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES, metrics};
+use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES};
 
 const JSON: &str = "application/json";
 
@@ -48,10 +48,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
             ));
         }
         "/metrics" => {
-            return Ok((
-                "text/plain; version=0.0.4",
-                metrics::text(&admin.host.stats()) + &admin.host.prometheus_metrics(),
-            ));
+            return Ok(("text/plain; version=0.0.4", admin.host.prometheus_metrics()));
         }
         "/set_trace_level" => {
             return admin

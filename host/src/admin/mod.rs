@@ -17,7 +17,6 @@ mod body;
 mod grpc;
 mod http;
 mod listener;
-mod metrics;
 mod settings;
 #[cfg(feature = "cli")]
 pub(crate) mod starting;

@@ -33,16 +33,17 @@ impl ExtProc {
         let tls = Tls::load(&settings.tls, "ext_proc")?;
         let port = Port::bind(&settings.listen, "--listen")?;
         let url = format!("{}://{}", settings.tls.scheme(), port.address());
+        let threads = ext_proc::Threads::start()?;
         let Some((host, listener)) = server.start(configured, |_| port.open())? else {
             return Ok(());
         };
         log::info!("listening on {url} as an external processor");
 
         let result = server.unless_hurried(async {
-            ext_proc::serve(&host, listener, tls, server.stop()).await;
+            ext_proc::serve(&host, listener, tls, &threads, server.stop()).await;
             Ok(())
         });
-        // While the runtime lives, so that streams still open are partial and not interrupted.
+        // While its threads live, so that streams still open are partial and not interrupted.
         serve::finish(&host, serve::FLUSH_TIMEOUT);
         result
     }

@@ -29,7 +29,7 @@ pub(crate) struct Options {
 
 #[derive(clap::Args)]
 pub(crate) struct Settings {
-    /// Read settings from a TOML file
+    /// Read settings from a TOML file [default: $SPANLOOM_CONFIG, for `check` and the commands that listen]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -66,7 +66,12 @@ impl Options {
     }
 
     /// For a command that listens. `flags` are its own, by the settings that they stand for.
-    pub(crate) fn read_with(&self, flags: &[(&str, Option<String>)]) -> Result<Configured, Error> {
+    pub(crate) fn read_with(
+        mut self,
+        flags: &[(&str, Option<String>)],
+    ) -> Result<Configured, Error> {
+        let named = std::env::var_os("SPANLOOM_CONFIG").filter(|path| !path.is_empty());
+        self.settings.config = self.settings.config.or(named.map(Into::into));
         let builder = self.settings.builder(Host::builder(), |builder| {
             let given = flags
                 .iter()

@@ -322,7 +322,7 @@ impl Work for Capture {
                 stats = Stats::of(queued.dtype, contents);
                 data = Err(why::STATISTICS_ONLY);
             }
-            shared.stats.lock().reduced += u64::from(queued.reduction.is_some());
+            shared.stats.lock().with_statistics += u64::from(queued.reduction.is_some());
             deliver(shared, awaited, data, stats);
         }
         // SAFETY: all the work has run.

@@ -94,7 +94,7 @@ pub struct GpuStats {
     /// Tensors without data, by their `tensor.problem`.
     pub missed: BTreeMap<&'static str, u64>,
     /// Tensors whose statistics the device computed, with or without their data.
-    pub reduced: u64,
+    pub with_statistics: u64,
     /// Spans that got their device time.
     pub timed: u64,
     /// Spans that did not, by their `spanloom.device_problem`.

@@ -24,7 +24,7 @@ use crate::support::sync::Mutex;
 use crate::support::{fork, thread};
 use crate::{Error, otlp};
 
-/// The settings of a [`Host`]. Each method is also a flag of the `spanloom` command.
+/// The settings of a [`Host`].
 ///
 /// A later setting replaces an earlier one, and all replace the `OTEL_*` variables. Mistakes are
 /// reported by [`build`](Self::build).

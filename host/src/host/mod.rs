@@ -5,6 +5,7 @@ mod counters;
 mod housekeeper;
 mod joiner;
 mod pipeline;
+mod prometheus;
 mod reload;
 mod router;
 mod sample_marks;
@@ -87,12 +88,12 @@ impl Host {
         Stats::of(&self.running().pipeline)
     }
 
-    /// The metrics that plugins define, in Prometheus's text format. It is empty while they are off.
+    /// The counters, and the metrics that plugins define if they are on, in Prometheus's text format.
+    /// The admin routes serve this as `/metrics`.
     pub fn prometheus_metrics(&self) -> String {
         let metrics = self.running().pipeline.metrics.as_ref();
-        metrics
-            .map(|metrics| metrics.prometheus_text())
-            .unwrap_or_default()
+        let of_plugins = metrics.map(|metrics| metrics.prometheus_text());
+        prometheus::text(&self.stats()) + &of_plugins.unwrap_or_default()
     }
 
     /// The sampling settings in force for a model, or with `None` the global ones.

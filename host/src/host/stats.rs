@@ -75,7 +75,7 @@ pub struct CollectStats {
     /// The spans of those traces.
     pub gathering_spans: u64,
     /// How much of `collect.max_size` is in use.
-    pub bytes: u64,
+    pub used_bytes: u64,
 }
 
 /// What a plugin has done, over all its instances.
@@ -145,7 +145,7 @@ impl CollectCounters {
             refused: self.refused.get(),
             gathering_traces: self.begun_traces.get().saturating_sub(released_traces),
             gathering_spans: accepted_spans.saturating_sub(released_spans),
-            bytes: self.budget.used() as u64,
+            used_bytes: self.budget.used() as u64,
         }
     }
 }

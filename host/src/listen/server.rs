@@ -19,6 +19,7 @@ use hyper_util::server::conn::auto;
 use pin_project_lite::pin_project;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tower_service::Service;
 
@@ -60,6 +61,8 @@ pub(crate) struct Options {
     /// The service may leave one request's body unread for long, which must not hold up the others
     /// on its HTTP/2 connection.
     pub(crate) bodies_may_stall: bool,
+    /// If there are any, they take the connections in turn.
+    pub(crate) runtimes: Vec<Handle>,
 }
 
 /// In a request's extensions, the client's connection that it came on.
@@ -90,6 +93,7 @@ impl Options {
             idle_timeout: Duration::from_secs(620),
             keep_alive: KeepAlive::new(half_a_minute, half_a_minute),
             bodies_may_stall: false,
+            runtimes: Vec::new(),
         }
     }
 
@@ -136,15 +140,22 @@ where
     });
     // Each open connection holds a receiver.
     let stopping = watch::Sender::new(());
-    let mut stop = pin!(stop);
+    let (mut stop, mut runtimes) = (pin!(stop), shared.options.runtimes.iter().cycle());
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             () = &mut stop => break,
         };
-        match accepted {
-            Ok((stream, _)) => {
-                tokio::spawn(converse(
+        let placed = accepted.and_then(|(stream, _)| match runtimes.next() {
+            Some(runtime) => {
+                let _entered = runtime.enter();
+                Ok((TcpStream::from_std(stream.into_std()?)?, runtime.clone()))
+            }
+            None => Ok((stream, Handle::current())),
+        });
+        match placed {
+            Ok((stream, runtime)) => {
+                runtime.spawn(converse(
                     stream,
                     shared.clone(),
                     service.clone(),

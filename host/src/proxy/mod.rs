@@ -67,6 +67,7 @@ impl Proxy {
                 idle_timeout: settings.client_idle_timeout.0,
                 keep_alive: keep_alive(settings),
                 bodies_may_stall: true,
+                runtimes: Vec::new(),
             },
         })
     }

@@ -163,7 +163,7 @@ impl SpanHandle {
     /// Whether it was recorded in a trace that takes no more spans: one that is complete, or that
     /// belongs to the parent of this forked process. Later work needs a request of its own, with
     /// this span's context as its parent.
-    pub fn is_closed(&self) -> bool {
+    pub fn is_trace_closed(&self) -> bool {
         self.live.as_ref().is_some_and(|live| {
             !live.process.is_current() || live.slot.state.lock().generation != live.generation
         })

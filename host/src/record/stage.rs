@@ -49,11 +49,21 @@ pub fn label_thread(label: &str, ranks: &[(&str, u32)]) {
 impl SpanHandle {
     /// Starts a stage under this span. `level` is from 1, and higher for finer detail.
     pub fn stage(&self, module: &str, name: &str, level: u8) -> Span {
-        self.stage_at(module, name, level, None)
+        self.start_stage(module, name, level, None)
     }
 
-    /// Like [`stage`](Self::stage), with another start than now if one is given.
-    pub fn stage_at(&self, module: &str, name: &str, level: u8, start: Option<Timestamp>) -> Span {
+    /// Like [`stage`](Self::stage), with a start of the caller's.
+    pub fn stage_at(
+        &self,
+        module: &str,
+        name: &str,
+        level: u8,
+        start: impl Into<Timestamp>,
+    ) -> Span {
+        self.start_stage(module, name, level, Some(start.into()))
+    }
+
+    fn start_stage(&self, module: &str, name: &str, level: u8, start: Option<Timestamp>) -> Span {
         let Some(parent) = self.live() else {
             return self.child(name).start();
         };

@@ -36,7 +36,7 @@ pub(crate) struct TensorRecord {
     pub(crate) stored_as: Option<&'static str>,
     exact: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    non_finite: Option<u64>,
+    non_finite_count: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     problem: Option<String>,
 }
@@ -85,7 +85,7 @@ impl TensorRecord {
             file: None,
             stored_as: None,
             exact: tensor.problem.is_none() && !is_rounded,
-            non_finite: (tensor.stats()).map(|stats| stats.nan_count + stats.infinity_count),
+            non_finite_count: (tensor.stats()).map(|stats| stats.nan_count + stats.infinity_count),
             problem: tensor.problem.clone(),
         }
     }

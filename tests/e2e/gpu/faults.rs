@@ -102,7 +102,7 @@ fn gpu_tensors_get_their_statistics_from_a_copy_when_the_kernel_fails_and_the_re
             [&problem, &json!(1), &json!(2.0)],
             "{call}"
         );
-        assert_eq!(bench.gpu.stats().reduced, reduced, "{call}");
+        assert_eq!(bench.gpu.stats().with_statistics, reduced, "{call}");
         bench.finish();
     }
 }

@@ -131,7 +131,7 @@ fn gpu_statistics_equal_the_hosts_for_every_type_size_and_start() {
         }
         assert_twins_agree(&bench, counts.len());
     }
-    assert_eq!(bench.gpu.stats().reduced, 13 * 7);
+    assert_eq!(bench.gpu.stats().with_statistics, 13 * 7);
     bench.finish();
 }
 
@@ -160,7 +160,7 @@ fn gpu_views_have_the_data_and_statistics_of_their_elements_alone() {
         }
         assert_twins_agree(&bench, VIEWS);
     }
-    assert_eq!(bench.gpu.stats().reduced, 13 * VIEWS as u64);
+    assert_eq!(bench.gpu.stats().with_statistics, 13 * VIEWS as u64);
     bench.finish();
 }
 

@@ -1,4 +1,5 @@
-// A backend in C that returns its input, and reports custom activities around the copy.
+// A backend in C that returns its input, and for a request with an id reports custom activities
+// around the copy.
 // The wheel has no headers, so the functions are declared here. An error is a pointer.
 
 #include <stdbool.h>
@@ -6,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+void *TRITONBACKEND_RequestId(void *request, const char **id);
 void *TRITONBACKEND_RequestTrace(void *request, void **trace);
 void *TRITONBACKEND_RequestInput(void *request, const char *name, void **input);
 void *TRITONBACKEND_InputProperties(void *input, const char **name, int *dtype,
@@ -59,7 +61,9 @@ void *TRITONBACKEND_ModelInstanceExecute(void *instance, void **requests, uint32
     void *request = requests[index], *response, *trace = NULL;
     uint64_t start = now();
     TRITONBACKEND_ResponseNew(&response, request);
-    TRITONBACKEND_RequestTrace(request, &trace);
+    const char *id;
+    TRITONBACKEND_RequestId(request, &id);
+    if (*id) TRITONBACKEND_RequestTrace(request, &trace);
     uint64_t input_end = now();
     if (trace) TRITONSERVER_InferenceTraceReportActivity(trace, now(), "COPY_START");
     void *error = copy(request, response);

@@ -136,9 +136,9 @@ pub(super) fn text(stats: &Stats) -> String {
             one(collect.gathering_spans),
         ),
         (
-            "collect_bytes",
+            "collect_used_bytes",
             "How much of collect.max_size is in use.",
-            one(collect.bytes),
+            one(collect.used_bytes),
         ),
         (
             "ext_proc_untraced_total",
