@@ -45,7 +45,8 @@ class Step:
         )
         if tensor["dtype"] == "BYTES":
             stored = deserialize_bytes_tensor(stored.tobytes())
-        return stored.view(numpy_type(tensor["dtype"])).reshape(tensor["shape"])
+        dtype: np.dtype[Any] = np.dtype(numpy_type(tensor["dtype"]))
+        return stored.view(dtype).reshape(tensor["shape"])
 
     def has_non_finite(self, side: str) -> bool:
         return any(tensor.get("non_finite_count") for tensor in self.record[side])

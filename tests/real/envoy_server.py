@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 from servers import SITE_PACKAGES, Server, free_port, required, running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/envoy/envoy.yaml"

@@ -145,7 +145,7 @@ impl Configured {
         let (config, paths) = (&self.config, &self.builder.sources.plugins);
         thread::run("check", || {
             Sampler::new(&config.sampling)?;
-            let (_, metrics, _exporter) = start_metrics(config, false)?;
+            let (metrics, _exporter) = start_metrics(config, &origin(config, false)?)?;
             let engine = Engine::new(config, metrics)?;
             let plugins = PluginSet::default().successor(&engine, config, paths)?;
             output::check(config, &Arc::new(ArcSwap::from_pointee(plugins)))
@@ -188,7 +188,8 @@ fn start(
     own_files: OwnFiles,
 ) -> Result<Host, Error> {
     let sampler = Sampler::new(&config.sampling)?;
-    let (origin, metrics, metrics_exporter) = start_metrics(&config, own_files != OwnFiles::Never)?;
+    let origin = origin(&config, own_files != OwnFiles::Never)?;
+    let (metrics, metrics_exporter) = start_metrics(&config, &origin)?;
     let engine = Engine::new(&config, metrics.clone())?;
     let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
@@ -224,18 +225,16 @@ fn start(
     Ok(Host(running))
 }
 
-/// Also returns the origin, whose resource they have.
 fn start_metrics(
     config: &Config,
-    multiprocess: bool,
-) -> Result<(Origin, Option<Arc<Metrics>>, Option<MetricsExporter>), Error> {
-    let origin = origin(config, multiprocess)?;
+    origin: &Origin,
+) -> Result<(Option<Arc<Metrics>>, Option<MetricsExporter>), Error> {
     Metrics::check(&config.metrics)?;
     let metrics = || Metrics::new(&config.metrics, otlp::resource_to_sdk(&origin.resource));
     let metrics = config.metrics.are_on().then(metrics).transpose()?;
     let reader = (metrics.as_ref()).and_then(|metrics| metrics.export_reader.clone());
     let exporter = reader.map(|reader| MetricsExporter::start(&config.metrics, reader));
-    Ok((origin, metrics, exporter.transpose()?))
+    Ok((metrics, exporter.transpose()?))
 }
 
 fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Error> {
