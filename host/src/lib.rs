@@ -78,8 +78,6 @@ pub mod admin;
 #[cfg(feature = "collect")]
 pub mod collect;
 pub mod convert;
-#[cfg(feature = "cli")]
-mod ext_proc;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 #[cfg(feature = "http")]
@@ -88,6 +86,9 @@ pub mod http;
 pub mod otel_0_33;
 #[cfg(feature = "proxy")]
 pub mod proxy;
+
+#[cfg(feature = "cli")]
+mod ext_proc;
 #[cfg(feature = "cli")]
 mod workbench;
 

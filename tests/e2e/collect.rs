@@ -369,7 +369,14 @@ async fn bad_requests_get_a_4xx_that_says_why() {
             415,
             "application/json",
         ),
-        ("/v1/metrics", json, plain("{}"), 404, "only traces"),
+        (
+            "/v1/metrics",
+            json,
+            plain("{}"),
+            404,
+            "collect.other_signals",
+        ),
+        ("/v1/spans", json, plain("{}"), 404, "/v1/traces"),
     ] {
         let request = Request::post(path)
             .header("content-type", content_type)

@@ -232,7 +232,7 @@ async fn a_clean_stop_delivers_all_that_collect_has_accepted() {
         [SPANS; 3]
     );
     assert!(
-        metric("bytes") > SPANS * 100
+        metric("used_bytes") > SPANS * 100
             && metric(r#"refused_requests_total{reason="malformed"}"#) == 1
     );
     let log = process.stop().stderr;

@@ -121,20 +121,18 @@ fn ids_from_several_sources_are_unique_and_steps_keep_their_ensemble() {
 #[test]
 fn a_request_that_the_proxy_and_triton_both_saw_counts_once() {
     let table = convert(&[WITH_PROXY], "summary").stdout;
-    for (row, count) in [
-        (["ens", "InferRequest"], "2"),
-        (["ens", "ens"], "2"),
-        (["inst", "inst"], "2"),
-        (["pre", "pre"], "2"),
+    // The proxy learns no version of a request that fails.
+    for row in [
+        "ens InferRequest 1 ",
+        "ens ens 1 ",
+        "ens v1 InferRequest 1 ",
+        "ens v1 ens 1 ",
+        "inst v1 inst 2 ",
+        "pre v1 pre 2 ",
     ] {
-        let mut lines = table
-            .lines()
-            .map(|line| Vec::from_iter(line.split_whitespace()));
-        assert_eq!(
-            lines.find(|cells| cells.starts_with(&row)).unwrap()[2],
-            count,
-            "{table}"
-        );
+        let mut lines =
+            (table.lines()).map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
+        assert!(lines.any(|line| line.starts_with(row)), "{row} in {table}");
     }
     assert_eq!(convert(&[WITH_PROXY], "usage").stdout.lines().count(), 4);
 }

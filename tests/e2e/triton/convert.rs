@@ -420,7 +420,7 @@ fn keep_rules_filter_and_the_summary_counts() {
     assert_eq!(
         row,
         [
-            "simple", "compute", "2", "0", "371.8", "µs", "52.9", "ms", "-", "-"
+            "simple", "v1", "compute", "2", "0", "371.8", "µs", "52.9", "ms", "-", "-"
         ],
         "{summary}"
     );
