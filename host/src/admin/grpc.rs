@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::future::{Ready, ready};
 
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{Request, Response, StatusCode};
 use http_body::Body;
 use tonic::codec::CompressionEncoding;
 use tonic::server::{Grpc, UnaryService};
@@ -31,12 +30,6 @@ struct Values {
 }
 
 struct TraceSetting(Admin);
-
-pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
-    headers
-        .get(CONTENT_TYPE)
-        .is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
-}
 
 pub(super) async fn respond<B: Body<Error: Into<BoxError> + Send> + Send + 'static>(
     admin: Admin,

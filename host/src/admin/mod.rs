@@ -39,6 +39,7 @@ use tokio::net::TcpListener;
 use tower_service::Service;
 
 use self::settings::Refusal;
+use crate::listen::grpc::is_grpc;
 use crate::listen::health::Readiness;
 use crate::listen::{Tls, Token, health, server};
 use crate::{Error, Host, config};
@@ -172,7 +173,7 @@ where
             if let Some(status) = health::respond(request.uri().path(), &admin.readiness) {
                 return Ok(status.map(AdminBody));
             }
-            Ok(match grpc::is_grpc(request.headers()) {
+            Ok(match is_grpc(request.headers()) {
                 true => grpc::respond(admin, request).await,
                 false => http::respond(&admin, request).await,
             })

@@ -12,6 +12,7 @@ use serde_json::json;
 use tonic::Code;
 use tonic::body::Body;
 
+use crate::listen;
 use crate::wire::grpc;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +77,7 @@ impl Protocol {
             return whole(message);
         }
         let framed = grpc::frame(&message);
-        let trailers = HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
+        let trailers = listen::grpc::trailers(Code::Ok);
         Body::new(whole(framed).with_trailers(async { Some(Ok(trailers)) }))
     }
 

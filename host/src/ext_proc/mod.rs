@@ -133,7 +133,7 @@ impl Processor {
         readiness: &Readiness,
     ) -> Response<tonic::body::Body> {
         match request.uri().path() {
-            METHOD => health::grpc_response(Replies::new(self, request)),
+            METHOD => listen::grpc::response(Replies::new(self, request)),
             path => health::respond(path, readiness).unwrap_or_else(|| {
                 tonic::Status::unimplemented("this is an external processor for Envoy").into_http()
             }),

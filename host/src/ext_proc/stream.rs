@@ -8,17 +8,18 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request};
+use http::Request;
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use prost::Message;
-use tonic::{Code, Status};
+use tonic::Code;
 
 use super::frames::Frames;
 use super::messages::ProcessingRequest;
 use super::session::Session;
 use super::{Processor, Untraced};
+use crate::listen;
 use crate::wire::grpc;
 
 /// How long a gateway gets to notice that we have ended a stream.
@@ -109,7 +110,7 @@ impl Body for Replies {
             Next::GatewayClosed => Code::Ok,
         };
         self.0 = None;
-        let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, (code as i32).into())]);
+        let trailers = listen::grpc::trailers(code);
         Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 }

@@ -6,10 +6,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HeaderValue};
-use http::{HeaderMap, Response};
+use http::Response;
 use http_body::{Body, Frame};
 use tokio::sync::watch;
+
+use super::grpc;
 
 /// A `HealthCheckResponse` with its prefix.
 const SERVING: &[u8] = &[0, 0, 0, 0, 2, 8, 1];
@@ -42,20 +43,11 @@ pub(crate) fn respond(path: &str, readiness: &Readiness) -> Option<Response<toni
         "Watch" => true,
         _ => return None,
     };
-    Some(grpc_response(Statuses {
+    Some(grpc::response(Statuses {
         next: Some(Box::pin(ready(Some(readiness.clone())))),
         is_watch,
         was_serving: false,
     }))
-}
-
-/// Around a body of messages that have their prefixes, and trailers.
-pub(crate) fn grpc_response(
-    body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
-) -> Response<tonic::body::Body> {
-    let mut response = Response::new(tonic::body::Body::new(body));
-    (response.headers_mut()).insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    response
 }
 
 impl Body for Statuses {
@@ -71,7 +63,7 @@ impl Body for Statuses {
         };
         let Some(mut readiness) = ready!(next.as_mut().poll(cx)) else {
             self.next = None;
-            let trailers = HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
+            let trailers = grpc::trailers(tonic::Code::Ok);
             return Poll::Ready(Some(Ok(Frame::trailers(trailers))));
         };
         let is_serving = *readiness.borrow_and_update();

@@ -1,5 +1,6 @@
 //! What every listener has in common.
 
+pub(crate) mod grpc;
 pub(crate) mod health;
 mod port;
 pub(crate) mod server;

@@ -26,6 +26,7 @@ use super::replay::Replay;
 use super::usage::Asker;
 use crate::config::Config;
 use crate::http::TracedBody;
+use crate::listen::grpc::is_grpc;
 use crate::support::budget::Budget;
 use crate::support::throttle::Throttle;
 use crate::support::url;
@@ -108,9 +109,7 @@ impl Service<Request<TracedBody<Incoming>>> for Forward {
 
     fn call(&mut self, request: Request<TracedBody<Incoming>>) -> Self::Future {
         let upstreams = self.0.clone();
-        let content_type = request.headers().get(CONTENT_TYPE);
-        let is_grpc = request.version() == Version::HTTP_2
-            && content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"));
+        let is_grpc = request.version() == Version::HTTP_2 && is_grpc(request.headers());
         Box::pin(async move {
             let grpc = upstreams.grpc.as_ref().filter(|_| is_grpc);
             Ok(grpc
