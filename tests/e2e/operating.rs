@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use crate::support::net::{self, Wire};
 use crate::support::process::{Process, run};
-use crate::support::{PROBE, eventually, files_under};
+use crate::support::{PROBE, eventually, files_under, repository};
 
 async fn status(from: SocketAddr, path: &str) -> u16 {
     let request = Request::get(path).body(Full::default()).unwrap();
@@ -19,10 +19,12 @@ async fn status(from: SocketAddr, path: &str) -> u16 {
 #[test]
 fn the_settings_that_we_ship_pass_the_check() {
     let shipped = [files_under("deploy"), files_under("examples")].concat();
+    // These name components that a clone does not have. The real-server suite builds and runs them.
+    let unbuilt = repository("examples/plugins");
     let settings = Vec::from_iter(
         shipped
             .iter()
-            .filter(|file| file.ends_with("spanloom.toml")),
+            .filter(|file| file.ends_with("spanloom.toml") && !file.starts_with(&unbuilt)),
     );
     assert!(settings.len() >= 4);
     for file in settings {
