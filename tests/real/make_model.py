@@ -76,8 +76,10 @@ def convert(out: Path) -> None:
             weight = interleave(weight, config["num_attention_heads"])
         elif "k_proj" in name:
             weight = interleave(weight, config["num_key_value_heads"])
-        stored = weight.astype(np.float16) if weight.ndim > 1 else weight
-        writer.add_tensor(f"{names[name.removesuffix('.weight')]}.weight", stored)
+        # conda-forge's llama.cpp converts F16 in software, and runs Q8_0 three times as fast.
+        kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim > 1 else "F32"]
+        stored_name = f"{names[name.removesuffix('.weight')]}.weight"
+        writer.add_tensor(stored_name, gguf.quantize(weight, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -27,7 +27,7 @@ SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 
 def required(variable: str) -> str:
     if variable not in os.environ:
-        raise RuntimeError(f"{variable} is not set; run this suite with .ci/real")
+        raise RuntimeError(f"{variable} is not set; run this suite with its script in .ci")
     return os.environ[variable]
 
 

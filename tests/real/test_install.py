@@ -26,14 +26,25 @@ QUICK = ["--config=profile.dev.debug=false", "--config=profile.dev.incremental=f
 ]
 
 
+def build(*command, **options):
+    """Runs a build at the lowest priority, since other suites may be running."""
+    done = subprocess.run(["nice", "-n19", *command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+
+
 def cargo(*arguments, folder):
-    target = Path(required("SPANLOOM")).parents[1] / "outside"
-    env = {**os.environ, "CARGO_TARGET_DIR": str(target)}
+    build("cargo", *QUICK, *arguments, cwd=folder)
+    return Path(required("CARGO_TARGET_DIR"))
+
+
+def run_bare(program, *arguments, folder):
+    """Runs an installed program with no toolchain in reach, and returns how it ended."""
+    env = {"PATH": "", "XDG_CACHE_HOME": required("XDG_CACHE_HOME")}
     done = subprocess.run(
-        ["cargo", *QUICK, *arguments], cwd=folder, env=env, capture_output=True, text=True
+        [program, *arguments], cwd=folder, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return target
+    return done
 
 
 def from_git(folder):
@@ -53,16 +64,9 @@ def from_package(folder):
 def test_an_installed_binary_runs_the_demo_with_no_toolchain(source, tmp_path):
     assert ROOT not in tmp_path.parents
     cargo("install", "--debug", "--locked", "--root", tmp_path, *source(tmp_path), folder=tmp_path)
-
-    def spanloom(*arguments):
-        command = [tmp_path / "bin/spanloom", *arguments]
-        return subprocess.run(
-            command, cwd=tmp_path, env={"PATH": ""}, capture_output=True, text=True, check=True
-        )
-
-    demo = spanloom("demo")
+    demo = run_bare(tmp_path / "bin/spanloom", "demo", folder=tmp_path)
     assert f"chat {MODEL}" in demo.stdout and demo.stderr == ""
-    spanloom("plugin", "new", "mine")
+    run_bare(tmp_path / "bin/spanloom", "plugin", "new", "mine", folder=tmp_path)
     assert (tmp_path / "mine/sdk/wit/hooks.wit").read_text() == (ROOT / "wit/hooks.wit").read_text()
 
 
@@ -107,32 +111,24 @@ def test_the_gateway_builds_as_a_crate_of_its_own_and_retries_onto_a_real_server
     assert int(tokens) == chunks[-1].usage.completion_tokens
 
 
-def wheel(folder, env):
-    command = ["maturin", "build", "--profile=dev", *QUICK, f"--out={folder}"]
-    subprocess.run(command, cwd=ROOT / "host/python", env=env, check=True)
+def wheel(folder):
+    build("maturin", "build", "--profile=dev", *QUICK, f"--out={folder}", cwd=ROOT / "host/python")
     (built,) = folder.glob("spanloom-*-cp310-abi3-manylinux_*.whl")
     return built
 
 
-def git_url(folder, env):
+def git_url(folder):
     return f"git+{ROOT.as_uri()}#subdirectory=host/python"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_python_package_installs_with_its_command(source, tmp_path):
-    target = Path(required("SPANLOOM")).parents[1] / "outside"
-    env = {**os.environ, "CARGO_TARGET_DIR": str(target)}
-    env["MATURIN_PEP517_ARGS"] = shlex.join(["--profile=dev", *QUICK])
+    env = {**os.environ, "MATURIN_PEP517_ARGS": shlex.join(["--profile=dev", *QUICK])}
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "new"], check=True)
-    subprocess.run(
-        [tmp_path / "new/bin/pip", "install", "-q", source(tmp_path, env)], env=env, check=True
-    )
+    build(tmp_path / "new/bin/pip", "install", "-q", source(tmp_path), env=env)
 
     def run(program, *arguments):
-        command, env = [tmp_path / "new/bin" / program, *arguments], {"XDG_CACHE_HOME": tmp_path}
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return run_bare(tmp_path / "new/bin" / program, *arguments, folder=tmp_path).stdout
 
     assert f"chat {MODEL}" in run("spanloom", "demo")
     program = "import spanloom; host = spanloom.Host(outputs={'waterfall': '-'}); "
