@@ -15,6 +15,8 @@ use crate::gather::{Parts, Pending};
 use crate::model::{Trace, TraceId};
 use crate::otlp::{import, json_reader};
 
+/// What a request's list is called: in OTLP/JSON, by its protobuf name, and by Tempo.
+pub(super) const REQUEST_KEYS: [&str; 3] = ["resourceSpans", "resource_spans", "batches"];
 /// A trace's spans are joined if the spans between them take no more memory than this.
 const MAX_BYTES: usize = 24 << 20;
 /// Spans wait for what may follow them in their object, such as a schema URL, up to this many.

@@ -196,7 +196,7 @@ impl Reader {
         feed: &mut Feed<'_>,
     ) -> Result {
         match &*key {
-            "resourceSpans" | "resource_spans" | "batches" => {
+            name if otlp::REQUEST_KEYS.contains(&name) => {
                 object.is_otlp = true;
                 self.otlp.read(input, feed)
             }

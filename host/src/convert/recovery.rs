@@ -4,6 +4,8 @@ use std::io::Read;
 
 use super::error::ConvertError;
 use super::json::Reader;
+use super::otlp::REQUEST_KEYS;
+use crate::support::nesting::Nesting;
 
 /// Enough for the start of a record that is deeply indented.
 const LOOKAHEAD: usize = 256;
@@ -30,7 +32,7 @@ pub(super) fn skip_to_record(input: &mut Reader<impl Read>) -> Result<Option<u64
 /// Passes the object that could not be read, by its braces alone. It fails if the input ends or
 /// another request begins first.
 pub(super) fn skip_object(input: &mut Reader<impl Read>) -> Result<bool, ConvertError> {
-    let (mut depth, mut in_string, mut is_escaped) = (0usize, false, false);
+    let mut nesting = Nesting::default();
     input.rewind();
     loop {
         input.mark();
@@ -38,15 +40,10 @@ pub(super) fn skip_object(input: &mut Reader<impl Read>) -> Result<bool, Convert
         match ahead.first() {
             Some(b'{') if begins_request(ahead) => return Ok(false),
             None => return Ok(false),
-            Some(_) if is_escaped => is_escaped = false,
-            Some(b'\\') => is_escaped = in_string,
-            Some(b'"') => in_string = !in_string,
-            Some(b'{') if !in_string => depth += 1,
-            Some(b'}') if !in_string => depth = depth.saturating_sub(1),
-            Some(_) => {}
+            Some(&byte) => nesting.pass(byte),
         }
         input.skip();
-        if depth == 0 {
+        if nesting.depth == 0 {
             return Ok(true);
         }
     }
@@ -63,9 +60,12 @@ pub(super) fn expect_no_request(input: &mut Reader<impl Read>) -> Result<(), Con
 }
 
 fn begins_request(bytes: &[u8]) -> bool {
-    let keys = ["\"resourceSpans\"", "\"resource_spans\"", "\"batches\""];
-    keys.iter()
-        .any(|key| after(bytes, &["{", key, ":"]).is_some())
+    let Some(rest) = after(bytes, &["{", "\""]) else {
+        return false;
+    };
+    (REQUEST_KEYS.iter())
+        .filter_map(|key| rest.strip_prefix(key.as_bytes())?.strip_prefix(b"\""))
+        .any(|rest| after(rest, &[":"]).is_some())
 }
 
 /// A request's id may be JSON itself, so the second key is looked at too.

@@ -7,6 +7,7 @@ pub(crate) mod footprint;
 pub(crate) mod fork;
 #[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
 pub(crate) mod keep_alive;
+pub(crate) mod nesting;
 pub(crate) mod polled_queue;
 pub(crate) mod sync;
 #[cfg(test)]

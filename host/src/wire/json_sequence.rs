@@ -3,6 +3,7 @@
 
 use super::{Limits, MALFORMED, OVER_BUDGET, TOO_LARGE, Unread};
 use crate::support::budget::Lease;
+use crate::support::nesting::Nesting;
 
 pub(super) struct Splitter {
     /// The start of an object whose end has not come yet.
@@ -14,28 +15,6 @@ pub(super) struct Splitter {
     pub(super) skipped: Option<Unread>,
     max: usize,
     lease: Lease,
-}
-
-/// Where some JSON has got to.
-#[derive(Default)]
-pub(super) struct Nesting {
-    /// How many braces are open.
-    pub(super) depth: usize,
-    in_string: bool,
-    is_escaped: bool,
-}
-
-impl Nesting {
-    pub(super) fn pass(&mut self, byte: u8) {
-        match byte {
-            _ if self.is_escaped => self.is_escaped = false,
-            b'\\' if self.in_string => self.is_escaped = true,
-            b'"' => self.in_string = !self.in_string,
-            b'{' if !self.in_string => self.depth += 1,
-            b'}' if !self.in_string => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-    }
 }
 
 impl Splitter {

@@ -2,8 +2,8 @@
 
 use crate::llm::Message;
 use crate::record::llm::ToolCall;
+use crate::support::nesting::Nesting;
 use crate::support::text;
-use crate::wire::json_sequence::Nesting;
 
 /// Of choices, and of one choice's tool calls.
 pub(super) const MAX_PARTS: usize = 128;
