@@ -514,3 +514,18 @@ fn the_first_releases_plugins_import_every_function_of_1_0_0() {
         [&"log"]
     );
 }
+
+#[test]
+fn a_plugin_compiled_against_1_1_0_still_discards_a_trace() {
+    let path = repository("tests/fixtures/plugins-1.1.0/probe.wasm");
+    let rig = Rig::with(|_| {
+        builder(&[(
+            "plugins.probe.sha256",
+            "8b106458b9b9e6077aceae105140231b755c4283a059720a2c8cbf86ac845f7c",
+        )])
+        .set("plugins.probe.path", path.display())
+    });
+    rig.chat("discard");
+    rig.chat("m");
+    assert_eq!(rig.span()["gen_ai.request.model"], "m");
+}
