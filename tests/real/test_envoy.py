@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import grpc
 import openai
 import pytest
 import tritonclient.grpc
@@ -350,12 +351,14 @@ def filter_with(**changes):
     [
         ("STREAMED", filter_with(request_header_mode="SKIP"), "out_of_order"),
         ("BUFFERED", filter_with(), "too_large"),
+        ("BUFFERED", filter_with(), "full"),
         ("example", lambda config: manager(config)["http_filters"].pop(1), "unclaimed"),
     ],
 )
 def test_what_cannot_be_followed_goes_on_and_is_counted(upstream, tmp_path, mode, change, reason):
     upstream.may_end.set()
-    body, flag = b" " * 3_000_000 + b"{}", "--set=http.max_body_size=1MiB"
+    body = b" " * 3_000_000 + b"{}"
+    flag = f"--set=http.{'max_buffered_size' if reason == 'full' else 'max_body_size'}=1MiB"
     with gateway(upstream.address, tmp_path, mode, flag, change=change) as (address, server):
         assert post(address, body).read() == EVENT + LAST and upstream.seen[0][1] == body
         wait_for(reason, lambda: counters(server)[f'ext_proc_untraced{{reason="{reason}"}}'] == 1)
@@ -386,3 +389,24 @@ def test_a_filter_that_sends_no_bodies_gives_spans_without_errors(upstream, tmp_
         post(address).read()
     (span,) = filed(tmp_path / "spans")
     assert (span["status"], span["attributes"]["spanloom.unfinished"]) == ({}, True)
+
+
+@pytest.mark.parametrize("full_duplex", ["true", "false"])
+def test_a_gateway_that_names_no_mode_gets_bodies_back_only_by_the_setting(tmp_path, full_duplex):
+    def field(number, *parts):
+        return bytes([number << 3 | 2, len(b"".join(parts))]) + b"".join(parts)
+
+    # Envoy always names its mode, so these messages are written here.
+    head = {b":method": b"POST", b":path": CHAT.encode()}
+    headers = [field(1, field(1, name), field(3, value)) for name, value in head.items()]
+    chunk = field(1, b'{"model":"m"}') + b"\x10\x01"
+    messages = [field(2, field(1, *headers)), field(4, chunk)]
+    with (
+        ext_proc(tmp_path, f"--set=ext_proc.full_duplex={full_duplex}") as (address, server),
+        grpc.insecure_channel(address) as channel,
+    ):
+        process = channel.stream_stream("/envoy.service.ext_proc.v3.ExternalProcessor/Process")
+        _, reply = process(iter(messages), timeout=PATIENCE)
+        assert counters(server)["traces_sampled"] == 1
+    mutation = [field(3, field(3, chunk))] if full_duplex == "true" else []
+    assert reply == field(3, field(1, *mutation))

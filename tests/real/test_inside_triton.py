@@ -29,7 +29,7 @@ from servers import (
 )
 from servers import collected as collected_by
 from test_triton import CLIENTS, FLOATS, INTEGERS, floats, raw, tensor
-from triton_server import ENV, HOME, repository, triton
+from triton_server import ENV, HOME, MODELS, repository, triton
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor, triton_to_np_dtype
 
 EXAMPLES = Path(__file__).parents[2] / "examples/triton"
@@ -113,7 +113,8 @@ def test_only_the_bad_request_is_kept_and_its_replay_gives_the_nan_again(tmp_pat
             inputs = [tensor(protocol, "IN", "FP32", values)]
             client.infer("pipeline", inputs, request_id=f"r{number}", parameters={"tenant": "a"})
         wait_for("the trace", lambda: counters(server)["output_delivered"] == 2)
-        assert counters(server)["triton_queue_duration_seconds_count"] >= 2 * 77
+        measured = "triton_queue_duration_seconds_count"
+        wait_for("every request's two steps", lambda: counters(server)[measured] == 2 * 200)
 
         pipeline, scale, log = steps(tmp_path)
         assert [step["model"] for step in (pipeline, scale, log)] == ["pipeline", "scale", "log"]
@@ -162,6 +163,27 @@ def test_every_type_a_sequence_and_late_responses_are_captured_exactly(tmp_path,
     assert given == {"IN": [[np.float32(0.1)]], "START": [[1]]}
     assert [entry["data"].tolist() for entry in later["outputs"]] == [[2], [4], [6]]
     assert [(call["model"], call["parent_step"]) for call in calls] == [("scale", "0-later")] * 3
+
+
+@pytest.mark.parametrize("protocol", CLIENTS)
+def test_a_nan_in_bf16_keeps_its_request_and_is_replayed(tmp_path, protocol):
+    model = shutil.copytree(MODELS / "identity", tmp_path / "identity")
+    config = model / "config.pbtxt"
+    config.write_text(config.read_text().replace("FP32", "BF16"))
+    # 1.5, the smallest subnormal, and a NaN with a payload.
+    bits = np.array([0x3FC0, 0x0001, 0x7FC1], np.uint16)
+    settings = TENSORS + "sampling.rate = 0\nsampling.keep.non_finite = true"
+    with inside(tmp_path, settings, models=[model]) as server, connect(server, protocol) as client:
+        for sent in (bits[:2], bits):
+            values = sent.view(triton_to_np_dtype("BF16"))
+            client.infer("identity", [tensor(protocol, "IN", "BF16", values)])
+        wait_for("the trace", lambda: counters(server)["output_delivered"])
+        (step,) = steps(tmp_path)
+        status, said = replay(tmp_path, server, protocol, "--step=-identity")
+    for entry in step["inputs"] + step["outputs"]:
+        assert (entry["dtype"], entry["stored_as"]) == ("BF16", "bits")
+        assert (entry["data"].tolist(), entry["non_finite_count"]) == (bits.tolist(), 1)
+    assert status == 0 and "OUT is the same; NaN or infinite: 1 now, 1 captured" in said, said
 
 
 def timelines(files):
@@ -252,6 +274,29 @@ def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
         "full step": "InferRequest:UNAVAILABLE(queued:UNAVAILABLE(scale slow:UNAVAILABLE))",
     }
     assert "nothing to scale" not in (tmp_path / "spans").read_text()
+
+
+def test_a_step_that_times_out_in_its_queue_gets_the_status(tmp_path):
+    model = shutil.copytree(MODELS / "slow", tmp_path / "slow")
+    config = model / "config.pbtxt"
+    policy = "default_timeout_microseconds: 600000000 allow_timeout_override: true"
+    config.write_text(config.read_text().replace("max_queue_size: 2", policy))
+    with (
+        inside(tmp_path, SPANS, models=["scale", model, "queued"]) as server,
+        connect(server, "grpc") as client,
+    ):
+        # Triton takes some requests out of the queue early, and those no longer time out.
+        for number in range(4):
+            id = f"ahead-{number}"
+            client.async_infer("slow", floats("grpc", 1), lambda **_: 0, request_id=id)
+        wait_for("a queue", lambda: counters(server)["traces_sampled"] == 4)
+        with pytest.raises(InferenceServerException, match="timeout"):
+            client.infer("queued", floats("grpc", 0), request_id="late", timeout=1000)
+        wait_for("their ends", lambda: counters(server)["traces_open"] == 0)
+    assert trees(filed(tmp_path / "spans")) == {
+        "late": "InferRequest:UNAVAILABLE(queued:UNAVAILABLE(scale slow:UNAVAILABLE))",
+        **{f"ahead-{number}": "InferRequest(slow)" for number in range(4)},
+    }
 
 
 @pytest.mark.parametrize("protocol", CLIENTS)
