@@ -115,13 +115,13 @@ impl Reader {
         format: Option<&str>,
         feed: &mut Feed<'_>,
     ) -> Result {
-        let other_format = format.filter(|&name| name != "OTLP/JSON").map(|name| {
+        // This explains any fault, until a sound record shows that the start has misled us.
+        let mut other_format = format.filter(|&name| name != "OTLP/JSON").map(|name| {
             let problem = format!(
                 "it is {name}; give a Triton trace file or OTLP traces, plain or with gzip or zstd"
             );
             Position::START.error(&problem)
         });
-        let mut has_read_any = false;
         loop {
             input.mark();
             // Triton leaves the bracket open until it exits, so brackets and commas are only skipped.
@@ -129,29 +129,30 @@ impl Reader {
                 Ok(None) => break,
                 Ok(Some(b'{')) => self
                     .read_object(&mut input, feed)
-                    .map(|()| has_read_any = true),
-                Ok(Some(byte @ (b'[' | b',' | b']'))) => {
+                    .inspect(|()| other_format = None),
+                Ok(Some(b'[' | b',')) => {
                     input.skip();
-                    if byte == b']' {
-                        self.triton.drain(feed)
-                    } else {
-                        Ok(())
-                    }
+                    continue;
                 }
-                Ok(Some(_)) if other_format.is_some() && !has_read_any => {
-                    return other_format.map_or(Ok(()), Err);
+                Ok(Some(b']')) => {
+                    input.skip();
+                    self.triton.drain(feed)
                 }
                 Ok(Some(_)) => {
+                    if let Some(error) = other_format {
+                        return Err(error);
+                    }
                     let fault =
                         input.error("expected a record of a Triton trace file, or an OTLP request");
-                    Err::<(), _>(fault).and(recovery::skip_to_record(&mut input).map(drop))
+                    _ = recovery::skip_to_record(&mut input);
+                    Err(fault)
                 }
                 Err(fault) => Err(fault),
             };
             read.or_else(|fault| input.faults.note(fault))?;
         }
-        (input.faults.into_result())
-            .map_err(|fault| other_format.filter(|_| !has_read_any).unwrap_or(fault))
+        let result = input.faults.into_result();
+        result.map_err(|fault| other_format.unwrap_or(fault))
     }
 
     /// After a fault, the input is at the next record.
