@@ -338,10 +338,11 @@ def test_an_unreachable_upstream_is_named_as_the_proxy_names_it(tmp_path):
     assert span["attributes"]["error.type"] == "upstream_unreachable"
 
 
-def filter_with(**changes):
+def filter_with(buffer_limit=64 << 20, **changes):
     def change(config):
         manager(config)["http_filters"][0]["typed_config"]["processing_mode"] |= changes
-        config["static_resources"]["listeners"][0]["per_connection_buffer_limit_bytes"] = 64 << 20
+        listener = config["static_resources"]["listeners"][0]
+        listener["per_connection_buffer_limit_bytes"] = buffer_limit
 
     return change
 
@@ -358,8 +359,10 @@ def filter_with(**changes):
 def test_what_cannot_be_followed_goes_on_and_is_counted(upstream, tmp_path, mode, change, reason):
     upstream.may_end.set()
     body = b" " * 3_000_000 + b"{}"
-    flag = f"--set=http.{'max_buffered_size' if reason == 'full' else 'max_body_size'}=1MiB"
-    with gateway(upstream.address, tmp_path, mode, flag, change=change) as (address, server):
+    # Only the first fault is counted, so no case may meet a limit besides its own.
+    limits = {"too_large": "max_body_size", "full": "max_buffered_size"}
+    flags = [f"--set=http.{limits[reason]}=1MiB"] if reason in limits else []
+    with gateway(upstream.address, tmp_path, mode, *flags, change=change) as (address, server):
         assert post(address, body).read() == EVENT + LAST and upstream.seen[0][1] == body
         wait_for(reason, lambda: counters(server)[f'ext_proc_untraced{{reason="{reason}"}}'] == 1)
     assert not [span for span in filed(tmp_path / "spans") if span["status"]]
@@ -369,7 +372,9 @@ def test_what_cannot_be_followed_goes_on_and_is_counted(upstream, tmp_path, mode
 def test_a_large_body_and_an_endless_stream_meet_their_limits(upstream, tmp_path, mode):
     flags = ["--set=http.max_body_size=1MiB", "--set=record.max_trace_age=2s"]
     body = json.dumps({"model": "m", "input": [1] * 2_000_000}).encode()
-    with gateway(upstream.address, tmp_path, mode, *flags) as (address, server):
+    # The body is over its limit, and no single message may be.
+    change = filter_with(buffer_limit=64 << 10)
+    with gateway(upstream.address, tmp_path, mode, *flags, change=change) as (address, server):
         stream = post(address, body)
         wait_for("the span", lambda: counters(server)["output_delivered"])
         upstream.may_end.set()
