@@ -7,6 +7,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::support::nesting::Nesting;
+
 /// Later members and elements are not looked at, which bounds the memory of a view.
 const MAX_MEMBERS: usize = 256;
 const MAX_ELEMENTS: usize = 16_384;
@@ -35,17 +37,18 @@ pub(super) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
 }
 
 fn quote_non_finite(mut text: &str) -> String {
-    let (mut out, mut in_string, mut escaped) = (String::with_capacity(text.len()), false, false);
+    let mut out = String::with_capacity(text.len());
+    let mut nesting = Nesting::default();
     while let Some(c) = text.chars().next() {
         let word = ["NaN", "-NaN", "Infinity", "-Infinity"]
             .into_iter()
-            .find(|word| !in_string && text.starts_with(word));
+            .find(|word| !nesting.in_string && text.starts_with(word));
         match word {
             Some(word) => out.extend(["\"", word, "\""]),
             None => out.push(c),
         }
-        in_string ^= c == '"' && !escaped;
-        escaped = in_string && c == '\\' && !escaped;
+        // Quotes and backslashes are ASCII, so a character's first byte is enough.
+        nesting.pass(text.as_bytes()[0]);
         text = &text[word.map_or(c.len_utf8(), str::len)..];
     }
     out
