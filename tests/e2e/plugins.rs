@@ -426,6 +426,14 @@ fn plugins_compiled_against_1_0_0_still_work() {
     );
 }
 
+/// Loads a fixture of WIT 1.1.0. The digest shows that it has not been rebuilt.
+fn with_1_1_0_plugin(builder: spanloom::Builder, name: &str, sha256: &str) -> spanloom::Builder {
+    let path = repository(&format!("tests/fixtures/plugins-1.1.0/{name}.wasm"));
+    builder
+        .set(&format!("plugins.{name}.path"), path.display())
+        .set(&format!("plugins.{name}.sha256"), sha256)
+}
+
 #[test]
 fn plugins_compiled_against_1_1_0_still_work() {
     let plugins = [
@@ -452,13 +460,8 @@ fn plugins_compiled_against_1_1_0_still_work() {
                 "{'tenant.id' = 'header:x-tenant'}",
             ),
         ];
-        let load = |builder: spanloom::Builder, (name, sha256)| {
-            let path = repository(&format!("tests/fixtures/plugins-1.1.0/{name}.wasm"));
-            let key = |key| format!("plugins.{name}.{key}");
-            (builder
-                .set(&key("path"), path.display())
-                .set(&key("sha256"), sha256))
-            .set(&key("content"), true)
+        let load = |builder, (name, sha256)| {
+            with_1_1_0_plugin(builder, name, sha256).set(&format!("plugins.{name}.content"), true)
         };
         (plugins.into_iter().fold(builder(&settings), load))
             .output("tensors", folder.join("tar").display())
@@ -517,14 +520,8 @@ fn the_first_releases_plugins_import_every_function_of_1_0_0() {
 
 #[test]
 fn a_plugin_compiled_against_1_1_0_still_discards_a_trace() {
-    let path = repository("tests/fixtures/plugins-1.1.0/probe.wasm");
-    let rig = Rig::with(|_| {
-        builder(&[(
-            "plugins.probe.sha256",
-            "8b106458b9b9e6077aceae105140231b755c4283a059720a2c8cbf86ac845f7c",
-        )])
-        .set("plugins.probe.path", path.display())
-    });
+    let sha256 = "8b106458b9b9e6077aceae105140231b755c4283a059720a2c8cbf86ac845f7c";
+    let rig = Rig::with(|_| with_1_1_0_plugin(builder(&[]), "probe", sha256));
     rig.chat("discard");
     rig.chat("m");
     assert_eq!(rig.span()["gen_ai.request.model"], "m");

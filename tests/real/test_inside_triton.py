@@ -55,6 +55,14 @@ def connect(server, protocol):
     return CLIENTS[protocol].InferenceServerClient(server.addresses[protocol])
 
 
+def reconfigured(folder, name, old, new):
+    """A copy of a model in `folder`, with `new` in place of `old` in its configuration."""
+    model = shutil.copytree(MODELS / name, folder / name)
+    config = model / "config.pbtxt"
+    config.write_text(config.read_text().replace(old, new))
+    return model
+
+
 def steps(folder):
     """The records of the tar, with each tensor's array under `data`."""
     with tarfile.open(folder / "tensors.tar") as archive:
@@ -167,9 +175,7 @@ def test_every_type_a_sequence_and_late_responses_are_captured_exactly(tmp_path,
 
 @pytest.mark.parametrize("protocol", CLIENTS)
 def test_a_nan_in_bf16_keeps_its_request_and_is_replayed(tmp_path, protocol):
-    model = shutil.copytree(MODELS / "identity", tmp_path / "identity")
-    config = model / "config.pbtxt"
-    config.write_text(config.read_text().replace("FP32", "BF16"))
+    model = reconfigured(tmp_path, "identity", "FP32", "BF16")
     # 1.5, the smallest subnormal, and a NaN with a payload.
     bits = np.array([0x3FC0, 0x0001, 0x7FC1], np.uint16)
     settings = TENSORS + "sampling.rate = 0\nsampling.keep.non_finite = true"
@@ -277,10 +283,8 @@ def test_the_failing_step_and_its_request_get_the_status(tmp_path, protocol):
 
 
 def test_a_step_that_times_out_in_its_queue_gets_the_status(tmp_path):
-    model = shutil.copytree(MODELS / "slow", tmp_path / "slow")
-    config = model / "config.pbtxt"
     policy = "default_timeout_microseconds: 600000000 allow_timeout_override: true"
-    config.write_text(config.read_text().replace("max_queue_size: 2", policy))
+    model = reconfigured(tmp_path, "slow", "max_queue_size: 2", policy)
     with (
         inside(tmp_path, SPANS, models=["scale", model, "queued"]) as server,
         connect(server, "grpc") as client,
