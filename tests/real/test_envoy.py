@@ -372,7 +372,7 @@ def test_what_cannot_be_followed_goes_on_and_is_counted(upstream, tmp_path, mode
 def test_a_large_body_and_an_endless_stream_meet_their_limits(upstream, tmp_path, mode):
     flags = ["--set=http.max_body_size=1MiB", "--set=record.max_trace_age=2s"]
     body = json.dumps({"model": "m", "input": [1] * 2_000_000}).encode()
-    # The body is over its limit, and no single message may be.
+    # A small buffer makes Envoy send the body in chunks that are under the limit for a message.
     change = filter_with(buffer_limit=64 << 10)
     with gateway(upstream.address, tmp_path, mode, *flags, change=change) as (address, server):
         stream = post(address, body)

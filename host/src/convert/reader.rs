@@ -115,7 +115,7 @@ impl Reader {
         format: Option<&str>,
         feed: &mut Feed<'_>,
     ) -> Result {
-        // This explains any fault, until a sound record shows that the start has misled us.
+        // Reported in place of a syntax error, unless a valid record has been read.
         let mut other_format = format.filter(|&name| name != "OTLP/JSON").map(|name| {
             let problem = format!(
                 "it is {name}; give a Triton trace file or OTLP traces, plain or with gzip or zstd"

@@ -1,6 +1,6 @@
 //! Follows JSON's braces and strings, without parsing it.
 
-/// Where some JSON has got to.
+/// The state of a scan through JSON, one byte at a time.
 #[derive(Default)]
 pub(crate) struct Nesting {
     /// How many braces are open.
