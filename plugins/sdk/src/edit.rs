@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::bindings::spanloom::plugin::types::Place;
-use crate::{Entry, Instrument, Span, SpanKind, StatusCode, Table, Trace, Value, raw};
+use crate::{Entry, Instrument, Link, Span, SpanKind, StatusCode, Table, Trace, Value, raw};
 
 /// A [`Trace`] that can be edited. Reads see the edits made so far.
 #[derive(Clone, Copy)]
@@ -124,6 +124,11 @@ impl<'a> SpanMut<'a> {
     /// Removes the event at `index`. Later events move down by one.
     pub fn remove_event(&self, index: u32) {
         self.edits.remove_event(self.index, index);
+    }
+
+    /// Adds a link to another span and returns its attributes.
+    pub fn add_link(&self, link: Link) -> TableMut<'a> {
+        self.link_attributes(self.edits.add_link(self.index, link))
     }
 
     /// Adds a child span.

@@ -81,6 +81,7 @@ mod wasm {
     use crate::bindings::exports::spanloom::plugin::plugin;
     use crate::bindings::format::exports::spanloom::plugin::formatting;
     use crate::bindings::name::exports::spanloom::plugin::naming;
+    use crate::bindings::read::exports::spanloom::plugin::reading;
     use crate::bindings::spanloom::plugin::declarations;
     use crate::{Output, Trace, TraceMut, raw};
 
@@ -95,6 +96,10 @@ mod wasm {
     }
     pub mod Format {
         pub use crate::bindings::format::{export_format as export, exports};
+    }
+
+    pub mod Read {
+        pub use crate::bindings::read::{export_read as export, exports};
     }
 
     pub trait Registered {
@@ -148,10 +153,24 @@ mod wasm {
         }
     }
 
+    impl<R: Registered<Plugin: crate::Read>> reading::Guest for Exports<R> {
+        fn apis() -> Vec<reading::Api> {
+            call::<R, _>(|plugin| Ok(crate::Read::apis(plugin))).unwrap_or_default()
+        }
+
+        fn read(exchange: reading::Exchange) -> Result<Option<reading::Reading>, String> {
+            let exchange = crate::api::Exchange::new(&exchange);
+            call::<R, _>(|plugin| Ok(crate::Read::read(plugin, &exchange)?.map(|own| own.0)))
+        }
+    }
+
     impl<R: Registered<Plugin: crate::Format>> formatting::Guest for Exports<R> {
         fn frame() -> formatting::Framing {
             if call::<R, _>(|plugin| Ok(crate::Format::indexed_files(plugin))) == Ok(true) {
                 declarations::use_indexed_files();
+            }
+            if call::<R, _>(|plugin| Ok(crate::Format::appends(plugin))) == Ok(true) {
+                declarations::append_to_file();
             }
             let framing =
                 call::<R, _>(|plugin| Ok(crate::Format::framing(plugin))).unwrap_or_default();

@@ -1,5 +1,6 @@
 //! One trait for each hook.
 
+use crate::api::{Api, Exchange, Reading};
 use crate::{Need, Output, Span, Trace, TraceMut};
 
 /// Any error. The host logs its text and counts a failure.
@@ -49,6 +50,12 @@ pub trait Format {
         false
     }
 
+    /// Whether its output is a log of lines with no framing. The host then adds to the file that is
+    /// there, and other processes may do so at the same time.
+    fn appends(&self) -> bool {
+        false
+    }
+
     /// Writes one trace. After an error or a panic, none of its bytes is kept.
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result;
 
@@ -56,6 +63,20 @@ pub trait Format {
     fn finish(&mut self, _out: &mut Output<'_>) -> Result {
         Ok(())
     }
+}
+
+/// Reads an HTTP API's requests and responses into facts. See [`api`](crate::api).
+pub trait Read {
+    /// See [`Enrich::needs`]. What [`apis`](Self::apis) declares need not be repeated here.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
+    }
+
+    /// Its routes, and the fields that it reads.
+    fn apis(&self) -> Vec<Api>;
+
+    /// Returns `None` if the exchange is not this API's, which leaves a plain HTTP span.
+    fn read(&mut self, exchange: &Exchange<'_>) -> Result<Option<Reading>>;
 }
 
 /// The bytes that make a document out of formatted traces. The default is none.

@@ -1,7 +1,7 @@
 //! Write Spanloom plugins in Rust.
 //!
-//! A plugin is a type that implements one or more of [`Enrich`], [`Name`] and [`Format`], named
-//! in one call of [`export!`]. The type is also its own configuration: the host's table
+//! A plugin is a type that implements one or more of [`Enrich`], [`Name`], [`Format`] and [`Read`],
+//! named in one call of [`export!`]. The type is also its own configuration: the host's table
 //! `plugins.NAME.config` is deserialised into it.
 //!
 //! ```
@@ -36,6 +36,7 @@
 //! Each read and each edit above is a call to the host. A plugin that makes many takes a
 //! [`Snapshot`] and edits through a [`Batch`] instead, as the built-in ones do.
 
+pub mod api;
 mod batch;
 mod bindings;
 mod edit;
@@ -50,6 +51,7 @@ mod output;
 mod read;
 mod selection;
 mod snapshot;
+pub mod store;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
 pub mod text;
@@ -62,7 +64,7 @@ pub use bindings::spanloom::plugin::types::{
     Entry, Link, SpanKind, StatusCode, TensorStats, TraceId, Value,
 };
 pub use edit::{SpanMut, TableMut, TraceMut};
-pub use hooks::{Enrich, Error, Format, Framing, Name, Result};
+pub use hooks::{Enrich, Error, Format, Framing, Name, Read, Result};
 pub use inherited::Inherited;
 pub use instrument::Instrument;
 pub use key::Key;

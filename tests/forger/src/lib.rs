@@ -27,7 +27,7 @@ mod bindings {
     use super::Forger;
     export!(Forger);
 
-    #[link(wasm_import_module = "spanloom:plugin/host@1.1.0")]
+    #[link(wasm_import_module = "spanloom:plugin/host@1.2.0")]
     unsafe extern "C" {
         /// It takes numbers, and the host checks them all.
         #[link_name = "[method]edits.apply"]

@@ -1,5 +1,6 @@
 //! A plugin for the tests. It reports what it sees, and misbehaves as the model's name tells it.
 
+mod reader;
 mod wasi;
 
 use std::hint::black_box;
@@ -8,7 +9,7 @@ use std::io::Write;
 use serde::Deserialize;
 use spanloom_plugin::{
     Enrich, Entry, Format, Framing, Instrument, Name, Need, Output, Result, Selection, Span,
-    SpanKind, StatusCode, Trace, TraceMut, Value, export, log,
+    SpanKind, StatusCode, Trace, TraceMut, Value, export, log, store,
 };
 
 #[derive(Default, Deserialize)]
@@ -19,11 +20,17 @@ struct Probe {
     indexed_files: bool,
     /// Response headers that it says it needs, along with content.
     needs: Vec<String>,
+    /// The path of an API to read.
+    route: Option<String>,
+    /// The request headers that its API declares.
+    headers: Vec<String>,
     #[serde(skip)]
     calls: u32,
 }
 
-export!(Probe: Enrich, Name, Format);
+export!(Probe: Enrich, Name, Format, Read);
+
+const HOUR: std::time::Duration = std::time::Duration::from_secs(3600);
 
 static CALLS: Instrument = Instrument::counter("probe.calls", "{call}").labels(&["probe.label"]);
 static MISNAMED: Instrument = Instrument::counter("spanloom.calls", "");
@@ -124,6 +131,11 @@ impl Enrich for Probe {
         root.set_attribute("probe.label", &*self.label);
         root.measure(&CALLS, 1.0);
         match &*order {
+            "remember" => root.set_attribute("probe.is_new", store::insert("key", "value", HOUR)),
+            "remember-and-refuse" => {
+                store::insert("key", "value", HOUR);
+                return Err("as ordered".into());
+            }
             "discard" => trace.discard(),
             "discard-and-refuse" => {
                 trace.discard();

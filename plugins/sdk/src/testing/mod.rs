@@ -4,6 +4,7 @@
 
 mod packed;
 pub(crate) mod raw;
+pub(crate) mod store;
 
 use serde::de::DeserializeOwned;
 

@@ -37,6 +37,7 @@ struct Span {
     attributes: Vec<Entry>,
     facts: Vec<Entry>,
     events: Vec<(Event, Vec<Entry>)>,
+    links: Vec<Link>,
     tensors: Vec<(Tensor, Vec<u8>)>,
     /// Stands for the tables that a test trace does not have.
     empty: Vec<Entry>,
@@ -64,6 +65,7 @@ impl Trace {
             attributes: Vec::new(),
             facts: Vec::new(),
             events: Vec::new(),
+            links: Vec::new(),
             tensors: Vec::new(),
             empty: Vec::new(),
         });
@@ -145,8 +147,8 @@ impl Trace {
         self.at(span).events.iter().map(|e| e.0.clone()).collect()
     }
 
-    pub(crate) fn links(&self, _span: u32) -> Vec<Link> {
-        Vec::new()
+    pub(crate) fn links(&self, span: u32) -> Vec<Link> {
+        self.at(span).links.clone()
     }
 
     pub(crate) fn tensors(&self, span: u32) -> Vec<Tensor> {
@@ -200,6 +202,12 @@ impl Trace {
 
     pub(crate) fn remove_event(&self, span: u32, event: u32) {
         self.at(span).events.remove(event as usize);
+    }
+
+    pub(crate) fn add_link(&self, span: u32, link: Link) -> u32 {
+        let links = &mut self.at(span).links;
+        links.push(link);
+        links.len() as u32 - 1
     }
 
     pub(crate) fn add_span(&self, parent: u32, name: &str, start: u64, end: u64) -> u32 {

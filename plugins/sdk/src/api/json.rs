@@ -1,0 +1,237 @@
+//! A forgiving view of an outline. Servers disagree on types, so a value of the wrong type is only
+//! an absent value.
+
+use std::borrow::Cow;
+
+/// What an outline has in place of a text that may not be shown.
+const HIDDEN_TEXT: &str = r#""\u0000""#;
+
+/// A JSON text, indexed in one pass.
+pub struct Document<'a> {
+    text: &'a str,
+    /// Every key and value, in the text's order.
+    tokens: Vec<Token>,
+}
+
+struct Token {
+    start: u32,
+    end: u32,
+    /// How many of the tokens after it are inside it.
+    inner: u32,
+}
+
+/// A value in a [`Document`]. The default is absent, and so is `null`.
+#[derive(Clone, Copy, Default)]
+pub struct Json<'a> {
+    text: &'a str,
+    /// Its own token, and then those inside it.
+    tokens: &'a [Token],
+}
+
+impl<'a> Document<'a> {
+    /// `text` should be valid JSON, as every outline is. Other text gives values that mean nothing.
+    pub fn new(text: &'a str) -> Self {
+        let bytes = text.as_bytes();
+        let mut tokens = Vec::<Token>::with_capacity((bytes.len() / 6).min(256));
+        let mut open = Vec::new();
+        let mut at = 0;
+        while let Some(&byte) = bytes.get(at) {
+            let start = at;
+            at += 1;
+            match byte {
+                b',' | b':' | ..=b' ' => continue,
+                b'}' | b']' => {
+                    if let Some(index) = open.pop() {
+                        let inner = (tokens.len() - index - 1) as u32;
+                        let container: &mut Token = &mut tokens[index];
+                        container.inner = inner;
+                        container.end = at as u32;
+                    }
+                    continue;
+                }
+                b'{' | b'[' => open.push(tokens.len()),
+                b'"' => {
+                    while let Some(&byte) = bytes.get(at) {
+                        at += 1 + usize::from(byte == b'\\');
+                        if byte == b'"' {
+                            break;
+                        }
+                    }
+                }
+                _ => {
+                    let goes_on = |byte: &&u8| !matches!(byte, b',' | b'}' | b']' | ..=b' ');
+                    at += bytes[at..].iter().take_while(goes_on).count();
+                }
+            }
+            tokens.push(Token {
+                start: start as u32,
+                end: at.min(bytes.len()) as u32,
+                inner: 0,
+            });
+        }
+        Self { text, tokens }
+    }
+
+    /// The whole value.
+    pub fn root(&self) -> Json<'_> {
+        Json {
+            text: self.text,
+            tokens: &self.tokens,
+        }
+    }
+}
+
+impl<'a> Json<'a> {
+    /// An object's member. Of two with one name the last counts, as it does for the servers.
+    #[inline(never)]
+    pub fn get(self, name: &str) -> Self {
+        let mut found = Self::default();
+        if self.is_object() {
+            let mut children = self.children();
+            while let (Some(key), Some(value)) = (children.next(), children.next()) {
+                let Token { start, end, .. } = key.tokens[0];
+                let inside = self
+                    .text
+                    .as_bytes()
+                    .get(start as usize + 1..end as usize - 1);
+                if inside == Some(name.as_bytes()) {
+                    found = value;
+                }
+            }
+        }
+        found
+    }
+
+    /// The first of these members that exists.
+    pub fn any(self, names: &[&str]) -> Self {
+        let mut members = names.iter().map(|name| self.get(name));
+        members.find(|member| member.exists()).unwrap_or_default()
+    }
+
+    /// Whether all of these members exist.
+    pub fn has_all(self, names: &[&str]) -> bool {
+        names.iter().all(|name| self.get(name).exists())
+    }
+
+    /// Whether a member is this text.
+    pub fn is(self, name: &str, text: &str) -> bool {
+        self.get(name).text().is_some_and(|found| found == text)
+    }
+
+    /// This value if it exists, and otherwise `other`.
+    #[must_use]
+    pub fn or(self, other: Self) -> Self {
+        if self.exists() { self } else { other }
+    }
+
+    /// A list's elements. Any other value is taken as a list of one.
+    pub fn elements(self) -> impl Iterator<Item = Self> {
+        let single = Some(self).filter(|own| own.exists() && !own.is_array());
+        let list = if self.is_array() {
+            self
+        } else {
+            Self::default()
+        };
+        single.into_iter().chain(list.children())
+    }
+
+    /// Those of the [`elements`](Self::elements) that are objects.
+    pub fn objects(self) -> impl Iterator<Item = Self> {
+        self.elements().filter(|element| element.is_object())
+    }
+
+    /// The first of the [`elements`](Self::elements).
+    #[must_use]
+    pub fn first(self) -> Self {
+        self.elements().next().unwrap_or_default()
+    }
+
+    /// Whether it is there, and not `null`.
+    pub fn exists(self) -> bool {
+        self.first_byte() != b'n'
+    }
+
+    /// Whether it is an object.
+    pub fn is_object(self) -> bool {
+        self.first_byte() == b'{'
+    }
+
+    /// Whether it is a list.
+    pub fn is_array(self) -> bool {
+        self.first_byte() == b'['
+    }
+
+    /// Whether it is a number, shown or not.
+    pub fn is_number(self) -> bool {
+        matches!(self.first_byte(), b'-' | b'0'..=b'9')
+    }
+
+    /// Whether it is a text, shown or not.
+    pub fn is_text(self) -> bool {
+        self.first_byte() == b'"'
+    }
+
+    /// Whether it is a text that is not empty, shown or not.
+    pub fn has_text(self) -> bool {
+        self.is_text() && self.raw() != Some("\"\"")
+    }
+
+    /// Its JSON.
+    pub fn raw(self) -> Option<&'a str> {
+        let token = self.tokens.first().filter(|_| self.exists())?;
+        self.text.get(token.start as usize..token.end as usize)
+    }
+
+    /// Its text, if it is one that may be shown.
+    pub fn text(self) -> Option<Cow<'a, str>> {
+        let raw = self.raw().filter(|&raw| raw != HIDDEN_TEXT)?;
+        let inside = raw.strip_prefix('"')?.strip_suffix('"')?;
+        if inside.contains('\\') {
+            serde_json::from_str(raw).ok().map(Cow::Owned)
+        } else {
+            Some(inside.into())
+        }
+    }
+
+    /// Its [`text`](Self::text), or an empty one.
+    pub fn string(self) -> Cow<'a, str> {
+        self.text().unwrap_or_default()
+    }
+
+    /// Its value, if it is a boolean.
+    pub fn boolean(self) -> Option<bool> {
+        self.raw()?.parse().ok()
+    }
+
+    /// Its value, if it is a whole number that is written as one.
+    pub fn int(self) -> Option<i64> {
+        self.raw()?.parse().ok()
+    }
+
+    /// Its value, if it is a finite number.
+    pub fn double(self) -> Option<f64> {
+        let number: f64 = self.raw()?.parse().ok()?;
+        number.is_finite().then_some(number)
+    }
+
+    /// A whole number that is not negative. Servers write -1 for one that they do not know.
+    pub fn count(self) -> Option<u64> {
+        let is_whole = |number: &f64| *number >= 0.0 && number.fract() == 0.0;
+        let written_as_double = || self.double().filter(is_whole).map(|number| number as u64);
+        self.raw()?.parse().ok().or_else(written_as_double)
+    }
+
+    fn first_byte(self) -> u8 {
+        let token = self.tokens.first();
+        token.map_or(b'n', |token| self.text.as_bytes()[token.start as usize])
+    }
+
+    /// A list's elements, or an object's keys and values in turn.
+    fn children(self) -> impl Iterator<Item = Self> {
+        let mut rest = self.tokens.get(1..).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let tokens = rest.split_off(..rest.first()?.inner as usize + 1)?;
+            Some(Self { tokens, ..self })
+        })
+    }
+}
