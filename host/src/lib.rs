@@ -49,9 +49,6 @@ mod error;
 mod support;
 
 mod config;
-#[cfg(any(feature = "admin", feature = "collect", feature = "proxy"))]
-mod listen;
-mod tensor;
 
 mod model;
 
@@ -59,38 +56,22 @@ mod sampling;
 
 mod record;
 
-mod otlp;
+mod codec;
 
-mod gather;
 mod metrics;
 
 mod plugin;
 
 mod output;
 
+mod pipeline;
+
 mod host;
 
-#[cfg(feature = "http")]
-mod wire;
+mod source;
 
 #[cfg(feature = "admin")]
 pub mod admin;
-#[cfg(feature = "collect")]
-pub mod collect;
-pub mod convert;
-#[cfg(feature = "cuda")]
-pub mod gpu;
-#[cfg(feature = "http")]
-pub mod http;
-#[cfg(feature = "otel-0_33")]
-pub mod otel_0_33;
-#[cfg(feature = "proxy")]
-pub mod proxy;
-
-#[cfg(feature = "cli")]
-mod ext_proc;
-#[cfg(feature = "cli")]
-mod workbench;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -98,13 +79,25 @@ pub mod cli;
 
 pub use config::Level;
 pub use error::Error;
-pub use host::{Builder, CollectStats, Host, OutputStats, PluginStats, Stats, Unflushed};
+pub use host::{Builder, Host, Unflushed};
 pub use model::{SpanContext, SpanId, SpanKind, TraceId};
+pub use pipeline::{CollectStats, OutputStats, PluginStats, Stats};
 pub use record::{
     RequestBuilder, Scope, Span, SpanBuilder, SpanHandle, Timestamp, Tracer, Value, image,
     inference, llm, stage,
 };
 pub use sampling::{TraceSettings, TraceUpdate};
+#[cfg(feature = "collect")]
+pub use source::collect;
+pub use source::convert;
+#[cfg(feature = "cuda")]
+pub use source::gpu;
+#[cfg(feature = "http")]
+pub use source::http;
+#[cfg(feature = "otel-0_33")]
+pub use source::otel_0_33;
+#[cfg(feature = "proxy")]
+pub use source::proxy;
 
 #[cfg(test)]
 use support::testing::seeded;

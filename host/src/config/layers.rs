@@ -61,6 +61,7 @@ impl Layers {
 
     /// Adds an output that is named for its kind: `KIND`, then `KIND-2` and so on.
     pub(crate) fn output(&mut self, kind: &str, target: &str) -> String {
+        let kind = &*kind.to_ascii_lowercase();
         let taken = |name: &String| {
             let output = self.0.get("outputs").and_then(|outputs| outputs.get(name));
             output.is_some_and(|output| output.get("target").is_some())
@@ -121,7 +122,7 @@ fn merge(into: &mut Table, from: Table) {
 }
 
 /// TOML reads `service.name = "x"` as a table in a table, and the attribute has a dotted name.
-fn flatten(table: Table, prefix: &str) -> Table {
+pub(super) fn flatten(table: Table, prefix: &str) -> Table {
     let entries = table.into_iter().flat_map(|(key, value)| match value {
         Value::Table(inner) => flatten(inner, &format!("{prefix}{key}.")),
         value => Table::from_iter([(format!("{prefix}{key}"), value)]),
@@ -133,8 +134,8 @@ fn flatten(table: Table, prefix: &str) -> Table {
 fn anchor_paths(table: &mut Table, folder: &Path) {
     for (key, value) in table.iter_mut() {
         match value {
-            // What these two hold is not ours to interpret.
-            Value::Table(_) if key == "config" || key == "resource" => {}
+            // What these hold is not ours to interpret.
+            Value::Table(_) if ["config", "only", "resource"].contains(&&**key) => {}
             Value::Table(inner) => anchor_paths(inner, folder),
             Value::String(path) => {
                 let file = key == "target" && path != "-" && !path.contains(':');
@@ -228,6 +229,28 @@ mod tests {
             let error = Layers::default().set(typed, "1").unwrap_err();
             let expected = format!("unknown setting `{typed}`; the nearest is `{nearest}`");
             assert!(error.starts_with(&expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_choice_is_read_in_any_case() {
+        for (key, choice) in [
+            ("sampling.parent", "Force"),
+            ("sampling.level", "Tensors"),
+            ("metrics.kind", "OTLP-gRPC"),
+            ("metrics.temporality", "DELTA"),
+            ("collect.other_signals", "Discard"),
+            ("plugins.genai.on_error", "Drop"),
+            ("outputs.main.requests", "All"),
+            ("outputs.main.kind", "OTLP-JSON"),
+            ("http.routes.'/Ask'", "Messages"),
+        ] {
+            let read = |choice: &str| {
+                let mut layers = Layers::default();
+                layers.set(key, choice).unwrap();
+                layers.config().unwrap()
+            };
+            assert_eq!(read(choice), read(&choice.to_lowercase()));
         }
     }
 

@@ -23,6 +23,11 @@ impl Level {
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
+
+    /// As the setting has it.
+    pub(crate) fn name(self) -> &'static str {
+        ["off", "timestamps", "tensors", "timestamps,tensors"][usize::from(self.0)]
+    }
 }
 
 impl Default for Level {

@@ -3,14 +3,15 @@
 //! The types are also `Serialize`, because their defaults are the list of known keys.
 
 mod address;
+mod any_case;
 pub(crate) mod env;
 mod layers;
 mod level;
 pub(crate) mod otel;
 mod otel_metrics;
-pub(crate) mod routes;
 pub(crate) mod triton;
 mod units;
+mod wanted_values;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -21,7 +22,8 @@ use indexmap::IndexMap;
 pub(crate) use layers::Layers;
 pub use level::Level;
 use serde::{Deserialize, Serialize};
-pub(crate) use units::{Size, Time};
+pub(crate) use units::{Moment, Size, Time};
+use wanted_values::WantedTraceId;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -67,6 +69,7 @@ settings! {
         collect: Collect,
         ext_proc: ExtProc,
         admin: Admin,
+        recent: Recent,
         cache: Cache,
         process: Process,
         plugins: IndexMap<String, Plugin>,
@@ -83,6 +86,7 @@ settings! {
         count: i64 = -1,
         ratio: Option<f64>,
         log_frequency: u32,
+        #[serde(deserialize_with = "any_case::choice")]
         parent: Parent,
         detail: u8 = 3,
         modules: Vec<String>,
@@ -104,6 +108,7 @@ settings! {
         slower_than: Option<Time>,
         first_token_slower_than: Option<Time>,
         non_finite: bool,
+        nan: bool,
     }
 
     /// The traces that an output takes.
@@ -112,8 +117,15 @@ settings! {
         slower_than: Option<Time>,
         first_token_slower_than: Option<Time>,
         non_finite: bool,
+        nan: bool,
         models: Vec<String>,
         request_ids: Vec<String>,
+        trace_ids: Vec<WantedTraceId>,
+        since: Option<Moment>,
+        until: Option<Moment>,
+        /// The values that are wanted, by the attribute's key.
+        #[serde(deserialize_with = "wanted_values::deserialize")]
+        attributes: BTreeMap<String, Vec<String>>,
     }
 
     Metrics {
@@ -125,8 +137,10 @@ settings! {
         max_series: usize = 2000,
         /// Where they are exported to. The settings after it are for that.
         target: Option<String>,
+        #[serde(deserialize_with = "any_case::choice")]
         kind: MetricsProtocol,
         interval: Time = Time(Duration::from_secs(60)),
+        #[serde(deserialize_with = "any_case::choice")]
         temporality: Temporality,
         timeout: Time = Time(Duration::from_secs(10)),
         gzip: bool,
@@ -140,6 +154,8 @@ settings! {
 
     Record {
         content: bool,
+        /// Other tracers' keys that hold no content. One that ends in `*` is a prefix.
+        safe_keys: Vec<String>,
         max_value_size: Size = Size(256 * KIB),
         max_trace_size: Size = Size(2 * MIB),
         max_trace_age: Time = Time(Duration::from_secs(30 * 60)),
@@ -179,6 +195,7 @@ settings! {
         max_buffered_size: Size = Size(256 * MIB),
         other_routes: bool = true,
         /// The name of an API, by the end of a path.
+        #[serde(deserialize_with = "any_case::values")]
         routes: BTreeMap<String, String>,
         /// The response header that gives the client its trace id.
         trace_id_header: Option<String>,
@@ -190,7 +207,8 @@ settings! {
         tls: Tls,
         upstream: Option<String>,
         grpc_upstream: Option<String>,
-        ask_for_usage: bool,
+        /// If it is not set, only the models that need it are asked.
+        ask_for_usage: Option<bool>,
         ca_file: Option<PathBuf>,
         upstream_http1: bool,
         upstream_http2: bool,
@@ -212,6 +230,7 @@ settings! {
         tls: Tls,
         token_env: Option<String>,
         token_file: Option<PathBuf>,
+        #[serde(deserialize_with = "any_case::choice")]
         other_signals: OtherSignals,
         /// Longer than the five seconds for which the SDKs hold a batch.
         wait: Time = Time(Duration::from_secs(7)),
@@ -243,10 +262,24 @@ settings! {
         token_file: Option<PathBuf>,
     }
 
+    /// The latest traces, which `/traces` and `Host::report` show.
+    Recent {
+        /// If it is not set, they are kept where the admin routes can show them safely.
+        enabled: Option<bool>,
+        content: bool,
+        max_size: Size = Size(8 * MIB),
+    }
+
     Process {
         /// Other processes may run with the same settings.
         multiprocess: bool,
         signal_traps: bool = true,
+        /// Set by [`Builder::guest`](crate::Builder::guest).
+        #[serde(skip)]
+        is_guest: bool,
+        /// `OTEL_SDK_DISABLED` is set, so level OFF stops the measuring of requests too.
+        #[serde(skip)]
+        is_sdk_disabled: bool,
     }
 
     Cache {
@@ -259,6 +292,7 @@ settings! {
         path: Option<PathBuf>,
         sha256: Option<String>,
         order: i32,
+        #[serde(deserialize_with = "any_case::choice")]
         on_error: OnError,
         /// The grant of content. Built-ins have it unless told otherwise.
         content: Option<bool>,
@@ -271,17 +305,21 @@ settings! {
         max_memory: Size = Size(64 * MIB),
         max_transfer: Size = Size(8 * MIB),
         config: toml::Table,
+        /// A file whose text it is given as `config.data`.
+        data_file: Option<PathBuf>,
     }
 
     Output {
         /// The output's own name, if left out.
+        #[serde(deserialize_with = "any_case::optional_choice")]
         kind: Option<String>,
         target: String,
         content: bool = true,
         only: Only,
         /// These run for this output alone.
         plugins: Vec<String>,
-        requests: Requests,
+        #[serde(deserialize_with = "any_case::optional_choice")]
+        requests: Option<Requests>,
         max_queue_traces: usize = 65_536,
         max_queue_size: Size = Size(64 * MIB),
         batch_delay: Time = Time(Duration::from_millis(500)),
@@ -350,11 +388,10 @@ pub(crate) enum OtherSignals {
 }
 
 /// Which requests an output gets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Requests {
     /// Those that are sampled, or that a keep rule keeps.
-    #[default]
     Sampled,
     All,
 }
@@ -391,13 +428,37 @@ impl Output {
     pub(crate) fn kind<'a>(&'a self, name: &'a str) -> &'a str {
         self.kind.as_deref().unwrap_or(name)
     }
+
+    /// Such an output is for counting, which neither sampling nor a span limit may change.
+    pub(crate) fn is_usage_log(&self, name: &str) -> bool {
+        self.kind(name) == "usage"
+    }
+
+    pub(crate) fn takes_all_requests(&self, name: &str) -> bool {
+        self.requests.map_or(self.is_usage_log(name), |requests| {
+            requests == Requests::All
+        })
+    }
 }
 
 impl Config {
     /// Whether the requests that are not sampled must be recorded too.
     pub(crate) fn needs_every_request(&self) -> bool {
         self.metrics.are_on()
-            || (self.outputs.values()).any(|output| output.requests == Requests::All)
+            || (self.outputs.iter()).any(|(name, output)| output.takes_all_requests(name))
+    }
+
+    /// The attributes by which requests are billed and counted.
+    pub(crate) fn owner_keys(&self) -> Vec<String> {
+        let usual = ["tenant.id", "user.id", "session.id"].map(String::from);
+        let of_usage_log = (self.plugins.get("usage"))
+            .and_then(|usage| usage.config.get("attributes")?.clone().try_into().ok());
+        [
+            usual.into(),
+            self.metrics.labels.clone(),
+            of_usage_log.unwrap_or_default(),
+        ]
+        .concat()
     }
 
     /// The least of the budgets that a trace holds a part of while it waits for a worker.
@@ -457,7 +518,13 @@ impl Config {
                 ));
             }
         }
-        routes::check(&self.http.routes)?;
+        let is_not_a_path =
+            |path: &&String| !path.starts_with('/') || path.trim_end_matches('/').is_empty();
+        if let Some(path) = self.http.routes.keys().find(is_not_a_path) {
+            return Err(format!(
+                "http.routes.{path:?}: give the end of a path, such as \"/ask\""
+            ));
+        }
         timeout("metrics.timeout", self.metrics.timeout)?;
         if self.metrics.interval.0 < Duration::from_millis(100) {
             return Err("metrics.interval is under 100 ms; give a time such as \"60s\"".into());

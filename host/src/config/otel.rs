@@ -68,6 +68,15 @@ struct Endpoint {
 pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, String> {
     let mut layers = Layers::default();
     general(&mut layers);
+    let is_sdk_disabled = read("OTEL_SDK_DISABLED", boolean) == Some(true);
+    if is_sdk_disabled {
+        layers.insert(&["sampling", "level"], "off");
+    }
+    let finish = |layers| {
+        let mut config = named.over(layers).config()?;
+        config.process.is_sdk_disabled = is_sdk_disabled;
+        Ok(config)
+    };
     sampler(&mut layers);
     let Config {
         outputs, metrics, ..
@@ -81,10 +90,17 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
     let withheld = is_general && env::var("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").is_some();
 
     if !has_exporter && outputs.values().all(|output| output.target.is_empty()) {
-        match (
-            read("OTEL_TRACES_EXPORTER", choice(&["otlp", "none"])),
-            endpoint,
-        ) {
+        let exporter_name = read("OTEL_TRACES_EXPORTER", choice(&["otlp", "none"]));
+        // An endpoint that could not be read is no reason to send its credentials to the usual one.
+        let wants_usual = exporter_name == Some("otlp") && first_set("ENDPOINT").is_none();
+        let usual = wants_usual.then(|| Endpoint {
+            url: format!(
+                "http://localhost:{}",
+                if protocol == Some("grpc") { 4317 } else { 4318 }
+            ),
+            exact: false,
+        });
+        match (exporter_name, endpoint.or(usual)) {
             (Some("none"), _) => {
                 log::warn!("OTEL_TRACES_EXPORTER is `none`, so there is no output")
             }
@@ -99,7 +115,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
                 exporter(&mut layers, &name, outputs.get(&name), protocol, withheld);
             }
         }
-        return named.over(layers).config();
+        return finish(layers);
     }
 
     // The variables describe one collector, so its credentials go to no other.
@@ -107,7 +123,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
     let exporters: Vec<_> = (outputs.iter())
         .filter(|(name, output)| is_otlp(output.kind(name)))
         .collect();
-    let authority = |text: &str| url::parse(text).ok()?.into_parts().authority;
+    let authority = |text: &str| url::parse_grpc(text).ok()?.into_parts().authority;
     let described = exporters.iter().find(|(_, output)| match &endpoint {
         Some(endpoint) => authority(&endpoint.url) == authority(&output.target),
         // An endpoint that could not be read may still be another collector's.
@@ -121,7 +137,7 @@ pub(crate) fn resolve(named: &Layers, has_exporter: bool) -> Result<Config, Stri
         ),
         (None, _) => {}
     }
-    named.over(layers).config()
+    finish(layers)
 }
 
 fn general(layers: &mut Layers) {
@@ -141,9 +157,6 @@ fn general(layers: &mut Layers) {
     ];
     if let Some("true" | "span_only" | "span_and_event") = read(CAPTURE_CONTENT, choice(modes)) {
         layers.insert(&["record", "content"], true);
-    }
-    if read("OTEL_SDK_DISABLED", boolean) == Some(true) {
-        layers.insert(&["sampling", "level"], "off");
     }
     for (key, variables) in SPAN_LIMITS {
         if let Some(limit) = variables
@@ -178,6 +191,7 @@ fn sampler(layers: &mut Layers) {
 
 pub(super) fn is_grpc(protocol: Option<&str>, url: &str) -> bool {
     match protocol {
+        _ if url.starts_with("grpc://") || url.starts_with("grpcs://") => true,
         Some(protocol) => protocol == "grpc",
         None => url.trim_end_matches('/').ends_with(":4317"),
     }
@@ -194,7 +208,7 @@ pub(super) fn with_scheme(
         false if is_insecure() => format!("http://{value}"),
         false => format!("https://{value}"),
     };
-    url::parse(&url).map(|_| url)
+    url::parse_grpc(&url).map(|_| url)
 }
 
 fn endpoint(protocol: Option<&str>) -> Option<Endpoint> {

@@ -1,7 +1,11 @@
 //! Sizes and times, as people write them.
 
+use std::str::FromStr;
 use std::time::Duration;
 
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Bytes: a number, or text such as `"16MiB"`.
@@ -14,6 +18,10 @@ pub(crate) struct Size(pub(crate) usize);
 /// Text such as `"250ms"` or `"10m"`. A bare number is refused, since its unit is a guess.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Time(pub(crate) Duration);
+
+/// A time, or the start of a day or a month. Without an offset it is in UTC.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Moment(pub(crate) Timestamp);
 
 /// Adding more than this to a clock's reading could overflow it.
 const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -63,6 +71,34 @@ impl<'de> Deserialize<'de> for Time {
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         output.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
+impl FromStr for Moment {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let in_utc = |text: &str| Offset::UTC.to_timestamp(text.parse::<DateTime>()?);
+        (text.parse::<Timestamp>())
+            .or_else(|_| in_utc(text))
+            .or_else(|_| in_utc(&format!("{text}-01")))
+            .map(Self)
+            .or(Err(
+                "give a month, a day or a time, as in 2026-01, 2026-01-31 or 2026-01-31T08:00:00Z",
+            ))
+    }
+}
+
+impl<'de> Deserialize<'de> for Moment {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let text = written(input)?;
+        (text.parse()).map_err(|fix| de::Error::custom(format!("`{text}` is not a time; {fix}")))
+    }
+}
+
+impl Serialize for Moment {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(&self.0)
     }
 }
 

@@ -7,6 +7,10 @@ use crate::config;
 use crate::support::{credentials, text};
 
 const MAX_NAME_BYTES: usize = 256;
+/// A pseudo-header of a request, which holds a fingerprint of its API key.
+pub(crate) const KEY_HASH: &str = ":key-hash";
+/// Another, which tells its credentials from others, however short they are. It holds only in this process.
+pub(crate) const CLIENT_ID: &str = ":client-id";
 /// What the facts of every part but request headers begin with.
 const EXCHANGE: &str = "exchange.";
 
@@ -56,6 +60,20 @@ impl Part {
 }
 
 impl Grant {
+    /// The part and the name of the grant that a fact needs, if it needs one.
+    pub(crate) fn of_fact(key: &str) -> Option<(Part, &str)> {
+        use Part::*;
+        [
+            RequestHeader,
+            ResponseHeader,
+            Baggage,
+            RequestField,
+            ResponseField,
+        ]
+        .into_iter()
+        .find_map(|part| Some((part, key.strip_prefix(part.fact_prefix())?)))
+    }
+
     pub(crate) fn new(part: Part, name: &str) -> Result<Self, String> {
         let is_token = |name: &str| http::HeaderName::try_from(name).is_ok();
         let lower_case = name.to_ascii_lowercase();
@@ -80,7 +98,8 @@ impl Grant {
         let problem = problem
             .or((name.len() > MAX_NAME_BYTES).then_some("has more than 256 bytes"))
             .or((lower_case.split('/').any(credentials::is_credential))
-                .then_some("holds a credential, and those are never recorded"));
+                .then_some("holds a credential, and those are never recorded"))
+            .filter(|_| part != Part::RequestHeader || ![KEY_HASH, CLIENT_ID].contains(&name));
         match problem {
             Some(problem) => Err(format!("`{}` {problem}", text::printable(name))),
             None => Ok(Self {

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use once_cell::race::OnceBox;
 use rustc_hash::FxBuildHasher;
 
+use super::known_keys::{is_content, is_safe};
+
 pub(crate) const MAX_KEYS: usize = 4096;
 const MAX_NUMBERED_BYTES: usize = 128;
 /// How many places are tried for one key. This bounds the cost of keys chosen to collide.
@@ -20,6 +22,7 @@ static KEYS: [OnceBox<Numbered>; MAX_KEYS] = [const { OnceBox::new() }; MAX_KEYS
 struct Numbered {
     text: Box<str>,
     is_content: bool,
+    is_safe: bool,
 }
 
 /// A place in the table, below [`MAX_KEYS`].
@@ -62,6 +65,7 @@ impl<'a> Key<'a> {
             Box::new(Numbered {
                 text: text.into(),
                 is_content: is_content(text),
+                is_safe: is_safe(text),
             })
         };
         (first..first + MAX_PROBES)
@@ -96,6 +100,15 @@ impl<'a> Key<'a> {
             Self::Text(text) => is_content(text),
         }
     }
+
+    /// Whether the value of this key is never content, whoever wrote it.
+    #[inline]
+    pub(super) fn is_safe(self) -> bool {
+        match self {
+            Self::Numbered(number) => number.entry().is_some_and(|key| key.is_safe),
+            Self::Text(text) => is_safe(text),
+        }
+    }
 }
 
 impl PrefixFilter {
@@ -124,42 +137,3 @@ impl PrefixFilter {
         (self.prefixes.iter()).any(|prefix| key.as_str().starts_with(prefix))
     }
 }
-
-fn is_content(key: &str) -> bool {
-    matches!(
-        key,
-        "gen_ai.input.messages"
-            | "gen_ai.output.messages"
-            | "gen_ai.system_instructions"
-            | "gen_ai.tool.definitions"
-            | "gen_ai.tool.call.arguments"
-            | "gen_ai.tool.call.result"
-            | "gen_ai.request.stop_sequences"
-            | "gen_ai.retrieval.query.text"
-            | "gen_ai.retrieval.documents"
-            | "gen_ai.prompt"
-            | "gen_ai.completion"
-            | "llm.request.messages"
-            | "llm.request.system"
-            | "llm.request.tools"
-            | "llm.request.stop"
-            | "llm.response.messages"
-            | "image.request.prompt"
-            | "diffusion.prompt"
-            | "llm.prompts"
-            | "input.value"
-            | "output.value"
-    ) || key.starts_with("gen_ai.prompt.")
-        || key.starts_with("gen_ai.completion.")
-        || key.starts_with("llm.input_messages.")
-        || key.starts_with("llm.output_messages.")
-}
-
-/// The keys under which tracers put an error's own text, which may echo a prompt. A Python stack
-/// trace ends with it.
-pub(crate) const ERROR_TEXTS: [&str; 4] = [
-    "error.message",
-    "exception.message",
-    "exception.stacktrace",
-    "otel.status_description",
-];

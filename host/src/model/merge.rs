@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use super::list::offset;
-use super::mark;
 use super::table::{StoredKey, StoredValue};
 use super::trace::{MAX_REUSED_BYTES, Trace};
 use super::value::Value;
+use super::{INHERITED_FACT, mark};
 
 impl Trace {
     /// Becomes `other`. A small one is copied into this one's buffers, which have room for edits.
@@ -98,6 +98,24 @@ impl Trace {
         };
         let partial = (self.spans()).find_map(|span| reason(span.attributes().get(mark::PARTIAL)?));
         self.partial = partial;
+    }
+
+    /// Gives the top spans of a part the attributes that say whose request it is.
+    pub(crate) fn inherit_owners(&mut self) {
+        for index in 0..self.span_count() {
+            let span = self.span(index);
+            let missing = span.facts().iter().filter_map(|fact| {
+                let key = fact.key().as_str().strip_prefix(INHERITED_FACT)?;
+                (span.parent.is_none() && span.attributes().get(key).is_none())
+                    .then(|| (key.to_owned(), fact.value().into_owned()))
+            });
+            for (key, value) in Vec::from_iter(missing) {
+                let mut attributes = self.attributes_mut(index);
+                attributes.set(&key, value);
+                // Who wrote it is no longer known.
+                attributes.mark_foreign(attributes.read().len() - 1);
+            }
+        }
     }
 
     fn order_spans(&mut self) {

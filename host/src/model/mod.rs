@@ -6,23 +6,30 @@
 
 mod content;
 mod context;
+mod credentials;
 mod decision;
+pub(crate) mod facts;
 mod grants;
 mod key;
+mod known_keys;
 mod list;
 mod merge;
 mod origin;
+mod reparent;
 mod span;
 mod table;
+pub(crate) mod tensor;
 mod trace;
 mod transaction;
 mod value;
 
+pub(crate) use content::ContentFilter;
 pub(crate) use context::parse_state;
 pub use context::{SpanContext, SpanId, TraceId};
 pub(crate) use decision::{Quota, Sample, SamplingDecision};
-pub(crate) use grants::{Grant, Grants, Part};
-pub(crate) use key::{ERROR_TEXTS, Key, KeyNumber, MAX_KEYS, PrefixFilter};
+pub(crate) use grants::{CLIENT_ID, Grant, Grants, KEY_HASH, Part};
+pub(crate) use key::{Key, KeyNumber, MAX_KEYS, PrefixFilter};
+pub(crate) use known_keys::ERROR_TEXTS;
 pub(crate) use origin::{Origin, Resource};
 pub use span::SpanKind;
 pub(crate) use span::{Span, StatusCode};
@@ -59,8 +66,17 @@ pub(crate) mod mark {
     pub(crate) const FAILED_PLUGINS: &str = "spanloom.failed_plugins";
 }
 
+/// The attribute that says how many others were in flight for a request's model when it began.
+pub(crate) const IN_FLIGHT: &str = "request.others_in_flight";
+
 /// An OTLP attribute with this prefix is a fact.
 pub(crate) const FACT_ATTRIBUTE: &str = "spanloom.fact.";
+
+/// Why a trace is partial that lacks nothing: its other spans are passed on in other parts.
+pub(crate) const SPLIT: &str = "split";
+
+/// A fact with this prefix is an attribute of a span above, which went with another part.
+pub(crate) const INHERITED_FACT: &str = "inherited.";
 
 /// Two sizes are in use. A *footprint* is the memory that something holds, and queues are bounded
 /// by it. A *weight* is the size of what it says, and a plugin's limits grow with that.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use once_cell::race::OnceBox;
+
 use super::table::OwnedTable;
 use crate::support::budget::Charge;
 use crate::support::footprint;
@@ -15,6 +17,7 @@ pub(crate) struct Origin {
     pub(crate) scope_schema: String,
     pub(crate) scope: OwnedTable,
     pub(crate) charge: Charge,
+    pub(crate) without_content: FilteredCopy<Self>,
 }
 
 /// A process. It is held once, however many scopes it has.
@@ -23,6 +26,36 @@ pub(crate) struct Resource {
     pub(crate) attributes: OwnedTable,
     pub(crate) schema: String,
     pub(crate) charge: Charge,
+    pub(crate) without_content: FilteredCopy<Self>,
+}
+
+/// Caches what the content filter made of its owner, or `None` if it removed nothing. A clone is
+/// empty, since the owner's clone may be edited.
+#[derive(Debug)]
+pub(crate) struct FilteredCopy<T>(OnceBox<Option<Arc<T>>>);
+
+impl<T> FilteredCopy<T> {
+    pub(super) fn get_or_init(&self, filter: impl FnOnce() -> Option<Arc<T>>) -> Option<Arc<T>> {
+        self.0.get_or_init(|| filter().into()).clone()
+    }
+}
+
+impl<T> Default for FilteredCopy<T> {
+    fn default() -> Self {
+        Self(OnceBox::new())
+    }
+}
+
+impl<T> Clone for FilteredCopy<T> {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl<T> PartialEq for FilteredCopy<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Origin {

@@ -1,5 +1,7 @@
 //! The records of a trace. Their text and their lists are in the trace.
 
+use serde::{Deserialize, Serialize};
+
 use super::context::{SpanContext, SpanId, TraceId};
 use super::list::List;
 use super::table::{Table, Text};
@@ -50,7 +52,7 @@ pub enum SpanKind {
     Consumer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) enum StatusCode {
     Unset,
     Ok,

@@ -37,6 +37,8 @@ pub(super) struct Entry {
     pub(super) key: StoredKey,
     pub(super) value: StoredValue,
     sensitive: bool,
+    /// Another tracer wrote it, so nobody has said whether it is content.
+    foreign: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -264,6 +266,21 @@ impl<'a> EntryRef<'a> {
         self.entry.sensitive
     }
 
+    pub(crate) fn is_foreign(self) -> bool {
+        self.entry.foreign
+    }
+
+    /// Whether it may be content although it is not marked as sensitive: another tracer's text or
+    /// list, under a key that the host does not know.
+    #[inline]
+    pub(crate) fn is_unclassified(self) -> bool {
+        let is_scalar = matches!(
+            self.entry.value,
+            StoredValue::Bool(_) | StoredValue::Int(_) | StoredValue::Double(_)
+        );
+        self.entry.foreign && !self.entry.sensitive && !is_scalar && !self.key().is_safe()
+    }
+
     /// Most keys differ in their first byte, and comparing that saves a call of `memcmp`.
     #[inline]
     pub(crate) fn has_prefix(self, prefix: &str) -> bool {
@@ -300,7 +317,8 @@ impl TableMut<'_> {
     }
 
     /// Replaces the entry at `position`, or without one adds an entry. The caller sees to it that
-    /// keys stay distinct. A key that is known to hold content is sensitive whatever it says.
+    /// keys stay distinct. A key that is known to hold content is sensitive whatever it says, and
+    /// another tracer's entry stays foreign, since the new value may be made from the old.
     #[inline]
     pub(crate) fn write(
         &mut self,
@@ -316,21 +334,54 @@ impl TableMut<'_> {
             },
             value: value.store(self.arena),
             sensitive: sensitive || key.is_content(),
+            foreign: position.is_some_and(|index| self.read().at(index).entry.foreign),
         };
         match position {
-            Some(index) => self.arena.entries.get_mut(&mut self.table.entries)[index] = entry,
+            Some(index) => *self.entry_mut(index) = entry,
             None => self.arena.entries.push(&mut self.table.entries, entry),
         }
     }
 
+    /// Adds or replaces an entry with one of another table, flags included.
+    pub(crate) fn copy(&mut self, from: EntryRef<'_>) {
+        self.put(from.key(), from.value(), from.is_sensitive());
+        if let Some(index) = self.read().position(from.key()) {
+            self.entry_mut(index).foreign = from.entry.foreign;
+        }
+    }
+
+    /// Notes that another tracer wrote the entry at `index`, and redacts its credentials.
+    pub(crate) fn mark_foreign(&mut self, index: usize) {
+        self.entry_mut(index).foreign = true;
+        self.redact_credentials(index);
+    }
+
+    /// Notes that another tracer wrote every entry so far.
+    pub(crate) fn mark_all_foreign(&mut self) {
+        for index in 0..self.read().len() {
+            self.mark_foreign(index);
+        }
+    }
+
+    fn entry_mut(&mut self, index: usize) -> &mut Entry {
+        &mut self.arena.entries.get_mut(&mut self.table.entries)[index]
+    }
+
     /// Gives the entry at `index` another value, and leaves the rest of it.
     pub(crate) fn replace_value(&mut self, index: usize, value: impl Storable) {
-        let value = value.store(self.arena);
-        self.arena.entries.get_mut(&mut self.table.entries)[index].value = value;
+        self.entry_mut(index).value = value.store(self.arena);
     }
 
     pub(crate) fn remove(&mut self, index: usize) {
         self.arena.entries.remove(&mut self.table.entries, index);
+    }
+
+    pub(crate) fn remove_where(&mut self, mut is_unwanted: impl FnMut(EntryRef<'_>) -> bool) {
+        for index in (0..self.read().len()).rev() {
+            if is_unwanted(self.read().at(index)) {
+                self.remove(index);
+            }
+        }
     }
 
     /// Keeps the first `len` entries, and counts the rest as dropped.

@@ -10,14 +10,15 @@ use smallvec::SmallVec;
 
 use super::context::{SpanId, TraceId};
 use super::decision::SamplingDecision;
+use super::key::Key;
 use super::list::{Pool, offset};
 use super::origin::Origin;
 use super::span::{Event, Link, Span, StatusCode};
 use super::table::{Arena, Table, TableMut, TableRef, Text};
 use super::value::OwnedValue;
 use super::{OVERHEAD, mark};
+use crate::model::tensor::Tensor;
 use crate::support::footprint;
-use crate::tensor::Tensor;
 
 /// A trace that has grown past this gives its memory back instead of keeping it for the next.
 pub(super) const MAX_REUSED_BYTES: usize = 256 << 10;
@@ -54,7 +55,7 @@ pub(crate) struct Measurement {
 }
 
 /// One of the tables that can be edited, by the index of its span and of its event or link.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Place {
     Attributes(u32),
     Facts(u32),
@@ -348,6 +349,30 @@ impl Trace {
         &mut self.tensors
     }
 
+    /// Computes the tensors' statistics, and tells plugins which spans have a NaN or an infinity.
+    pub(crate) fn examine_tensors(&mut self) {
+        self.tensors.iter_mut().for_each(Tensor::examine);
+        let is_finite = |tensor: &Tensor| tensor.stats.is_none_or(|stats| stats.all_finite());
+        if self.tensors.iter().all(is_finite) {
+            return;
+        }
+        for index in 0..self.span_count() {
+            let stats = self.span(index).tensors().filter_map(|tensor| tensor.stats);
+            let (nans, infinities) = stats.fold((0, 0), |sums, one| {
+                (sums.0 | one.nans, sums.1 | one.infinities)
+            });
+            for (key, count) in [
+                ("tensor.has_nan", nans),
+                ("tensor.has_infinity", infinities),
+            ] {
+                if count > 0 {
+                    // Like the statistics themselves.
+                    self.facts_mut(index).put(Key::new(key), true, true);
+                }
+            }
+        }
+    }
+
     /// Numbers each model's request, or else the trace, as Triton's trace ids do. Plugins cannot,
     /// since each worker has its own instances.
     pub(crate) fn number_requests(&mut self, mut next: impl FnMut() -> u64) {
@@ -384,6 +409,24 @@ impl Trace {
         self.links.clear();
         self.tensor_indices.clear();
         self.tensors.clear();
+    }
+
+    /// A copy that holds no part of any budget, so that it can be kept for long, and the memory that
+    /// it takes. It has no tensor data.
+    pub(crate) fn copy_without_leases(&self) -> (Self, usize) {
+        let mut copy = self.clone();
+        for tensor in &mut copy.tensors {
+            tensor.data = None;
+        }
+        let mut bytes = copy.footprint();
+        let is_charged =
+            |origin: &Origin| origin.charge.is_held() || origin.resource.charge.is_held();
+        for origin in copy.origins.iter_mut().filter(|origin| is_charged(origin)) {
+            bytes += origin.footprint() + origin.resource.footprint();
+            // A clone of either has no charge.
+            Arc::make_mut(&mut Arc::make_mut(origin).resource);
+        }
+        (copy, bytes)
     }
 
     /// The trace with no spare room, to wait in a queue. This one is left [clear](Self::clear).

@@ -1,5 +1,7 @@
 //! The values of attributes and facts.
 
+use serde::{Deserialize, Serialize};
+
 use crate::support::footprint;
 
 /// A value, borrowed from its trace.
@@ -19,7 +21,7 @@ pub(crate) enum Value<'a> {
 }
 
 /// A [`Value`] with allocations of its own. A trace holds the rare ones, such as arrays, like this.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) enum OwnedValue {
     Text(String),
     Bool(bool),

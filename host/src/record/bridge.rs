@@ -38,9 +38,16 @@ impl Scope {
 }
 
 impl SpanHandle {
-    /// Exports this span under another scope than Spanloom's own.
+    /// Exports this span under another scope than Spanloom's own, which makes it
+    /// [foreign](Self::mark_foreign).
     pub fn set_scope(&self, scope: &Scope) {
         self.write(|buffer, span| buffer.scope(span, scope));
+    }
+
+    /// Says that another tracer sets attributes on this span, its events or its links. As in a span
+    /// that is collected, their texts count as content unless their keys are known to be safe.
+    pub fn mark_foreign(&self) {
+        self.write(|buffer, span| buffer.mark_foreign(span));
     }
 
     /// Sets the status to OK or to an error, and adds no event. As in a span that is collected, an

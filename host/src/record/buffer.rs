@@ -3,10 +3,10 @@
 use super::value::{Kind, Repr, Scalar};
 use super::{Scope, SpanHandle, Timestamp, Value, prefetch};
 use crate::config;
+use crate::model::tensor::Tensor;
 use crate::model::{OwnedValue, SpanContext, SpanId, SpanKind, Text};
 use crate::support::budget::Lease;
 use crate::support::text;
-use crate::tensor::Tensor;
 
 /// Names and keys are truncated to this many bytes.
 pub(super) const MAX_NAME_BYTES: usize = 1024;
@@ -20,9 +20,6 @@ const MAX_KEPT_BYTES: usize = 16 << 10;
 const FREE_BYTES: usize = 4 << 10;
 /// What is kept free, when that budget runs out, to record how a request ended.
 const ENDING_BYTES: usize = 1 << 10;
-
-/// Set in the span's index of an operation that replaces no value which the program has recorded.
-pub(super) const YIELDING: u32 = 1 << 31;
 
 /// Work that a worker does on a span before the trace is decoded.
 pub(super) type Deferred = Box<dyn FnOnce(&SpanHandle) + Send>;
@@ -62,6 +59,9 @@ pub(super) enum Op {
         kind: SpanKind,
         time: Packed<Timestamp>,
     },
+    /// Precedes each start in a buffer that has been [split](super::parts). It has the new span's
+    /// index, and its parent's id.
+    Place(Packed<Option<SpanId>>),
     End(Packed<Timestamp>),
     Set {
         place: Target,
@@ -81,6 +81,8 @@ pub(super) enum Op {
     Ok,
     /// Takes the next of `scopes`.
     Scope,
+    /// Another tracer writes on the span.
+    Foreign,
     /// The next of the buffer's `links`.
     Link,
     /// The next of the buffer's `tensors`.
@@ -104,18 +106,28 @@ pub(super) struct TraceBuffer {
     pub(super) values: Vec<OwnedValue>,
     pub(super) links: Vec<SpanContext>,
     pub(super) scopes: Vec<Scope>,
-    pub(super) tensors: Vec<Tensor>,
+    /// Each with a number that stays the same when the buffer is split.
+    pub(super) tensors: Vec<(u32, Tensor)>,
+    pub(super) next_tensor: u32,
+    /// The spans that wait for a GPU, once for each thing that they wait for.
+    pub(super) awaiting: Vec<u32>,
+    /// Some of the trace's spans are in other buffers.
+    pub(super) is_split: bool,
+    /// At this weight, the spans that have ended are passed on.
+    pub(super) split_at: usize,
     pub(super) deferred: Vec<(u32, Deferred)>,
     /// Something was refused for lack of room.
     pub(super) overflowed: bool,
+    /// A span could not be marked as foreign, so all of them must count as that.
+    pub(super) lost_foreign_mark: bool,
     /// The weight of all but the operations and the text.
-    owned: usize,
+    pub(super) owned: usize,
     /// How many operations and bytes of text the last trace had.
     last: (usize, usize),
     /// The weight that needs no more of the budget.
     allowed: usize,
     lease: Option<Lease>,
-    max_trace: usize,
+    pub(super) max_trace: usize,
     pub(super) max_value: usize,
 }
 
@@ -140,6 +152,7 @@ impl TraceBuffer {
             ops: Vec::with_capacity(OPS),
             text: String::with_capacity(TEXT_BYTES),
             allowed: FREE_BYTES.min(max_trace),
+            split_at: max_trace / 2,
             lease,
             max_trace,
             max_value,
@@ -208,16 +221,28 @@ impl TraceBuffer {
             self.owned += size_of_val(scope);
             self.scopes.push(scope.clone());
             self.push(span, Op::Scope);
+        } else {
+            self.mark_foreign(span);
         }
     }
 
-    /// Returns its index in `tensors`.
-    pub(super) fn tensor(&mut self, span: u32, tensor: Tensor, time: Timestamp) -> Option<usize> {
+    pub(super) fn mark_foreign(&mut self, span: u32) {
+        if self.has_room(0) {
+            self.push(span, Op::Foreign);
+        } else {
+            self.lost_foreign_mark = true;
+        }
+    }
+
+    /// Returns its number.
+    pub(super) fn tensor(&mut self, span: u32, tensor: Tensor, time: Timestamp) -> Option<u32> {
         self.has_room_to_grow().then(|| {
+            let number = self.next_tensor;
+            self.next_tensor += 1;
             self.owned += size_of_val(&tensor) + crate::model::tensor_weight(&tensor);
-            self.tensors.push(tensor);
+            self.tensors.push((number, tensor));
             self.push(span, Op::Tensor(Packed(time)));
-            self.tensors.len() - 1
+            number
         })
     }
 
@@ -289,7 +314,7 @@ impl TraceBuffer {
         Some(BufferedValue::Owned)
     }
 
-    /// Asks for as much of its memory as the last trace took.
+    /// Prefetches as many bytes as the previous trace used.
     #[inline]
     pub(super) fn prefetch_room(&self) {
         prefetch::for_writing(self.ops.as_ptr(), self.last.0);
@@ -326,8 +351,13 @@ impl TraceBuffer {
         self.links.clear();
         self.scopes.clear();
         self.tensors.clear();
+        self.next_tensor = 0;
+        self.awaiting.clear();
+        self.is_split = false;
+        self.split_at = self.max_trace / 2;
         self.deferred.clear();
         self.overflowed = false;
+        self.lost_foreign_mark = false;
         self.owned = 0;
     }
 }

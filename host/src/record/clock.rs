@@ -184,17 +184,9 @@ impl Anchor {
     }
 }
 
-#[cfg(unix)]
 fn monotonic_nanos() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-#[cfg(not(unix))]
-fn monotonic_nanos() -> u64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    // An offset leaves room for moments before the first reading.
-    (1 << 50) + START.elapsed().as_nanos() as u64
 }
 
 #[cfg(test)]

@@ -1,20 +1,24 @@
 //! Turns a sealed buffer into a trace, on a worker.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::vec::Drain;
 
-use super::buffer::{BufferedValue, Op, Packed, Target, TraceBuffer, YIELDING};
+use super::buffer::{BufferedValue, Op, Packed, Target, TraceBuffer};
 use super::clock::Anchor;
 use super::slot::{Header, Slot};
 use super::span::{Recording, SpanHandle};
 use super::value::Kind;
 use super::{Recorder, Scope, Timestamp};
 use crate::config::Level;
-use crate::model::{Key, OwnedValue, Place, SpanContext, StatusCode, Text, Trace, mark};
-use crate::tensor::Tensor;
+use crate::model::tensor::Tensor;
+use crate::model::{
+    ERROR_TEXTS, Key, OwnedValue, Place, SPLIT, SpanContext, SpanId, StatusCode, Text, Trace, mark,
+};
 
 /// The end of a span that has not ended. No timestamp comes to this.
 const NOT_ENDED: u64 = u64::MAX;
+const NO_PARENT: u32 = u32::MAX;
 
 /// Replaces `trace`. It fails only after a panic, which leaves the slot fit for the next.
 pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder, trace: &mut Trace) -> Option<()> {
@@ -51,15 +55,34 @@ fn read(
         has_scopes: !buffer.scopes.is_empty(),
         scopes: buffer.scopes.drain(..),
         tensors: buffer.tensors.drain(..),
+        indices: HashMap::new(),
+        place: None,
+        foreign_spans: Vec::new(),
         header: &header,
         recorder,
         anchor: &anchor,
     };
     for (number, &(span, op)) in buffer.ops.iter().enumerate() {
-        let replaces = number < recorded_ops && span & YIELDING == 0;
-        decoder.apply(span & !YIELDING, op, replaces);
+        let index = if buffer.is_split {
+            decoder.index_of(span, op)
+        } else {
+            Some(span)
+        };
+        match index {
+            Some(index) => decoder.apply(index, op, number < recorded_ops),
+            None => decoder.skip(op),
+        }
     }
+    let mut foreign_spans = std::mem::take(&mut decoder.foreign_spans);
     drop(decoder);
+    if buffer.lost_foreign_mark {
+        foreign_spans.extend(0..trace.span_count());
+    }
+    foreign_spans.sort_unstable();
+    foreign_spans.dedup();
+    for span in foreign_spans {
+        trace.mark_foreign(span);
+    }
 
     // Deferred work may add an input after the outputs.
     trace.sort_tensors();
@@ -81,6 +104,8 @@ fn read(
     let sealed_early = header.sealed_early.map(|(reason, _)| reason);
     if let Some(reason) = sealed_early.or(buffer.overflowed.then_some("size")) {
         trace.mark_partial(reason);
+    } else if buffer.is_split {
+        trace.partial = Some(SPLIT);
     }
 }
 
@@ -97,6 +122,7 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
         live: Some(Recording::new(
             slot.clone(),
             state.generation,
+            header.context.span_id,
             &header.sampling,
             u8::MAX,
             recorder,
@@ -122,7 +148,12 @@ struct Decoder<'a> {
     links: Drain<'a, SpanContext>,
     has_scopes: bool,
     scopes: Drain<'a, Scope>,
-    tensors: Drain<'a, Tensor>,
+    tensors: Drain<'a, (u32, Tensor)>,
+    /// In a part of a trace: for each span's index, the one that it has here.
+    indices: HashMap<u32, u32>,
+    /// What the last [`Op::Place`] said.
+    place: Option<(u32, Option<SpanId>)>,
+    foreign_spans: Vec<u32>,
     header: &'a Header,
     recorder: &'a Recorder,
     anchor: &'a Anchor,
@@ -140,19 +171,25 @@ impl Decoder<'_> {
             } => {
                 let name = Text::default();
                 let start = anchor.nanos_of(time);
-                let index = match trace.span_count() {
-                    0 => trace.add_span(id, name, start, &self.recorder.origin.load()),
-                    _ => trace.add_child(span, id, name, start),
+                let is_top = span >= trace.span_count();
+                let index = if is_top {
+                    trace.add_span(id, name, start, &self.recorder.origin.load())
+                } else {
+                    trace.add_child(span, id, name, start)
                 };
                 if self.has_scopes {
                     trace.set_origin(index, &self.recorder.origin.load());
                 }
                 trace.span_mut(index).kind = kind;
                 trace.span_mut(index).end = NOT_ENDED;
-                if index == 0 {
-                    self.describe_root();
+                if let Some((own, _)) = self.place {
+                    self.indices.insert(own, index);
+                }
+                if is_top {
+                    self.describe_top(index);
                 }
             }
+            Op::Place(Packed(parent_id)) => self.place = Some((span, parent_id)),
             Op::End(Packed(time)) => {
                 let span = trace.span_mut(span);
                 span.end = anchor.nanos_of(time).max(span.start);
@@ -179,12 +216,11 @@ impl Decoder<'_> {
             Op::Event { name, time } => _ = trace.add_event(span, name, anchor.nanos_of(time.0)),
             Op::Name(name) => trace.span_mut(span).name = name,
             Op::Error(message) => trace.set_status(span, StatusCode::Error, message.of(self.text)),
-            Op::SensitiveError(message) => {
-                trace.set_status(span, StatusCode::Error, message.of(self.text));
-                trace.span_mut(span).sensitive_status = true;
-            }
+            Op::SensitiveError(message) => trace.set_foreign_error(span, message.of(self.text)),
             Op::Ok => trace.set_status(span, StatusCode::Ok, ""),
+            Op::Foreign => self.foreign_spans.push(span),
             Op::Scope => {
+                self.foreign_spans.push(span);
                 if let Some(scope) = self.scopes.next() {
                     trace.set_origin(span, &scope.under(&self.recorder.origin.load()));
                 }
@@ -196,7 +232,7 @@ impl Decoder<'_> {
                 }
             }
             Op::Tensor(Packed(time)) => {
-                if let Some(mut tensor) = self.tensors.next() {
+                if let Some((_, mut tensor)) = self.tensors.next() {
                     tensor.time = anchor.nanos_of(time);
                     trace.add_tensor(span, tensor);
                 }
@@ -212,15 +248,44 @@ impl Decoder<'_> {
         }
     }
 
-    fn describe_root(&mut self) {
-        let context = &self.header.context;
-        let trace_state = self.trace.store(context.tracestate().unwrap_or_default());
-        let root = self.trace.span_mut(0);
-        root.parent_id = self.header.parent_id;
-        root.remote_parent = self.header.remote_parent;
+    /// In a part of a trace, the index to [apply](Self::apply) `op` with. There is none if its span
+    /// has been passed on before.
+    fn index_of(&self, span: u32, op: Op) -> Option<u32> {
+        match (op, self.indices.get(&span)) {
+            (Op::Place(_), _) => Some(span),
+            (_, Some(&index)) => Some(index),
+            (Op::Start { .. }, None) => Some(NO_PARENT),
+            (_, None) => None,
+        }
+    }
+
+    /// Drops what `op` would have taken.
+    fn skip(&mut self, op: Op) {
+        match op {
+            Op::Set {
+                value: BufferedValue::Owned,
+                ..
+            } => drop(self.values.next()),
+            Op::Link => drop(self.links.next()),
+            Op::Scope => drop(self.scopes.next()),
+            Op::Tensor(_) => drop(self.tensors.next()),
+            _ => {}
+        }
+    }
+
+    /// For a span whose parent is not in this buffer.
+    fn describe_top(&mut self, index: u32) {
+        let header = self.header;
+        let (own, parent_id) = self.place.unwrap_or((0, header.parent_id));
+        let trace_state = self
+            .trace
+            .store(header.context.tracestate().unwrap_or_default());
+        let top = self.trace.span_mut(index);
+        top.parent_id = parent_id;
+        top.remote_parent = own == 0 && header.remote_parent;
         // A tentative trace that gets this far is exported as a sampled one.
-        root.flags = context.flags | SpanContext::SAMPLED;
-        root.trace_state = trace_state;
+        top.flags = header.context.flags | SpanContext::SAMPLED;
+        top.trace_state = trace_state;
     }
 
     fn set(
@@ -254,6 +319,13 @@ impl Decoder<'_> {
                     table.put(key, value, sensitive);
                 }
             }
+        }
+        // An error may echo a whole request, and an MCP tool's definition has its server's token.
+        if sensitive
+            && (key.as_str() == "llm.request.tools" || ERROR_TEXTS.contains(&key.as_str()))
+            && let Some(index) = table.read().position(key)
+        {
+            table.redact_credentials(index);
         }
     }
 }

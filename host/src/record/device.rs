@@ -4,18 +4,20 @@ use super::buffer::{Op, Packed};
 use super::inference::{Described, leased_copy};
 use super::{Span, SpanHandle, Timestamp};
 use crate::model::mark;
+use crate::model::tensor::Stats;
 use crate::support::budget::Lease;
-use crate::tensor::Stats;
 
-/// A tensor whose data is still to come. Its trace stays open until this is dropped.
+/// A tensor whose data is still to come.
 pub(crate) struct AwaitedTensor {
-    span: SpanHandle,
-    index: usize,
-    _holds_trace_open: Span,
+    hold: Hold,
+    number: u32,
 }
 
-/// A span whose device time is still to come. Its trace stays open until this is dropped.
-pub(crate) struct AwaitedTime {
+/// A span whose device time is still to come.
+pub(crate) struct AwaitedTime(Hold);
+
+/// Keeps a span in its buffer, and its trace open, until it is dropped.
+struct Hold {
     span: SpanHandle,
     _holds_trace_open: Span,
 }
@@ -27,35 +29,51 @@ impl SpanHandle {
         tensor: Described<'_>,
         problem: &'static str,
     ) -> Option<AwaitedTensor> {
-        Some(AwaitedTensor {
-            index: self.push_tensor(tensor, Err(problem))?,
-            span: self.clone(),
-            _holds_trace_open: self.hold_trace_open(),
-        })
+        let number = self.push_tensor(tensor, Err(problem), None)?;
+        let hold = self.hold();
+        Some(AwaitedTensor { hold, number })
     }
 
     /// Nothing, unless the request may be traced.
     pub(crate) fn await_device_time(&self) -> Option<AwaitedTime> {
-        (!self.is_measured_only() && self.is_open()).then(|| AwaitedTime {
-            span: self.clone(),
-            _holds_trace_open: self.hold_trace_open(),
-        })
+        (!self.is_measured_only() && self.is_open()).then(|| AwaitedTime(self.hold()))
     }
 
-    fn hold_trace_open(&self) -> Span {
-        self.child("").only_if(false).start()
+    fn hold(&self) -> Hold {
+        self.write(|buffer, span| buffer.awaiting.push(span));
+        Hold {
+            span: self.clone(),
+            _holds_trace_open: self.child("").only_if(false).start(),
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.span.write(|buffer, span| {
+            if let Some(at) = buffer.awaiting.iter().position(|&held| held == span) {
+                buffer.awaiting.swap_remove(at);
+            }
+        });
     }
 }
 
 impl AwaitedTensor {
+    pub(crate) fn is_statistics_only(&self) -> bool {
+        self.hold.span.is_statistics_only()
+    }
+
     pub(crate) fn lease(&self, bytes: usize) -> Result<Lease, &'static str> {
-        self.span.lease_tensor(bytes)
+        self.hold.span.lease_tensor(bytes)
     }
 
     pub(crate) fn fill(&self, data: Result<(&[u8], Lease), &'static str>, stats: Option<Stats>) {
         let data = data.map(|(data, lease)| leased_copy(data, lease));
-        self.span.write(|buffer, _| {
-            if let Some(tensor) = buffer.tensors.get_mut(self.index) {
+        self.hold.span.write(|buffer, _| {
+            if let Ok(at) =
+                (buffer.tensors).binary_search_by_key(&self.number, |&(number, _)| number)
+            {
+                let (_, tensor) = &mut buffer.tensors[at];
                 tensor.problem = data.as_ref().err().copied();
                 tensor.data = data.ok();
                 tensor.stats = stats;
@@ -66,8 +84,8 @@ impl AwaitedTensor {
 
 impl AwaitedTime {
     pub(crate) fn fill(&self, seconds: f64, start: Option<Timestamp>) {
-        self.span.set_attribute(mark::DEVICE_TIME, seconds);
-        self.span.write(|buffer, span| {
+        self.0.span.set_attribute(mark::DEVICE_TIME, seconds);
+        self.0.span.write(|buffer, span| {
             if let Some(start) = start.filter(|_| buffer.has_room(0)) {
                 buffer.push(span, Op::DeviceStart(Packed(start)));
             }
@@ -75,6 +93,6 @@ impl AwaitedTime {
     }
 
     pub(crate) fn mark(&self, problem: &'static str) {
-        self.span.set_attribute(mark::DEVICE_PROBLEM, problem);
+        self.0.span.set_attribute(mark::DEVICE_PROBLEM, problem);
     }
 }

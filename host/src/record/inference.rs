@@ -24,12 +24,14 @@ use super::value::Repr;
 use super::{SpanHandle, Timestamp, Value};
 use crate::config::Level;
 use crate::model::OwnedValue;
+pub use crate::model::tensor::{DataType, TensorRole};
+use crate::model::tensor::{RunningStats, Stats, Tensor};
 use crate::support::budget::Lease;
 use crate::support::{credentials, text};
-use crate::tensor::Tensor;
-pub use crate::tensor::{DataType, TensorRole};
 
 const MAX_DIMENSIONS: usize = 64;
+const UNREADABLE: &str = "unreadable";
+pub(crate) const STATISTICS_ONLY: &str = "statistics_only";
 
 macro_rules! activities {
     ($($about:literal $name:ident)*) => {$(
@@ -150,8 +152,8 @@ impl SpanHandle {
     /// Copies a tensor from host memory, at level `TENSORS`. `data` is row-major.
     ///
     /// Everything else is done off this thread. A tensor over `record.max_tensor_size`, or that
-    /// does not fit in `record.max_tensor_memory`, keeps its name, type and shape. One whose data
-    /// disagrees with its shape is marked.
+    /// does not fit in `record.max_tensor_memory`, is read once here, for its statistics, and keeps
+    /// no data. One whose data disagrees with its shape is marked.
     pub fn add_tensor(
         &self,
         role: TensorRole,
@@ -167,29 +169,70 @@ impl SpanHandle {
 
     /// Like [`add_tensor`](Self::add_tensor), for data that has to be gathered or converted first.
     ///
-    /// `fill` is called only if there is room for `bytes`, and appends them. If it returns false, the
-    /// tensor has the problem `unreadable`.
-    pub fn add_tensor_with(
+    /// `read` gives its `bytes` to the function that it is called with, in order and in pieces of
+    /// any size. If it returns false, the tensor has the problem `unreadable`.
+    pub fn add_tensor_in_pieces(
         &self,
         role: TensorRole,
         name: &str,
         dtype: DataType,
         shape: &[i64],
         bytes: usize,
-        fill: impl FnOnce(&mut Vec<u8>) -> bool,
+        read: impl FnOnce(&mut dyn FnMut(&[u8])) -> bool,
     ) {
-        if !self.records_tensors() {
-            return;
+        if self.records_tensors() {
+            self.add_pieces(Described::now(role, name, dtype, shape), bytes, read);
         }
-        let tensor = Described::now(role, name, dtype, shape);
-        let data = self.lease_tensor(bytes).and_then(|lease| {
-            let mut data = Vec::with_capacity(bytes);
-            let is_filled = fill(&mut data) && data.len() <= bytes;
-            is_filled
-                .then(|| Bytes::from_owner(Leased(data, lease)))
-                .ok_or("unreadable")
-        });
-        self.push_tensor(tensor, data);
+    }
+
+    fn add_pieces(
+        &self,
+        tensor: Described<'_>,
+        bytes: usize,
+        read: impl FnOnce(&mut dyn FnMut(&[u8])) -> bool,
+    ) {
+        let (data, stats) = match self.lease_tensor(bytes) {
+            Ok(lease) => {
+                let mut data = Vec::with_capacity(bytes);
+                let is_read =
+                    read(&mut |piece| data.extend_from_slice(piece)) && data.len() <= bytes;
+                let data = is_read.then(|| Bytes::from_owner(Leased(data, lease)));
+                (data.ok_or(UNREADABLE), None)
+            }
+            Err(problem) => match RunningStats::new(tensor.dtype) {
+                None => (Err(problem), None),
+                Some(mut stats) => {
+                    if read(&mut |piece| stats.add(piece)) {
+                        (Err(problem), Some(stats.finish()))
+                    } else {
+                        (Err(UNREADABLE), None)
+                    }
+                }
+            },
+        };
+        self.push_tensor(tensor, data, stats);
+    }
+
+    /// Whether a tensor of this size may keep its data. If not, the order of its elements does not matter.
+    pub fn copies_tensor_of(&self, bytes: usize) -> bool {
+        (self.recording())
+            .is_some_and(|live| !live.statistics_only && bytes <= live.slot.intake.max_tensor)
+    }
+
+    /// A handle to this span on which tensors have their statistics and no data. They are recorded at
+    /// every level, for the requests that may be traced.
+    pub fn statistics_only(&self) -> Self {
+        let mut handle = self.clone();
+        if let Some(live) = handle.live.as_mut().filter(|live| !live.measured_only) {
+            live.level = live.level | Level::TENSORS;
+            live.statistics_only = true;
+        }
+        handle
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_statistics_only(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.statistics_only)
     }
 
     /// The most bytes of one tensor, if tensors are recorded.
@@ -205,17 +248,24 @@ impl SpanHandle {
 
     /// `data` is the bytes, or why there are none.
     pub(crate) fn add_described(&self, tensor: Described<'_>, data: Result<&[u8], &'static str>) {
-        if self.records_tensors() {
-            let copy = |data: &[u8]| Ok(leased_copy(data, self.lease_tensor(data.len())?));
-            self.push_tensor(tensor, data.and_then(copy));
+        match data {
+            _ if !self.records_tensors() => {}
+            Ok(data) => self.add_pieces(tensor, data.len(), |take| {
+                take(data);
+                true
+            }),
+            Err(problem) => drop(self.push_tensor(tensor, Err(problem), None)),
         }
     }
 
     /// Room for a copy of a tensor, if the budgets have it.
     pub(super) fn lease_tensor(&self, bytes: usize) -> Result<Lease, &'static str> {
-        let intake = &self.recording().ok_or("dropped")?.slot.intake;
+        let live = self.recording().ok_or("dropped")?;
+        let intake = &live.slot.intake;
         let mut lease = intake.tensor_budget.lease();
-        if bytes > intake.max_tensor {
+        if live.statistics_only {
+            Err(STATISTICS_ONLY)
+        } else if bytes > intake.max_tensor {
             Err("too_large")
         } else if lease.grow(bytes) {
             Ok(lease)
@@ -224,12 +274,13 @@ impl SpanHandle {
         }
     }
 
-    /// Returns its index among the buffer's tensors.
+    /// Returns its number among the buffer's tensors.
     pub(super) fn push_tensor(
         &self,
         tensor: Described<'_>,
         data: Result<Bytes, &'static str>,
-    ) -> Option<usize> {
+        stats: Option<Stats>,
+    ) -> Option<u32> {
         let made = Tensor {
             name: text::head(tensor.name, MAX_NAME_BYTES).into(),
             role: tensor.role,
@@ -238,12 +289,12 @@ impl SpanHandle {
             time: 0,
             problem: data.as_ref().err().copied(),
             data: data.ok(),
-            stats: None,
+            stats,
         };
         self.write(|buffer, span| buffer.tensor(span, made, tensor.time))?
     }
 }
 
-pub(super) fn leased_copy(data: &[u8], lease: Lease) -> Bytes {
+pub(crate) fn leased_copy(data: &[u8], lease: Lease) -> Bytes {
     Bytes::from_owner(Leased(data.into(), lease))
 }

@@ -73,6 +73,8 @@ pub(crate) struct Intake {
     pub(super) max_tensor: usize,
     /// The modules whose stages are recorded. None means all.
     pub(super) modules: Vec<String>,
+    /// The attributes that say whose request it is. A part of a trace takes them from the spans above it.
+    pub(super) owner_keys: Vec<String>,
     pub(crate) counters: Counters,
     pub(super) pool: Weak<SlotPool>,
 }
@@ -93,6 +95,8 @@ pub(crate) struct Counters {
     /// Traces that a panic cost while they were put together.
     pub(crate) lost_to_panic: Counter,
     pub(crate) panics: Counter,
+    /// Exchanges whose reader failed or was paused, or whose response was not read as far as its usage.
+    pub(crate) unread_usage: Counter,
     /// By [`Direction`].
     pub(crate) unread: [ByReason; 2],
 }

@@ -17,7 +17,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{SpanHandle, Timestamp};
 use crate::support::text;
@@ -47,7 +47,8 @@ pub enum Operation {
 pub struct Message(pub(crate) Parts);
 
 /// An element of the facts `llm.request.messages` and `llm.response.messages`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
 pub(crate) struct Parts {
     pub(crate) role: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -62,7 +63,8 @@ pub(crate) struct Parts {
     pub(crate) tool_call_id: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
 pub(crate) struct ToolCall {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) id: String,
@@ -274,6 +276,21 @@ impl SpanHandle {
             .filter(|_| self.records_content())
     }
 
+    /// Like [`set_content_fact`](Self::set_content_fact), but the facts that are JSON stay valid.
+    pub(crate) fn set_content_text(&self, key: &str, text: &str) {
+        let is_too_long = self.content_limit().is_some_and(|limit| text.len() > limit);
+        match key {
+            "llm.request.messages" | "llm.response.messages" if is_too_long => {
+                let messages: Vec<Parts> = serde_json::from_str(text).unwrap_or_default();
+                self.mark_truncated();
+                self.set_messages(key, &Vec::from_iter(messages.into_iter().map(Message)));
+            }
+            // Half of it would not be JSON.
+            "llm.request.tools" if is_too_long => self.mark_truncated(),
+            _ => self.set_content_fact(key, text),
+        }
+    }
+
     /// Messages that are too long stay valid JSON: their texts are truncated, and if that is not enough
     /// the oldest are left out.
     fn set_messages(&self, key: &str, mut messages: &[Message]) {
@@ -347,11 +364,7 @@ impl Request<'_> {
 
     /// The tools' definitions as a JSON array, which is content: the fact `llm.request.tools`.
     pub fn tools(self, json: &str) -> Self {
-        match self.0.content_limit() {
-            // Half of it would not be JSON.
-            Some(limit) if json.len() > limit => self.0.mark_truncated(),
-            _ => self.0.set_content_fact("llm.request.tools", json),
-        }
+        self.0.set_content_text("llm.request.tools", json);
         self
     }
 

@@ -11,6 +11,7 @@ use super::Timestamp;
 use super::buffer::TraceBuffer;
 use super::clock::Anchor;
 use super::intake::{Counters, Intake};
+use super::parts::HeldSpan;
 use super::slot::{Slot, State};
 use super::spin_lock::SpinLock;
 use crate::config::{self, Config};
@@ -43,6 +44,7 @@ impl SlotPool {
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),
                 max_tensor: config.record.max_tensor_size.0,
                 modules: config.sampling.modules.clone(),
+                owner_keys: config.owner_keys(),
                 counters: Counters::default(),
                 pool: pool.clone(),
             }),
@@ -57,19 +59,27 @@ impl SlotPool {
     /// A free slot, unless too many traces are open.
     #[inline]
     pub(super) fn acquire(&self) -> Option<Arc<Slot>> {
-        let slot = self.free.pop().or_else(|| self.grow())?;
+        let Some(slot) = self.free.pop().or_else(|| self.grow(0)) else {
+            self.intake.counters.sampled.increment();
+            self.intake.counters.too_many_open.increment();
+            return None;
+        };
         slot.prefetch_state();
         Some(slot)
     }
 
+    /// A free slot that will be queued at once.
+    pub(super) fn acquire_for_part(&self) -> Option<Arc<Slot>> {
+        self.free.pop().or_else(|| self.grow(1))
+    }
+
+    /// `spare` is how far the open traces may be over their limit.
     #[cold]
-    fn grow(&self) -> Option<Arc<Slot>> {
+    fn grow(&self, spare: usize) -> Option<Arc<Slot>> {
         let mut all = self.all.lock();
         let sealed = self.intake.queue.len() + self.dequeued.load(Relaxed);
         let open = all.len().saturating_sub(sealed);
-        if open >= self.limits.max_open_traces || all.len() == self.free.capacity() {
-            self.intake.counters.sampled.increment();
-            self.intake.counters.too_many_open.increment();
+        if open >= self.limits.max_open_traces + spare || all.len() == self.free.capacity() {
             return None;
         }
         let buffer = TraceBuffer::new(&self.limits, self.open_budget.lease());
@@ -98,6 +108,31 @@ impl SlotPool {
         self.dequeued.fetch_sub(1, Relaxed);
     }
 
+    /// Queues the spans of the open traces that have ended.
+    pub(crate) fn pass_on_ended_spans(&self) {
+        for slot in self.slots_if_any_is_taken() {
+            let state = slot.state.lock();
+            if state.has_news && !state.sealed {
+                slot.pass_on_ended_spans(state);
+            }
+        }
+    }
+
+    /// One for each trace and part that no worker has taken yet.
+    pub(crate) fn held_spans(&self) -> impl Iterator<Item = HeldSpan> {
+        let slots = self.slots_if_any_is_taken().into_iter();
+        slots.filter_map(|slot| slot.state.lock().first_span(&self.intake.owner_keys))
+    }
+
+    fn slots_if_any_is_taken(&self) -> Vec<Arc<Slot>> {
+        let all = self.all.lock();
+        if all.len() == self.free.len() {
+            Vec::new()
+        } else {
+            all.clone()
+        }
+    }
+
     /// Seals and queues those traces. `make_room` is called before each of them is queued.
     pub(super) fn seal_older_than(
         &self,
@@ -105,12 +140,8 @@ impl SlotPool {
         reason: &'static str,
         make_room: impl Fn(&Intake),
     ) {
-        let slots = match &*self.all.lock() {
-            all if all.len() == self.free.len() => return,
-            all => all.clone(),
-        };
         let anchor = Anchor::now();
-        for slot in slots {
+        for slot in self.slots_if_any_is_taken() {
             let mut guard = slot.state.lock();
             let state = &mut *guard;
             let Some(header) = state.header.as_mut().filter(|_| !state.sealed) else {
@@ -119,7 +150,13 @@ impl SlotPool {
             let open_for = anchor
                 .nanos()
                 .saturating_sub(anchor.nanos_of(header.opened));
-            if Duration::from_nanos(open_for) >= age {
+            if Duration::from_nanos(open_for) < age {
+                continue;
+            }
+            // Spans still end in it, so it is long and has not leaked.
+            if state.has_news && !age.is_zero() {
+                slot.pass_on_ended_spans(guard);
+            } else {
                 header.sealed_early = Some((reason, Timestamp::now()));
                 let sealed = state.seal();
                 drop(guard);

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
+use super::in_flight::InFlight;
 use super::intake::Intake;
 use super::pool::SlotPool;
 use super::slot::Slot;
 use crate::config::{self, Config};
-use crate::model::{Grants, Origin, Trace};
+use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
 use crate::support::fork::Process;
 
@@ -23,19 +24,20 @@ pub(crate) struct Recorder {
     /// For the others, if they are measured. With a pool, a queue and workers of their own, they
     /// never take a sampled request's room.
     pub(crate) measured: Option<Arc<SlotPool>>,
+    /// Whether requests are measured while their level is OFF.
+    pub(super) measures_while_off: bool,
+    pub(crate) in_flight: InFlight,
     pub(crate) limits: config::Record,
     pub(crate) origin: ArcSwap<Origin>,
-    /// All that some plugin is granted. No other header or field is recorded.
-    pub(crate) grants: ArcSwap<Grants>,
     pub(super) closed: AtomicBool,
     /// A request brought a context while the level was OFF.
     pub(crate) ignored_context: AtomicBool,
     pub(crate) process: Process,
-    pub(crate) successor: OnceLock<Box<FindSuccessor>>,
+    pub(crate) forked: OnceLock<Box<FindForked>>,
 }
 
 /// Gives the recorder of a forked child.
-type FindSuccessor = dyn Fn() -> Option<Arc<Recorder>> + Send + Sync;
+type FindForked = dyn Fn() -> Option<Arc<Recorder>> + Send + Sync;
 
 impl Recorder {
     pub(crate) fn new(config: &Config, sampler: Sampler, origin: Origin) -> Arc<Self> {
@@ -48,13 +50,14 @@ impl Recorder {
             intake: traced.intake.clone(),
             traced,
             measured: config.needs_every_request().then(|| SlotPool::new(config)),
+            measures_while_off: !config.process.is_sdk_disabled,
+            in_flight: InFlight::default(),
             limits: config.record.clone(),
             origin: ArcSwap::from_pointee(origin),
-            grants: ArcSwap::default(),
             closed: AtomicBool::new(false),
             ignored_context: AtomicBool::new(false),
             process: Process::current(),
-            successor: OnceLock::new(),
+            forked: OnceLock::new(),
         })
     }
 

@@ -24,11 +24,14 @@ pub(super) struct State {
     /// Spans that have not ended.
     pub(super) open: u32,
     pub(super) spans: u32,
+    /// A span has ended since the last part was passed on.
+    pub(super) has_news: bool,
     /// The outermost stage that began last, here or in the process before.
     pub(super) last_stage: Option<SpanId>,
     pub(super) buffer: TraceBuffer,
 }
 
+#[derive(Clone)]
 pub(super) struct Header {
     /// The first span's.
     pub(super) context: SpanContext,
@@ -39,7 +42,7 @@ pub(super) struct Header {
     pub(super) sampling: SamplingDecision,
     /// It turned out to be no request, so no plugin, metric or output gets it.
     pub(super) is_discarded: bool,
-    /// When recording began, whatever start the caller gave.
+    /// When recording began, whatever start the caller gave, or else when the last part was passed on.
     pub(super) opened: Timestamp,
     /// Why and when it was sealed with spans still open.
     pub(super) sealed_early: Option<(&'static str, Timestamp)>,
@@ -72,6 +75,7 @@ impl State {
             sealed: false,
             open: 0,
             spans: 0,
+            has_news: false,
             last_stage: None,
             buffer,
         }
@@ -95,6 +99,7 @@ impl State {
         self.sealed = false;
         self.open = 0;
         self.spans = 0;
+        self.has_news = false;
         self.buffer.clear();
     }
 }

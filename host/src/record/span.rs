@@ -4,21 +4,20 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::buffer::{Op, Packed, Target, TraceBuffer, YIELDING};
+use super::buffer::{Op, Packed, Target, TraceBuffer};
 use super::intake::Direction;
 use super::slot::Slot;
-use super::{Recorder, Timestamp, Value};
+use super::{InFlightGuard, Recorder, Timestamp, Value};
 use crate::config::Level;
-use crate::model::{SamplingDecision, SpanContext};
+use crate::model::{SamplingDecision, SpanContext, SpanId};
 use crate::support::fork::Process;
 
 /// A span that ends when it is dropped. It derefs to a [`SpanHandle`], which does the recording.
 ///
 /// It can move to another thread and outlive its parent: the trace is complete when its last span
 /// has ended. A span that is dropped by a panic ends with an error.
-#[derive(Debug)]
 #[must_use = "a span ends when it is dropped"]
-pub struct Span(pub(super) SpanHandle);
+pub struct Span(pub(super) SpanHandle, pub(super) Option<InFlightGuard>);
 
 /// Records on a span without keeping it open. Cloning it is cheap.
 ///
@@ -36,13 +35,16 @@ pub(super) struct Recording {
     pub(super) generation: u64,
     pub(super) process: Process,
     pub(super) index: u32,
-    /// The span itself is left out. `index` is that of its nearest recorded ancestor.
+    pub(super) id: SpanId,
+    /// The span itself is left out. `index` and `id` are those of its nearest recorded ancestor.
     pub(super) skipped: bool,
     /// It is a stage, or inside one.
     pub(super) in_stage: bool,
     pub(super) level: Level,
     pub(super) detail: u8,
     pub(super) content: bool,
+    /// Tensors keep no data.
+    pub(super) statistics_only: bool,
     /// It is only measured, so its context stays the one that it was given.
     pub(super) measured_only: bool,
 }
@@ -53,6 +55,7 @@ impl Recording {
     pub(super) fn new(
         slot: Arc<Slot>,
         generation: u64,
+        id: SpanId,
         sampling: &SamplingDecision,
         detail: u8,
         recorder: &Recorder,
@@ -62,8 +65,10 @@ impl Recording {
             generation,
             process: recorder.process,
             index: 0,
+            id,
             skipped: false,
             in_stage: false,
+            statistics_only: false,
             level: sampling.level,
             detail,
             content: recorder.limits.content && !sampling.measured_only,
@@ -94,6 +99,12 @@ impl Span {
         }
     }
 
+    /// Whether it counts as a request in flight for its [model](super::RequestBuilder::model). If so,
+    /// hold it until the request ends, even if it is not recorded.
+    pub fn is_in_flight(&self) -> bool {
+        self.1.is_some()
+    }
+
     /// A handle that can be cloned and stored.
     pub fn handle(&self) -> SpanHandle {
         self.0.clone()
@@ -113,10 +124,16 @@ fn end(live: &Recording, time: Timestamp) {
         state.buffer.push(live.index, Op::End(Packed(time)));
     }
     state.open -= 1;
-    if state.open == 0 && !state.sealed {
+    state.has_news = true;
+    if state.sealed {
+        return;
+    }
+    if state.open == 0 {
         let sealed = state.seal();
         drop(state);
         live.slot.intake.submit(live.slot.clone(), sealed);
+    } else if state.buffer.weight() > state.buffer.split_at {
+        live.slot.pass_on_ended_spans(state);
     }
 }
 
@@ -126,6 +143,12 @@ impl Drop for Span {
         if self.0.live.is_some() {
             self.end_now();
         }
+    }
+}
+
+impl fmt::Debug for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Span").field(&self.0).finish()
     }
 }
 
@@ -299,18 +322,18 @@ impl SpanHandle {
         }
     }
 
-    /// Asks a worker to run `work` while the trace is still open, which may never happen. Like
-    /// deferred work, it replaces nothing that the program records. It may only set values.
-    pub(crate) fn run_early(&self, work: impl FnOnce(&SpanHandle) + Send + 'static) {
-        let Some(live) = self.recording() else { return };
-        let handle = Self {
-            context: None,
-            live: Some(Recording {
-                index: live.index | YIELDING,
-                ..live.clone()
-            }),
-        };
-        live.slot.intake.run_early(Box::new(move || work(&handle)));
+    /// Asks a worker to run `work` while the trace is still open, which may never happen.
+    pub(crate) fn run_early(&self, work: impl FnOnce() + Send + 'static) {
+        if let Some(live) = self.recording() {
+            live.slot.intake.run_early(Box::new(work));
+        }
+    }
+
+    /// Counts a request whose usage was lost: its reader failed, or its response could not be read.
+    pub(crate) fn count_unmeasured(&self) {
+        if let Some(live) = self.recording() {
+            live.slot.intake.counters.unread_usage.increment();
+        }
     }
 
     /// Keeps its whole trace from the plugins, the metrics and the outputs.

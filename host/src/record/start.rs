@@ -9,7 +9,7 @@ use super::random::random;
 use super::slot::{Header, State};
 use super::span::Recording;
 use super::{Recorder, Span, SpanHandle, Timestamp};
-use crate::model::{SamplingDecision, SpanContext, SpanId, SpanKind, TraceId};
+use crate::model::{IN_FLIGHT, SamplingDecision, SpanContext, SpanId, SpanKind, TraceId};
 use crate::sampling::{SamplingResult, Threshold};
 
 /// Starts traces. It comes from [`Host::tracer`](crate::Host::tracer), and cloning it is cheap.
@@ -71,7 +71,8 @@ impl<'a> RequestBuilder<'a> {
         self
     }
 
-    /// The model whose sampling settings apply. This does not record the name.
+    /// The model whose sampling settings apply, and for which the request counts as in flight until
+    /// its span ends. This does not record the name.
     #[inline]
     pub fn model(mut self, model: impl Into<Option<&'a str>>) -> Self {
         self.model = model.into();
@@ -99,6 +100,26 @@ impl<'a> RequestBuilder<'a> {
         if !recorder.process.is_current() {
             return self.start_after_fork();
         }
+        let model = self.model;
+        let mut span = self.start_uncounted();
+        // While the level is OFF, no request reads the count.
+        if let Some(model) = model.filter(|_| span.may_be_counted())
+            && let Some(guard) = recorder.in_flight.enter(model)
+        {
+            guard.note_served();
+            span.set_attribute(IN_FLIGHT, guard.others);
+            span.1 = Some(guard);
+        }
+        span
+    }
+
+    /// For a source that counts its requests in flight itself, since it may learn their model later.
+    #[inline]
+    pub(crate) fn start_uncounted(self) -> Span {
+        let recorder = &*self.tracer.0;
+        if !recorder.process.is_current() {
+            return self.model(None).start_after_fork();
+        }
         let (span_id, parent) = (SpanId::nonzero(random()), self.parent);
         let trace_id = parent.as_ref().map_or_else(
             || TraceId::nonzero(u128::from(random()) << 64 | u128::from(random())),
@@ -110,42 +131,43 @@ impl<'a> RequestBuilder<'a> {
                 ..SpanContext::new(trace_id, span_id, false)
             })
         };
-        let passed_on = |parent| Some(or_new(parent));
         let not_sampled = &recorder.intake.counters.not_sampled;
         if recorder.closed.load(Relaxed) {
             not_sampled.increment();
-            return not_recorded(passed_on(parent));
+            return not_recorded(Some(or_new(parent)));
         }
-        let (pool, sampling, detail, threshold) =
-            match recorder
-                .sampler
-                .decide(trace_id, parent.as_ref(), self.model)
-            {
-                SamplingResult::Record {
-                    sampling,
+        let result = recorder
+            .sampler
+            .decide(trace_id, parent.as_ref(), self.model);
+        // While the level is OFF, a request gets no context that it did not bring.
+        let is_off = matches!(result, SamplingResult::Off { .. });
+        let passed_on = |parent| if is_off { parent } else { Some(or_new(parent)) };
+        let (pool, sampling, detail, threshold) = match result {
+            SamplingResult::Record {
+                sampling,
+                detail,
+                threshold,
+            } => (&recorder.traced, sampling, detail, threshold),
+            SamplingResult::NotSampled { detail } | SamplingResult::Off { detail } => {
+                not_sampled.increment();
+                if is_off && parent.is_some() && !recorder.ignored_context.load(Relaxed) {
+                    recorder.ignored_context.store(true, Relaxed);
+                }
+                let Some(pool) = recorder
+                    .measured
+                    .as_ref()
+                    .filter(|_| !is_off || recorder.measures_while_off)
+                else {
+                    return not_recorded(passed_on(parent));
+                };
+                (
+                    pool,
+                    SamplingDecision::measured_only(),
                     detail,
-                    threshold,
-                } => (&recorder.traced, sampling, detail, threshold),
-                SamplingResult::NotSampled { detail } => {
-                    not_sampled.increment();
-                    match &recorder.measured {
-                        Some(pool) => (
-                            pool,
-                            SamplingDecision::measured_only(),
-                            detail,
-                            Threshold::Unknown,
-                        ),
-                        None => return not_recorded(passed_on(parent)),
-                    }
-                }
-                SamplingResult::Off => {
-                    not_sampled.increment();
-                    if parent.is_some() && !recorder.ignored_context.load(Relaxed) {
-                        recorder.ignored_context.store(true, Relaxed);
-                    }
-                    return not_recorded(parent);
-                }
-            };
+                    Threshold::Unknown,
+                )
+            }
+        };
         let Some(slot) = pool.acquire() else {
             return not_recorded(passed_on(parent));
         };
@@ -164,7 +186,7 @@ impl<'a> RequestBuilder<'a> {
         (context.span_id, context.remote) = (span_id, false);
         context.flags = context.flags & !SpanContext::SAMPLED | u8::from(!sampling.tentative);
         let opened = Timestamp::now();
-        let mut live = Recording::new(slot, 0, &sampling, detail, recorder);
+        let mut live = Recording::new(slot, 0, span_id, &sampling, detail, recorder);
         let mut state = live.slot.state.lock();
         state.buffer.prefetch_room();
         live.generation = state.generation;
@@ -189,10 +211,13 @@ impl<'a> RequestBuilder<'a> {
             self.start.unwrap_or(opened),
         );
         drop(state);
-        Span(SpanHandle {
-            context: unchanged.unwrap_or(Some(context)),
-            live: Some(live),
-        })
+        Span(
+            SpanHandle {
+                context: unchanged.unwrap_or(Some(context)),
+                live: Some(live),
+            },
+            None,
+        )
     }
 
     #[cold]
@@ -200,7 +225,7 @@ impl<'a> RequestBuilder<'a> {
         match self
             .tracer
             .0
-            .successor
+            .forked
             .get()
             .and_then(|find| find())
             .map(Tracer)
@@ -216,6 +241,11 @@ impl<'a> RequestBuilder<'a> {
 }
 
 impl SpanHandle {
+    /// False if the level is OFF, unless the request is measured or brought a context.
+    pub(crate) fn may_be_counted(&self) -> bool {
+        self.context.is_some() || self.live.is_some()
+    }
+
     /// Prepares a span under this one, of kind [`SpanKind::Internal`].
     #[inline]
     pub fn child<'a>(&'a self, name: &'a str) -> SpanBuilder<'a> {
@@ -272,18 +302,22 @@ impl SpanBuilder<'_> {
         let Some(started) = self.push(parent) else {
             return not_recorded(context.cloned());
         };
-        Span(SpanHandle {
-            context: context.map(|context| SpanContext {
-                span_id: (started.filter(|_| !parent.measured_only))
-                    .map_or(context.span_id, |(_, id)| id),
-                ..context.clone()
-            }),
-            live: Some(Recording {
-                index: started.map_or(parent.index, |(index, _)| index),
-                skipped: started.is_none(),
-                ..parent.clone()
-            }),
-        })
+        Span(
+            SpanHandle {
+                context: context.map(|context| SpanContext {
+                    span_id: (started.filter(|_| !parent.measured_only))
+                        .map_or(context.span_id, |(_, id)| id),
+                    ..context.clone()
+                }),
+                live: Some(Recording {
+                    index: started.map_or(parent.index, |(index, _)| index),
+                    id: started.map_or(parent.id, |(_, id)| id),
+                    skipped: started.is_none(),
+                    ..parent.clone()
+                }),
+            },
+            None,
+        )
     }
 
     /// Returns nothing if the trace has been sealed, and no index and id if the span is left out.
@@ -301,6 +335,10 @@ impl SpanBuilder<'_> {
                 SpanId::nonzero(random()),
                 self.start.unwrap_or_else(Timestamp::now),
             );
+            if state.buffer.is_split {
+                let index = state.spans;
+                state.buffer.push(index, Op::Place(Packed(Some(parent.id))));
+            }
             (
                 push_start(&mut state, parent.index, id, self.name, self.kind, start),
                 id,
@@ -311,7 +349,7 @@ impl SpanBuilder<'_> {
 
 #[inline]
 fn not_recorded(context: Option<SpanContext>) -> Span {
-    Span(SpanHandle::passing(context))
+    Span(SpanHandle::passing(context), None)
 }
 
 /// Returns the new span's index.

@@ -30,6 +30,12 @@ pub(super) enum Kind {
     Time,
 }
 
+impl Value<'_> {
+    pub(crate) fn from_owned(value: OwnedValue) -> Self {
+        Self(Owned(value))
+    }
+}
+
 impl<'a> From<&'a str> for Value<'a> {
     #[inline]
     fn from(text: &'a str) -> Self {

@@ -1,28 +1,8 @@
 //! Choosing finished traces: the keep rules, and an output's `only`.
 
 use crate::config::{Keep, Only, Time};
+use crate::model::facts::{self, Kind};
 use crate::model::{SpanRef, Trace, Value};
-
-/// The facts that filters read. Plugins set those under `request.`, on spans from other tracers.
-const FIRST_TOKEN: [&str; 3] = [
-    "llm.time.first_token",
-    "llm.time.first_chunk",
-    "request.time_to_first_token",
-];
-const MODEL: [&str; 5] = [
-    "llm.request.model",
-    "llm.response.model",
-    "inference.model",
-    "image.request.model",
-    "request.model",
-];
-const REQUEST_ID: [&str; 5] = [
-    "llm.request.id",
-    "llm.response.id",
-    "inference.request_id",
-    "image.response.id",
-    "request.id",
-];
 
 impl Keep {
     pub(crate) fn is_set(&self) -> bool {
@@ -32,31 +12,31 @@ impl Keep {
     /// The name of the first rule that holds.
     pub(crate) fn reason(&self, trace: &Trace) -> Option<&'static str> {
         let is_slow = |limit: Time| {
-            let start = trace.spans().map(|span| span.start).min().unwrap_or(0);
             let end = trace.spans().map(|span| span.end).max().unwrap_or(0);
-            u128::from(end.saturating_sub(start)) > limit.0.as_nanos()
+            u128::from(end.saturating_sub(request_start(trace))) > limit.0.as_nanos()
+                && trace.span(0).facts().get("request.only_listens").is_none()
         };
-        let mut stats = trace.tensors().iter().filter_map(|tensor| tensor.stats);
+        let stats = || trace.tensors().iter().filter_map(|tensor| tensor.stats);
         if self.errors && trace.spans().any(|span| span.failed()) {
             Some("errors")
         } else if self.slower_than.is_some_and(is_slow) {
             Some("slower_than")
         } else if self.has_slow_first_token(trace) {
             Some("first_token_slower_than")
+        } else if self.nan && stats().any(|stats| stats.nans > 0) {
+            Some("nan")
         } else {
-            (self.non_finite && stats.any(|stats| !stats.all_finite())).then_some("non_finite")
+            (self.non_finite && stats().any(|stats| !stats.all_finite())).then_some("non_finite")
         }
     }
 
     pub(crate) fn has_slow_first_token(&self, trace: &Trace) -> bool {
         self.first_token_slower_than.is_some_and(|limit| {
             let first_token = |span: SpanRef<'_>| {
-                FIRST_TOKEN
-                    .iter()
-                    .find_map(|key| match span.facts().get(key)? {
-                        Value::Double(seconds) => Some(seconds),
-                        _ => None,
-                    })
+                facts::names(Kind::FirstToken).find_map(|key| match span.facts().get(key)? {
+                    Value::Double(seconds) => Some(seconds),
+                    _ => None,
+                })
             };
             (trace.spans().filter_map(first_token)).any(|seconds| seconds > limit.0.as_secs_f64())
         })
@@ -64,26 +44,63 @@ impl Keep {
 }
 
 impl Only {
-    /// It must be of one of the models and ids, and meet one of the other rules, as far as each is set.
+    /// It must be of one of the models and ids, begin in the period, have each attribute, and meet one of the other rules, as far as each is set.
     pub(crate) fn admits(&self, trace: &Trace) -> bool {
         let outcome = Keep {
             errors: self.errors,
             slower_than: self.slower_than,
             first_token_slower_than: self.first_token_slower_than,
             non_finite: self.non_finite,
+            nan: self.nan,
         };
-        has_any(trace, &MODEL, &self.models)
-            && has_any(trace, &REQUEST_ID, &self.request_ids)
+        let is_listed = || self.trace_ids.iter().any(|id| id.0 == trace.id.0.get());
+        let start = || i128::from(trace.unix_nanos(request_start(trace)));
+        (self.trace_ids.is_empty() || is_listed())
+            && (self.since).is_none_or(|since| start() >= since.0.as_nanosecond())
+            && (self.until).is_none_or(|until| start() < until.0.as_nanosecond())
+            && has_any(trace, Kind::Model, &self.models)
+            && has_any(trace, Kind::RequestId, &self.request_ids)
+            && (self.attributes.iter()).all(|(key, wanted)| has_attribute(trace, key, wanted))
             && (!outcome.is_set() || outcome.reason(trace).is_some())
     }
 }
 
-fn has_any(trace: &Trace, keys: &[&str], wanted: &[String]) -> bool {
+/// A span that had ended before its parent began, such as an inferred tool's, is no part of the request.
+fn request_start(trace: &Trace) -> u64 {
+    let is_within = |span: &SpanRef<'_>| {
+        span.parent
+            .is_none_or(|parent| span.end > trace.span(parent).start)
+    };
+    trace
+        .spans()
+        .filter(is_within)
+        .map(|span| span.start)
+        .min()
+        .unwrap_or(0)
+}
+
+/// Whether some span, or its resource, has one of the `wanted` values under `key`.
+fn has_attribute(trace: &Trace, key: &str, wanted: &[String]) -> bool {
+    let has = |text: &str| wanted.iter().any(|one| one == text);
+    let is_wanted = |value| match value {
+        Value::Text(text) => has(text),
+        Value::Texts(texts) => texts.iter().any(|text| has(text)),
+        Value::Int(number) => has(itoa::Buffer::new().format(number)),
+        Value::Bool(boolean) => has(if boolean { "true" } else { "false" }),
+        _ => false,
+    };
+    trace.spans().any(|span| {
+        let resource = span.origin().resource.attributes.read();
+        (span.attributes().get(key).or_else(|| resource.get(key))).is_some_and(is_wanted)
+    })
+}
+
+fn has_any(trace: &Trace, kind: Kind, wanted: &[String]) -> bool {
     let is_wanted =
         |value| matches!(value, Value::Text(text) if wanted.iter().any(|one| one == text));
     wanted.is_empty()
         || (trace.spans()).any(|span| {
-            keys.iter()
+            facts::names(kind)
                 .filter_map(|key| span.facts().get(key))
                 .any(is_wanted)
         })

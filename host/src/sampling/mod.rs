@@ -3,6 +3,7 @@
 mod filter;
 mod rules;
 mod settings;
+mod shared;
 mod threshold;
 
 use std::sync::Arc;
@@ -19,7 +20,9 @@ use crate::model::{Sample, SamplingDecision, SpanContext, TraceId};
 use crate::support::sync::Mutex;
 
 pub(crate) enum SamplingResult {
-    Off,
+    Off {
+        detail: u8,
+    },
     NotSampled {
         detail: u8,
     },
@@ -47,14 +50,22 @@ impl Sampler {
 
     /// Changes over to another configuration, unless it is the same. That undoes all updates.
     pub(crate) fn reconfigure(&self, config: &config::Sampling) -> Result<(), Error> {
-        let mut layers = self.layers.lock();
-        if layers.source != *config {
-            *layers = Layers {
-                versions: layers.versions,
-                ..Layers::new(config).map_err(Error::config)?
-            };
-            self.rules.store(Arc::new(layers.resolve()));
+        let is_same = self.layers.lock().source == *config;
+        if is_same {
+            Ok(())
+        } else {
+            self.replace(config)
         }
+    }
+
+    /// Changes over to a configuration, whose counts start afresh.
+    pub(crate) fn replace(&self, config: &config::Sampling) -> Result<(), Error> {
+        let mut layers = self.layers.lock();
+        *layers = Layers {
+            versions: layers.versions,
+            ..Layers::new(config).map_err(Error::config)?
+        };
+        self.rules.store(Arc::new(layers.resolve()));
         Ok(())
     }
 
@@ -82,7 +93,9 @@ impl Sampler {
         let rules = self.rules.load();
         let rule = rules.of(model);
         if rule.level == Level::OFF || rules.detail == 0 {
-            return SamplingResult::Off;
+            return SamplingResult::Off {
+                detail: rules.detail,
+            };
         }
         let (sampled, drawn) = match (parent, rules.parent) {
             (Some(parent), Parent::Follow) => (parent.is_sampled(), false),

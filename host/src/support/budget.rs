@@ -114,13 +114,26 @@ impl Drop for Lease {
 /// clone has none.
 #[derive(Default)]
 pub(crate) struct Charge {
-    _lease: Option<Lease>,
+    lease: Option<Arc<Lease>>,
+}
+
+impl Charge {
+    pub(crate) fn is_held(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// For a value that takes this one's place. The lease ends when both are gone.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            lease: self.lease.clone(),
+        }
+    }
 }
 
 impl From<Lease> for Charge {
     fn from(lease: Lease) -> Self {
         Self {
-            _lease: Some(lease),
+            lease: Some(Arc::new(lease)),
         }
     }
 }

@@ -49,6 +49,10 @@ impl StripedCounter {
         self.0[STRIPE.with(|stripe| stripe % STRIPES)].increment();
     }
 
+    pub(crate) fn add(&self, amount: u64) {
+        self.0[0].add(amount);
+    }
+
     pub(crate) fn get(&self) -> u64 {
         self.0.iter().map(|stripe| stripe.get()).sum()
     }

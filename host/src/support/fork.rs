@@ -31,13 +31,10 @@ pub(crate) fn is_child() -> bool {
 /// Notices the forks from now on.
 #[allow(unsafe_code, reason = "only the C library tells of a fork")]
 pub(crate) fn watch() {
-    #[cfg(unix)]
-    {
-        extern "C" fn in_child() {
-            FORKS.fetch_add(1, Relaxed);
-        }
-        static WATCHING: std::sync::Once = std::sync::Once::new();
-        // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
-        WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
     }
+    static WATCHING: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
+    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }

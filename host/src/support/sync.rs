@@ -10,9 +10,6 @@ use std::time::Instant;
 pub(crate) struct Mutex<T>(sync::Mutex<T>);
 
 #[derive(Default)]
-pub(crate) struct RwLock<T>(sync::RwLock<T>);
-
-#[derive(Default)]
 pub(crate) struct Condvar(sync::Condvar);
 
 impl<T> Mutex<T> {
@@ -27,16 +24,6 @@ impl<T> Mutex<T> {
 
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl<T> RwLock<T> {
-    pub(crate) fn read(&self) -> sync::RwLockReadGuard<'_, T> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn write(&self) -> sync::RwLockWriteGuard<'_, T> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Text for error messages and logs.
 
+use std::borrow::Cow;
 use std::error::Error;
 
 /// The longest start of `text` that has at most `bytes` bytes.
@@ -21,6 +22,24 @@ pub(crate) fn printable(text: &str) -> String {
         out.push('…');
     }
     out
+}
+
+/// `text` with its control characters spelled out, apart from the newline. That is the only one for
+/// which Prometheus's format has an escape, and the others would reach a terminal as they are.
+pub(crate) fn for_prometheus(text: &str) -> Cow<'_, str> {
+    let needs_escape = |c: char| c.is_control() && c != '\n';
+    if !text.contains(needs_escape) {
+        return text.into();
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if needs_escape(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
 }
 
 /// An error and its causes, without the repeats that wrappers add.

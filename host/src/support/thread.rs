@@ -20,8 +20,27 @@ pub(crate) fn is_own() -> bool {
 
 fn as_own<T>(body: impl FnOnce() -> T) -> impl FnOnce() -> T {
     || {
-        IS_OWN.set(true);
+        adopt();
         body()
+    }
+}
+
+fn adopt() {
+    IS_OWN.set(true);
+    block_write_signals();
+}
+
+/// Makes this thread's writes fail with an error at a file size limit or a closed pipe. By default
+/// their signals end the process, whose handlers are not ours to change. New threads inherit this.
+#[allow(unsafe_code, reason = "no safe wrapper sets a signal mask")]
+pub(crate) fn block_write_signals() {
+    let mut signals = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set before the other calls read it.
+    unsafe {
+        libc::sigemptyset(signals.as_mut_ptr());
+        libc::sigaddset(signals.as_mut_ptr(), libc::SIGXFSZ);
+        libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
     }
 }
 
@@ -65,7 +84,7 @@ pub(crate) fn runtime(role: &str) -> Result<tokio::runtime::Runtime, Error> {
     builder
         .worker_threads(1)
         .thread_name(format!("spanloom-{role}"))
-        .on_thread_start(|| IS_OWN.set(true))
+        .on_thread_start(adopt)
         .enable_all();
     builder.build().map_err(|error| refused(role, &error))
 }

@@ -29,6 +29,15 @@ pub(crate) fn parse(text: &str) -> Result<Uri, String> {
     Ok(uri)
 }
 
+/// The same for a receiver of gRPC, which the engines' guides write with `grpc://` or `grpcs://`.
+pub(crate) fn parse_grpc(text: &str) -> Result<Uri, String> {
+    match text.trim().split_once("://") {
+        Some(("grpc", rest)) => parse(&format!("http://{rest}")),
+        Some(("grpcs", rest)) => parse(&format!("https://{rest}")),
+        _ => parse(text),
+    }
+}
+
 /// The URL for a message: without its query, which may hold a key.
 pub(crate) fn shown(uri: &Uri) -> String {
     let text = uri.to_string();

@@ -5,7 +5,7 @@ mod stats;
 use bytes::Bytes;
 #[cfg(feature = "cuda")]
 pub(crate) use stats::Finite;
-pub(crate) use stats::Stats;
+pub(crate) use stats::{RunningStats, Stats};
 
 /// The type of a tensor's elements, as KServe and Triton name them. Numbers are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
