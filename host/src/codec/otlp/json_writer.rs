@@ -8,11 +8,11 @@ use serde::{Serialize, Serializer};
 use super::any_value::AsJson;
 use super::group::{Group, group};
 use super::tensor_event;
+use crate::model::tensor::Tensor;
 use crate::model::{
     EventRef, FACT_ATTRIBUTE, LinkRef, Origin, OwnedTable, SpanId, SpanRef, TableRef, Trace,
     TraceId, Value,
 };
-use crate::tensor::Tensor;
 
 /// A file has each span after its parent, and repeats resources to keep that order. A trace whose
 /// repeats would come to this is sorted by resource instead.

@@ -152,10 +152,13 @@ fn trace() -> impl Strategy<Value = Trace> {
 }
 
 fn body(encoding: Encoding, trace: &Trace) -> Vec<u8> {
-    let mut body = Vec::new();
     let spans = encoding.encode(trace, &mut Vec::new());
-    encoding.request(&spans).write_to(&mut body);
-    body
+    encoding
+        .request(&spans)
+        .parts()
+        .flatten()
+        .copied()
+        .collect()
 }
 
 fn read(encoding: Encoding, body: &[u8], budget: &Arc<Budget>) -> Result<Received, DecodeError> {

@@ -10,35 +10,13 @@ use opentelemetry_proto::tonic::trace::v1 as proto;
 
 use super::any_value::to_model;
 use super::{KNOWS_IF_REMOTE, REMOTE};
+use crate::model::facts;
 use crate::model::{
     Arena, ERROR_TEXTS, FACT_ATTRIBUTE, Key, MAX_ENTRIES, Origin, OwnedTable, OwnedValue, Place,
     Resource, Span, SpanContext, SpanId, SpanKind, StatusCode, Storable, StoredValue, TableMut,
     Trace, TraceId, Value,
 };
 use crate::support::budget::Charge;
-
-/// The facts that are integers, besides `llm.usage.*`.
-const WHOLE_NUMBERS: [&str; 19] = [
-    "image.request.count",
-    "image.request.height",
-    "image.request.seed",
-    "image.request.steps",
-    "image.request.width",
-    "inference.parent_number",
-    "inference.version",
-    "llm.kv_transfer.bytes",
-    "llm.partial.chunks",
-    "llm.partial.input_tokens",
-    "llm.partial.output_tokens",
-    "llm.request.choices",
-    "llm.request.max_tokens",
-    "llm.request.seed",
-    "llm.response.chunks",
-    "llm.response.dimensions",
-    "request.number",
-    "stage.level",
-    "upstream.port",
-];
 
 pub(crate) const BAD_IDS: &str =
     "a span needs a trace id of 16 bytes and a span id of 8, and neither may be all zeros";
@@ -79,6 +57,7 @@ pub(crate) fn origin(
         scope_schema: schema,
         scope: table(scope.attributes, scope.dropped_attributes_count),
         charge: Charge::default(),
+        without_content: Default::default(),
     }
 }
 
@@ -150,13 +129,12 @@ pub(super) fn set_flags(span: &mut Span, flags: u32) {
 
 /// The message is sensitive, since Python's SDK puts the exception's text in it.
 pub(super) fn set_status(trace: &mut Trace, code: i32, message: &str) {
-    let code = match code {
-        1 => StatusCode::Ok,
-        2 => StatusCode::Error,
-        _ => StatusCode::Unset,
-    };
-    trace.set_status(0, code, message);
-    trace.span_mut(0).sensitive_status = code == StatusCode::Error;
+    trace.span_mut(0).sensitive_status = false;
+    match code {
+        1 => trace.set_status(0, StatusCode::Ok, ""),
+        2 => trace.set_foreign_error(0, message),
+        _ => trace.set_status(0, StatusCode::Unset, ""),
+    }
 }
 
 /// Returns the place of its attributes. A link without valid ids counts as dropped.
@@ -188,7 +166,7 @@ pub(super) fn add_attribute(trace: &mut Trace, key: &str, mut value: Incoming<'_
     };
     // `tracing-opentelemetry` writes an unsigned number as text, and a count is usually unsigned.
     if let Value::Text(text) = given
-        && (fact.starts_with("llm.usage.") || WHOLE_NUMBERS.contains(&fact))
+        && facts::kind_of(fact) == Some(facts::Kind::Integer)
         && let Ok(number) = text.parse()
     {
         value = Incoming::Borrowed(Value::Int(number));
@@ -197,11 +175,16 @@ pub(super) fn add_attribute(trace: &mut Trace, key: &str, mut value: Incoming<'_
 }
 
 pub(super) fn add(table: &mut TableMut<'_>, key: &str, value: Incoming<'_>) {
-    match table.read().len() {
-        // Keys are meant to be distinct, and searching a full table for each of a flood is slow.
-        MAX_ENTRIES.. => table.count_dropped(1),
-        _ => table.put(Key::new(key), value, ERROR_TEXTS.contains(&key)),
+    let entries = table.read().len();
+    // Keys are meant to be distinct, and searching a full table for each of a flood is slow.
+    if entries >= MAX_ENTRIES {
+        return table.count_dropped(1);
     }
+    let sensitive = ERROR_TEXTS.contains(&key);
+    let key = Key::new(key);
+    let position = table.read().position(key);
+    table.write(position, key, value, sensitive);
+    table.mark_foreign(position.unwrap_or(entries));
 }
 
 fn add_all(mut table: TableMut<'_>, pairs: Vec<KeyValue>, dropped: u32) {

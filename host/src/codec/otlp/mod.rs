@@ -21,7 +21,7 @@ mod tensor_event;
 mod truncate;
 
 pub(crate) use any_value::value_from_json;
-pub(crate) use export::{EncodedSpans, EncodedTrace, Encoding, ExportRequest};
+pub(crate) use export::{EncodedSpans, EncodedTrace, Encoding};
 pub(crate) use json_request::read_json;
 pub(crate) use json_writer::write_json_line;
 pub(crate) use protobuf_reader::read_protobuf;

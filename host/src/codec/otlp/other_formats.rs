@@ -3,17 +3,13 @@
 /// Only this much of the start is looked at.
 pub(crate) const START_BYTES: usize = 4096;
 
-const BY_START: [(&[u8], &str); 7] = [
+/// A sender may forget its `Content-Encoding`.
+const BY_START: [(&[u8], &str); 2] = [
     (b"\x1f\x8b", "compressed with gzip"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (b"BZh", "compressed with bzip2"),
-    (b"\xfd7zXZ", "compressed with xz"),
-    (b"PK\x03\x04", "a zip archive"),
-    (b"PAR1", "Parquet"),
-    (b"<", "HTML or XML"),
 ];
 
-const BY_MARK: [(&str, &str); 9] = [
+const BY_MARK: [(&str, &str); 8] = [
     ("\"resourceMetrics\"", "OTLP metrics"),
     ("\"resourceLogs\"", "OTLP logs"),
     ("\"resourceSpans\"", "OTLP/JSON"),
@@ -25,7 +21,6 @@ const BY_MARK: [(&str, &str); 9] = [
         "\"trace_id\": \"0x",
         "the output of OpenTelemetry's console exporter",
     ),
-    ("\0ustar", "a tar archive"),
 ];
 
 /// Words that can follow "it is".

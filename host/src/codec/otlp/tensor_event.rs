@@ -1,7 +1,7 @@
 //! A tensor as OTLP can carry it: an event with its description and statistics, and no data.
 
+use crate::model::tensor::Tensor;
 use crate::model::{OwnedTable, Value};
-use crate::tensor::Tensor;
 
 pub(super) const NAME: &str = "tensor";
 

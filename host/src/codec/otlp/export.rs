@@ -4,7 +4,6 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use bytes::BufMut;
 use smallvec::SmallVec;
 
 use super::group::group;
@@ -105,15 +104,7 @@ impl EncodedSpans {
 }
 
 impl ExportRequest {
-    pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &[u8]> + Clone {
         self.0.iter().map(|part| &**part)
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.parts().map(<[u8]>::len).sum()
-    }
-
-    pub(crate) fn write_to(&self, out: &mut impl BufMut) {
-        self.parts().for_each(|part| out.put_slice(part));
     }
 }
