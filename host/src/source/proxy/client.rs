@@ -1,0 +1,140 @@
+//! Gets one request to the upstream. It is sent again only if it provably was not processed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
+use http::{Method, Request, Response, Uri, Version, request};
+use http_body::Body;
+
+use super::SendError;
+use super::body::Relayed;
+use super::connect::{Connector, Protocol};
+use super::pool::{Checkout, Pool, Sharing};
+use super::replay::{Attempt, Replay};
+use crate::config;
+use crate::support::{text, url};
+
+const MAX_ATTEMPTS: u32 = 10;
+/// From the third try on, the pause before each grows by this.
+const PAUSE_STEP: Duration = Duration::from_millis(10);
+
+pub(super) struct Client {
+    pub(super) pool: Arc<Pool>,
+    host: HeaderValue,
+}
+
+/// How a request must travel.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    pub(super) protocol: Protocol,
+    pub(super) sharing: Sharing,
+    pub(super) is_grpc: bool,
+}
+
+/// Why there is no response, with the cause in words.
+pub(super) enum Failure {
+    Unreachable(String),
+    NoResponse(String),
+}
+
+impl Client {
+    pub(super) fn new(upstream: &Uri, settings: &config::Proxy) -> Result<Self, String> {
+        let authority = upstream
+            .authority()
+            .map_or("", |authority| authority.as_str());
+        let usual_port = if url::is_https(upstream) {
+            ":443"
+        } else {
+            ":80"
+        };
+        let host = authority.strip_suffix(usual_port).unwrap_or(authority);
+        Ok(Self {
+            pool: Pool::new(Connector::new(upstream, settings)?, settings.idle_timeout.0),
+            host: host.parse().or(Err("its host cannot stand in a header"))?,
+        })
+    }
+
+    /// `head` has the whole URL, and no `Host`.
+    pub(super) async fn send(
+        &self,
+        head: &request::Parts,
+        body: &Replay,
+        needs: Needs,
+    ) -> Result<Response<Relayed>, Failure> {
+        let mut cause = String::new();
+        for number in 0..MAX_ATTEMPTS {
+            if body.has_failed() {
+                break;
+            }
+            let Some(body) = body.attempt() else {
+                cause += "; the request was not processed, and `proxy.max_replay_size` had no room to keep it";
+                break;
+            };
+            if number >= 2 {
+                tokio::time::sleep(PAUSE_STEP * (number - 1)).await;
+            }
+            let checkout = self
+                .pool
+                .checkout(needs.protocol, needs.sharing, number > 0)
+                .await;
+            let request = Request::from_parts(head.clone(), body);
+            let failure = match self
+                .send_once(checkout.map_err(Failure::Unreachable)?, request, needs)
+                .await
+            {
+                Ok(response) => return Ok(response),
+                Err(failure) => failure,
+            };
+            cause = text::causes(&*failure.cause);
+            if !failure.unprocessed {
+                break;
+            }
+            log::debug!("a request that the upstream did not process is sent again: {cause}");
+        }
+        Err(Failure::NoResponse(cause))
+    }
+
+    async fn send_once(
+        &self,
+        checkout: Checkout,
+        mut request: Request<Attempt>,
+        needs: Needs,
+    ) -> Result<Response<Relayed>, SendError> {
+        match checkout {
+            Checkout::Http1(mut connection) => {
+                self.prepare_for_http1(&mut request);
+                let response = connection.send(request).await?;
+                // After an exception, uvicorn sends the error and then closes the connection without
+                // having said so. A request that got there first would be reset.
+                let is_reusable = !response.status().is_server_error();
+                let checkin = is_reusable.then(|| self.pool.checkin_later(connection));
+                Ok(response.map(|body| Relayed::http1(body, checkin)))
+            }
+            Checkout::Http2(connection, seat) => {
+                *request.version_mut() = Version::HTTP_2;
+                let sent = connection.send(request, needs.is_grpc, seat.clone()).await;
+                if sent.as_ref().is_err_and(|failure| failure.unprocessed) {
+                    seat.retire();
+                }
+                Ok(sent?.map(Relayed::http2))
+            }
+        }
+    }
+
+    fn prepare_for_http1(&self, request: &mut Request<Attempt>) {
+        // hyper sends a body of unknown length with a GET only if it is told to.
+        if request.method() == Method::GET
+            && !request.body().is_end_stream()
+            && !request.headers().contains_key(CONTENT_LENGTH)
+        {
+            let chunked = HeaderValue::from_static("chunked");
+            request.headers_mut().insert(TRANSFER_ENCODING, chunked);
+        }
+        request.headers_mut().insert(HOST, self.host.clone());
+        *request.version_mut() = Version::HTTP_11;
+        if let Some(path) = request.uri().path_and_query() {
+            *request.uri_mut() = path.clone().into();
+        }
+    }
+}
