@@ -1,8 +1,10 @@
 //! The WIT's generated types, and their conversions to and from the model's.
 
-pub(super) use self::spanloom::plugin::{declarations, host, logging, packed, types};
+pub(super) use self::spanloom::plugin::{
+    declarations, exchanges, host, logging, packed, store, types,
+};
 pub(crate) use exports::spanloom::plugin::formatting::Framing;
-pub(crate) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin};
+pub(crate) use exports::spanloom::plugin::{enrichment, formatting, naming, plugin, reading};
 
 use crate::model::{OwnedValue, Span, SpanKind, StatusCode, TraceId};
 
@@ -12,9 +14,10 @@ wasmtime::component::bindgen!({
     inline: "
         package spanloom:host;
         world everything {
-            include spanloom:plugin/enricher@1.1.0;
-            include spanloom:plugin/namer@1.1.0;
-            include spanloom:plugin/formatter@1.1.0;
+            include spanloom:plugin/enricher@1.2.0;
+            include spanloom:plugin/namer@1.2.0;
+            include spanloom:plugin/formatter@1.2.0;
+            include spanloom:plugin/reader@1.2.0;
         }
     ",
     world: "spanloom:host/everything",

@@ -3,8 +3,8 @@
 use wasmtime::{Result, bail};
 
 use super::bindings::types;
+use crate::model::tensor::Tensor;
 use crate::model::{Place, SpanRef, TableRef, Trace};
-use crate::tensor::Tensor;
 
 #[inline]
 pub(super) fn check(what: &str, index: u32, count: usize) -> Result<()> {

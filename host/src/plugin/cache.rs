@@ -134,7 +134,6 @@ fn warn_unusable(dir: &Path, error: &io::Error) {
 
 /// The cache holds machine code that runs outside the sandbox's checks, so whoever can write to it
 /// can take over the process.
-#[cfg(unix)]
 fn make_private(dir: &Path) -> io::Result<()> {
     use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 
@@ -147,11 +146,6 @@ fn make_private(dir: &Path) -> io::Result<()> {
         return Err(io::Error::other("other users can write to it"));
     }
     Ok(())
-}
-
-#[cfg(not(unix))]
-fn make_private(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).create(dir)
 }
 
 #[cfg(test)]

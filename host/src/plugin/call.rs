@@ -6,21 +6,31 @@ use std::time::Duration;
 use wasmtime::{Result, bail};
 
 use super::context::PluginContext;
+use super::store::Changes;
 use super::ticker::TICK;
-use crate::model::{Trace, Transaction};
+use crate::model::{OwnedValue, Place, Trace, Transaction};
 
 /// A call gets this much more time for each byte of its trace: several times what it takes to
 /// format a byte of a tensor.
 const NANOS_PER_BYTE: u64 = 200;
 /// And this many more bytes to move. Text is up to seven times the size of the data it shows.
 const TRANSFER_PER_BYTE: usize = 16;
+/// A formatter's last call sums up all of its traces, and gets this many times its `timeout`.
+const FINISH_TIMEOUTS: u32 = 10;
+/// A reader gets this much more memory, to index the outlines and to write messages from them.
+const MEMORY_PER_BYTE: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Call {
     pub(super) trace: CallTrace,
     pub(super) output: Vec<u8>,
     pub(super) terminal: Terminal,
-    /// The bytes of the trace, which its limits grow with.
+    pub(super) changes: Changes,
+    /// Whether it is left out while its plugin is paused, and whether its failure can cause a pause.
+    pub(super) may_pause: bool,
+    /// Beyond the plugin's `max_memory`.
+    pub(super) extra_memory: usize,
+    /// The bytes of the trace or the exchange, which its limits grow with.
     pub(super) size: usize,
     pub(super) timeout: Duration,
     /// Time used: ticks, and sleep.
@@ -42,6 +52,9 @@ pub(super) enum CallTrace {
 pub(super) struct Editing {
     pub(super) trace: Trace,
     pub(super) transaction: Transaction,
+    /// The unclassified values that the plugin has removed from the last table that had any. One
+    /// that it sets there under another key is only renamed, and stays unclassified.
+    pub(super) removed: Vec<(Place, OwnedValue)>,
 }
 
 /// What a formatter may know about its reader.
@@ -57,7 +70,38 @@ impl Call {
             .get()
             .map_or(0, |trace| trace.weight() + trace.tensor_bytes());
         Self {
+            // A pause protects live traffic from a plugin that wastes time. A file can wait.
+            may_pause: trace.get().is_ok_and(|trace| !trace.sampling.offline),
             trace,
+            ..Self::of_size(context, size)
+        }
+    }
+
+    pub(super) fn for_finishing(context: &PluginContext) -> Self {
+        Self {
+            timeout: context.settings.timeout.0 * FINISH_TIMEOUTS,
+            ..Self::of_size(context, 0)
+        }
+    }
+
+    /// For a reader, which is handed `size` bytes at once.
+    pub(super) fn for_reading(context: &PluginContext, size: usize) -> Self {
+        Self {
+            // No client's bodies may stop the built-in reader for all others.
+            may_pause: context.path.is_some(),
+            extra_memory: size * MEMORY_PER_BYTE,
+            ..Self::of_size(context, size)
+        }
+    }
+
+    /// Keeps or takes back what it wrote to the store.
+    pub(super) fn settle(&mut self, context: &PluginContext, has_succeeded: bool) {
+        let max_bytes = context.settings.max_memory.0;
+        std::mem::take(&mut self.changes).settle(&context.store, has_succeeded, max_bytes);
+    }
+
+    fn of_size(context: &PluginContext, size: usize) -> Self {
+        Self {
             size,
             timeout: context.settings.timeout.0
                 + Duration::from_nanos(size as u64 * NANOS_PER_BYTE),

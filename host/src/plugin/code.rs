@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use wasmtime::component::{Component, InstancePre};
 
-use super::bindings::{enrichment, formatting, naming, plugin};
+use super::bindings::{enrichment, formatting, naming, plugin, reading};
 use super::builtin::Builtin;
 use super::engine::Engine;
 use super::interfaces::{self, PACKAGE, VERSION};
@@ -41,6 +41,7 @@ pub(crate) struct Code {
     pub(super) enrichment: Option<enrichment::GuestIndices>,
     pub(super) naming: Option<naming::GuestIndices>,
     pub(super) formatting: Option<formatting::GuestIndices>,
+    pub(super) reading: Option<reading::GuestIndices>,
 }
 
 impl Source {
@@ -110,12 +111,12 @@ impl Code {
             let name = format!("{PACKAGE}{name}@{VERSION}");
             component.get_export_index(None, &name).is_some()
         };
-        if !["enrichment", "naming", "formatting"]
+        if !["enrichment", "naming", "formatting", "reading"]
             .into_iter()
             .any(exports)
         {
             return Err(format!(
-                "it has no hooks; export `enrichment`, `naming` or `formatting` of \
+                "it has no hooks; export `enrichment`, `naming`, `formatting` or `reading` of \
                  spanloom:plugin@{VERSION} (in Rust, name them in `export!`)"
             ));
         }
@@ -135,12 +136,14 @@ impl Code {
             enrichment: hook!(enrichment),
             naming: hook!(naming),
             formatting: hook!(formatting),
+            reading: hook!(reading),
             pre,
         }))
     }
 
     pub(crate) fn hooks(&self) -> Vec<&'static str> {
         let hooks = [
+            ("reading", self.reading.is_some()),
             ("enrichment", self.enrichment.is_some()),
             ("naming", self.naming.is_some()),
             ("formatting", self.formatting.is_some()),
@@ -159,7 +162,7 @@ fn load_or_compile(engine: &Engine, source: &Source) -> Result<Component, String
         return Ok(component);
     }
     let megabytes = source.wasm.len() as f64 / 1e6;
-    // Those that take only a moment have a target of their own, for a log to leave out.
+    // Small plugins log under a separate target, so that it can be filtered.
     let target = if megabytes < 1.0 {
         "spanloom::small_plugin"
     } else {

@@ -1,10 +1,13 @@
-//! What all instances of a plugin share: its settings, its grants, its counters and its log.
+//! What all instances of a plugin share: its settings, its grants, its store, its counters and its log.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::builtin;
+use super::store::Store;
 use crate::config;
-use crate::model::{EntryRef, Grants};
+use crate::model::{EntryRef, Grant, Grants, Part};
 use crate::support::counter::Counter;
 use crate::support::sync::Mutex;
 use crate::support::text;
@@ -12,6 +15,8 @@ use crate::support::throttle::Throttle;
 
 /// A plugin's own lines in each of the log's windows.
 const LOG_LINES: u32 = 100;
+/// How a transcript's line begins that names what the plugin asked for and did not get.
+pub(crate) const HIDDEN: &str = "hidden: ";
 
 #[derive(Clone)]
 pub(crate) struct PluginContext {
@@ -21,7 +26,10 @@ pub(crate) struct PluginContext {
     pub(crate) path: Option<PathBuf>,
     pub(super) content: bool,
     pub(super) grants: Grants,
+    /// It is the built-in redactor, which must also see the headers and fields that others are granted.
+    pub(super) is_redactor: bool,
     pub(crate) counters: Arc<PluginCounters>,
+    pub(crate) store: Arc<Store>,
 }
 
 pub(crate) struct PluginCounters {
@@ -35,6 +43,7 @@ pub(crate) struct PluginCounters {
     failure_lines: Throttle,
     /// In a trial, lines go here and not to the log.
     transcript: Mutex<Option<Vec<String>>>,
+    has_transcript: AtomicBool,
 }
 
 impl PluginContext {
@@ -43,12 +52,20 @@ impl PluginContext {
         settings: config::Plugin,
         path: Option<&Path>,
     ) -> Result<Self, String> {
+        let is_redactor = path.is_none() && builtin::is_redactor(name);
+        if is_redactor && settings.content == Some(false) {
+            return Err(format!(
+                "it cannot mask what it may not see; take out `plugins.{name}.content`"
+            ));
+        }
         Ok(Self {
+            is_redactor,
             name: name.into(),
             path: path.map(Into::into),
             content: settings.content.unwrap_or(path.is_none()),
             grants: Grants::of_plugin(name, &settings)?,
             settings,
+            store: Arc::default(),
             counters: Arc::new(PluginCounters {
                 calls: Counter::default(),
                 failures: Counter::default(),
@@ -58,13 +75,51 @@ impl PluginContext {
                 own_lines: Throttle::new(LOG_LINES),
                 failure_lines: Throttle::new(5),
                 transcript: Mutex::default(),
+                has_transcript: AtomicBool::new(false),
             }),
         })
     }
 
     #[inline]
     pub(super) fn may_see(&self, entry: EntryRef<'_>) -> bool {
-        (self.content || !entry.is_sensitive()) && self.grants.allow(entry)
+        (self.content || !entry.is_sensitive()) && (self.is_redactor || self.grants.allow(entry))
+    }
+
+    /// Like [`may_see`](Self::may_see), for an entry that the plugin has asked for.
+    #[inline]
+    pub(super) fn shows(&self, entry: EntryRef<'_>) -> bool {
+        let may_see = self.may_see(entry);
+        if !may_see {
+            let key = entry.key().as_str();
+            let grant = Grant::of_fact(key).filter(|_| !self.grants.allow(entry));
+            self.note_hidden(format_args!("`{}`", text::printable(key)), grant);
+        }
+        may_see
+    }
+
+    /// Whether it has the grant of content, which it needs for `what` it has asked for.
+    pub(super) fn shows_content(&self, what: &str) -> bool {
+        if !self.content {
+            self.note_hidden(format_args!("{what}"), None);
+        }
+        self.content
+    }
+
+    /// In a trial, says which grant would show something. Without a `grant`, it is that of content.
+    #[cold]
+    fn note_hidden(&self, what: std::fmt::Arguments<'_>, grant: Option<(Part, &str)>) {
+        if !self.counters.has_transcript.load(Relaxed) {
+            return;
+        }
+        let setting = grant.map_or("content = true".into(), |(part, name)| {
+            format!("{} = [{:?}]", part.setting(), text::printable(name))
+        });
+        let line = format!("{HIDDEN}{what}; `plugins.{}.{setting}` shows it", self.name);
+        let is_new =
+            (self.counters.transcript.lock().as_ref()).is_some_and(|lines| !lines.contains(&line));
+        if is_new {
+            self.counters.transcribe(format_args!("{line}"));
+        }
     }
 
     /// A line of the plugin's own.
@@ -94,6 +149,7 @@ impl PluginContext {
 impl PluginCounters {
     pub(crate) fn keep_transcript(&self) {
         *self.transcript.lock() = Some(Vec::new());
+        self.has_transcript.store(true, Relaxed);
     }
 
     pub(crate) fn take_transcript(&self) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! What an instance has declared: its keys, selections, instruments and needs, and its wish for indexed files.
+//! What an instance has declared: its keys, selections, instruments and needs, and the layout of its files.
 
 use wasmtime::{Result, ensure, format_err};
 
@@ -22,7 +22,18 @@ pub(super) struct Declared {
     /// The host's number for each of the plugin's ids.
     instruments: Vec<u32>,
     pub(super) needs: Vec<Need>,
-    pub(super) indexed_files: bool,
+    pub(super) layout: FileLayout,
+}
+
+/// How a formatter's output is laid out in files.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum FileLayout {
+    #[default]
+    Document,
+    /// `FILE.0`, `FILE.1` and so on.
+    Indexed,
+    /// Lines that are added to the file that is there.
+    Log,
 }
 
 pub(super) struct Selection {

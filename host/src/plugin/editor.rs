@@ -7,7 +7,7 @@ use super::bounds;
 use super::call::{Call, CallTrace, Editing};
 use super::context::PluginContext;
 use crate::model::{
-    Key, MAX_ENTRIES, Measurement, OVERHEAD, OwnedValue, Span, SpanId, Storable, Trace,
+    Key, MAX_ENTRIES, Measurement, OVERHEAD, OwnedValue, Span, SpanId, Storable, Trace, TraceId,
 };
 
 /// The margin lets plugins describe a span that the program has filled.
@@ -53,8 +53,9 @@ impl Editor<'_> {
         mut sensitive: bool,
     ) -> Result<()> {
         let context = self.context;
-        let trace = &mut self.editing(key.as_str().len() + weight)?.trace;
-        let mut table = trace.table_mut(bounds::editable_place(trace, place)?);
+        let Editing { trace, removed, .. } = self.editing(key.as_str().len() + weight)?;
+        let place = bounds::editable_place(trace, place)?;
+        let mut table = trace.table_mut(place);
         let position = table.read().position(key);
         match position.map(|index| table.read().at(index)) {
             Some(old) if context.may_see(old) => sensitive |= old.is_sensitive(),
@@ -62,7 +63,14 @@ impl Editor<'_> {
             None if table.read().len() < MAX_EDITED_ENTRIES => {}
             None => bail!("it set more than {MAX_ENTRIES} keys in one table"),
         }
+        let index = position.unwrap_or(table.read().len());
         table.write(position, key, value, sensitive);
+        let is_renamed = |(from, value): &(_, OwnedValue)| {
+            *from == place && value.as_value() == table.read().at(index).value()
+        };
+        if removed.iter().any(is_renamed) {
+            table.mark_foreign(index);
+        }
         Ok(())
     }
 
@@ -74,9 +82,11 @@ impl Editor<'_> {
         sensitive: bool,
     ) -> Result<()> {
         let value = match value.into() {
-            OwnedValue::Other(json) => crate::otlp::value_from_json(&json).map_err(|problem| {
-                format_err!("its `other` value is not an OTLP `AnyValue`: {problem}")
-            })?,
+            OwnedValue::Other(json) => {
+                crate::codec::otlp::value_from_json(&json).map_err(|problem| {
+                    format_err!("its `other` value is not an OTLP `AnyValue`: {problem}")
+                })?
+            }
             value => value,
         };
         let weight = value.weight();
@@ -84,9 +94,14 @@ impl Editor<'_> {
     }
 
     pub(super) fn remove(&mut self, place: types::Place, key: &str) -> Result<()> {
-        let trace = &mut self.editing(key.len())?.trace;
+        let Editing { trace, removed, .. } = self.editing(key.len())?;
         let place = bounds::editable_place(trace, place)?;
         if let Some(index) = trace.table(place).find(key) {
+            let entry = trace.table(place).at(index);
+            if entry.is_unclassified() {
+                removed.retain(|(from, _)| *from == place);
+                removed.push((place, entry.value().into_owned()));
+            }
             trace.table_mut(place).remove(index);
         }
         Ok(())
@@ -149,6 +164,16 @@ impl Editor<'_> {
         Ok(index)
     }
 
+    pub(super) fn add_link(&mut self, span: u32, link: types::Link) -> Result<u32> {
+        let trace_id = u128::from(link.trace_id.high) << 64 | u128::from(link.trace_id.low);
+        let Some(to) = TraceId::new(trace_id).zip(SpanId::new(link.span_id)) else {
+            bail!("it added a link with an id of 0");
+        };
+        Ok(self
+            .trace_with(span, OVERHEAD)?
+            .add_link(span, to, 0, None, ""))
+    }
+
     /// Values come from clients, so one that no metric can hold is no failure of the plugin.
     #[inline]
     pub(super) fn measure(&mut self, span: u32, instrument: u32, value: f64) -> Result<()> {
@@ -169,7 +194,9 @@ impl Editor<'_> {
     }
 
     pub(super) fn drop_tensor_data(&mut self, span: u32, tensor: u32) -> Result<()> {
-        let Editing { trace, transaction } = self.editing(0)?;
+        let Editing {
+            trace, transaction, ..
+        } = self.editing(0)?;
         bounds::tensor(trace, span, tensor)?;
         transaction.drop_tensor_data(trace, span, tensor);
         Ok(())

@@ -72,6 +72,10 @@ impl HostEdits for Sandbox {
         self.editor().add_span(parent, &name, start, end)
     }
 
+    fn add_link(&mut self, _: This, span: u32, link: types::Link) -> Result<u32> {
+        self.editor().add_link(span, link)
+    }
+
     fn drop_tensor_data(&mut self, _: This, span: u32, tensor: u32) -> Result<()> {
         self.editor().drop_tensor_data(span, tensor)
     }

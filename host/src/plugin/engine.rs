@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use rustix::process::{Resource, getrlimit};
 use tokio::runtime::{EnterGuard, Runtime};
 use wasmtime::component::{HasSelf, Linker};
 
@@ -39,6 +40,8 @@ impl Engine {
             .memory_reservation(64 << 20)
             .memory_reservation_for_growth(64 << 20)
             .memory_guard_size(64 << 10)
+            // A copy-on-write image is a file in memory, which counts against `ulimit -f`.
+            .memory_init_cow(getrlimit(Resource::Fsize).current.is_none())
             .signals_based_traps(settings.process.signal_traps)
             .wasm_backtrace_max_frames(None);
         let wasm = wasmtime::Engine::new(&config).map_err(system)?;

@@ -6,11 +6,11 @@ use wasmtime::component::Resource;
 use wasmtime::{Store, Trap, UpdateDeadline};
 
 use super::bindings::declarations::Need;
-use super::bindings::{Framing, enrichment, formatting, naming, plugin};
+use super::bindings::{Framing, enrichment, exchanges, formatting, naming, plugin, reading};
 use super::call::{Call, CallTrace};
 use super::code::Code;
 use super::context::PluginContext;
-use super::declared::Declared;
+use super::declared::{Declared, FileLayout};
 use super::limiter::Limiter;
 use super::sandbox::Sandbox;
 use super::ticker::TICK;
@@ -32,6 +32,7 @@ pub(super) struct Instance {
     enrichment: Option<enrichment::Guest>,
     naming: Option<naming::Guest>,
     formatting: Option<formatting::Guest>,
+    reading: Option<reading::Guest>,
 }
 
 impl Failure {
@@ -96,6 +97,7 @@ impl Instance {
             enrichment: hook!(enrichment),
             naming: hook!(naming),
             formatting: hook!(formatting),
+            reading: hook!(reading),
             store,
         })
     }
@@ -105,7 +107,10 @@ impl Instance {
     }
 
     pub(super) fn configure(&mut self, json: &str) -> Result<(), Failure> {
-        returned(self.plugin.call_configure(&mut self.store, json))
+        let result = returned(self.plugin.call_configure(&mut self.store, json));
+        let Sandbox { call, context, .. } = self.store.data_mut();
+        call.settle(context, result.is_ok());
+        result
     }
 
     /// Runs `hook` with the trace and limits of `call`, and hands `call` back.
@@ -116,8 +121,25 @@ impl Instance {
     ) -> Result<T, Failure> {
         begin(&mut self.store, std::mem::take(call));
         let result = hook(self);
-        *call = std::mem::take(&mut self.store.data_mut().call);
+        let sandbox = self.store.data_mut();
+        *call = std::mem::take(&mut sandbox.call);
+        call.settle(&sandbox.context, result.is_ok());
         result
+    }
+
+    pub(super) fn is_oversized(&self) -> bool {
+        self.store.data().limiter.is_oversized()
+    }
+
+    pub(super) fn apis(&mut self) -> Result<Vec<exchanges::Api>, Failure> {
+        Ok(reader(&self.reading)?.call_apis(&mut self.store)?)
+    }
+
+    pub(super) fn read(
+        &mut self,
+        exchange: &exchanges::Exchange,
+    ) -> Result<Option<exchanges::Reading>, Failure> {
+        returned(reader(&self.reading)?.call_read(&mut self.store, exchange))
     }
 
     pub(super) fn enrich_and_name(&mut self) -> Result<(), Failure> {
@@ -140,8 +162,8 @@ impl Instance {
         std::mem::take(&mut self.store.data_mut().declared.needs)
     }
 
-    pub(super) fn wants_indexed_files(&self) -> bool {
-        self.store.data().declared.indexed_files
+    pub(super) fn file_layout(&self) -> FileLayout {
+        self.store.data().declared.layout
     }
 
     pub(super) fn format(&mut self) -> Result<(), Failure> {
@@ -157,10 +179,15 @@ fn formatter(hook: &Option<formatting::Guest>) -> Result<&formatting::Guest, Fai
     (hook.as_ref()).ok_or_else(|| Failure::Refused("it is not a formatter".into()))
 }
 
+fn reader(hook: &Option<reading::Guest>) -> Result<&reading::Guest, Failure> {
+    (hook.as_ref()).ok_or_else(|| Failure::Refused("it is not a reader".into()))
+}
+
 fn begin(store: &mut Store<Sandbox>, call: Call) {
     // This bounds what one host call's arguments can make the host allocate, before any of our
     // own code sees them.
     store.set_hostcall_fuel((1 << 20) + 2 * call.size);
     store.set_epoch_deadline(1);
+    store.data_mut().limiter.extra_memory = call.extra_memory;
     store.data_mut().call = call;
 }

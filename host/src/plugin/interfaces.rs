@@ -8,7 +8,7 @@ use super::wasi;
 use crate::support::text;
 
 pub(super) const PACKAGE: &str = "spanloom:plugin/";
-pub(super) const VERSION: &str = "1.1.0";
+pub(super) const VERSION: &str = "1.2.0";
 
 pub(super) fn damaged(cause: impl Display) -> String {
     let cause = text::printable(&cause.to_string());

@@ -6,6 +6,8 @@ const MAX_TABLE_ELEMENTS: usize = 200_000;
 
 pub(super) struct Limiter {
     max_memory: usize,
+    /// What the current call may have beyond that.
+    pub(super) extra_memory: usize,
     memory: usize,
     table_elements: usize,
 }
@@ -14,9 +16,15 @@ impl Limiter {
     pub(super) fn new(max_memory: usize) -> Self {
         Self {
             max_memory,
+            extra_memory: 0,
             memory: 0,
             table_elements: 0,
         }
+    }
+
+    /// Memory never shrinks, so an instance that has used a call's extra must go.
+    pub(super) fn is_oversized(&self) -> bool {
+        self.memory > self.max_memory
     }
 }
 
@@ -24,7 +32,7 @@ impl Limiter {
 impl ResourceLimiter for Limiter {
     fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> Result<bool> {
         self.memory = self.memory.saturating_add(desired - current);
-        if self.memory > self.max_memory {
+        if self.memory > self.max_memory.saturating_add(self.extra_memory) {
             bail!(
                 "it wants {} bytes of memory, and its `max_memory` is {}",
                 self.memory,

@@ -3,15 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::bindings::{Framing, plugin};
+use super::bindings::{Framing, exchanges, plugin};
+use super::builtin::{Builtin, REPORT};
 use super::call::{Call, CallTrace};
-use super::code::Code;
+use super::code::{Code, Source};
 use super::context::PluginContext;
+use super::declared::FileLayout;
+use super::engine::Engine;
 use super::instance::{Failure, Instance};
-use super::needs;
+use super::{api_grants, needs};
 use crate::config::{self, OnError};
 use crate::model::{PrefixFilter, TableRef, Trace};
 use crate::support::text;
+
+/// A reader declares its APIs under the limits of a call of this size.
+const DECLARATION_BYTES: usize = 4 << 20;
 
 pub(crate) struct Plugin {
     pub(super) code: Arc<Code>,
@@ -19,7 +25,9 @@ pub(crate) struct Plugin {
     pub(crate) version: String,
     /// Present if it is a formatter.
     pub(crate) framing: Option<Framing>,
-    wants_indexed_files: bool,
+    /// What it reads, as far as it may. Empty unless it is a reader.
+    pub(super) apis: Vec<exchanges::Api>,
+    file_layout: FileLayout,
     prefixes: PrefixFilter,
     config: String,
 }
@@ -51,14 +59,34 @@ fn did_not_start(failure: &Failure) -> String {
 }
 
 impl Plugin {
+    /// A built-in that the settings do not mention.
+    pub(super) fn with_defaults(engine: &Arc<Engine>, builtin: &Builtin) -> Result<Self, String> {
+        let code = Code::compile(engine, Source::builtin(builtin))?;
+        Self::new(
+            code,
+            PluginContext::new(builtin.name, config::Plugin::default(), None)?,
+        )
+    }
+
+    /// The built-in `report`, apart from the one that an output may use.
+    pub(crate) fn report(engine: &Arc<Engine>, config: toml::Table) -> Result<Self, String> {
+        let settings = config::Plugin {
+            config,
+            ..config::Plugin::default()
+        };
+        let code = Code::compile(engine, Source::builtin(&REPORT))?;
+        Self::new(code, PluginContext::new(REPORT.name, settings, None)?)
+    }
+
     pub(super) fn new(code: Arc<Code>, context: PluginContext) -> Result<Self, String> {
         let context = Arc::new(context);
         let description = code.describe(&context)?;
         let mut plugin = Self {
             framing: None,
+            apis: Vec::new(),
             config: to_json(context.settings.config.clone().into()).to_string(),
             version: text::printable(&description.version),
-            wants_indexed_files: false,
+            file_layout: FileLayout::default(),
             prefixes: PrefixFilter::new(description.prefixes),
             code,
             context,
@@ -83,7 +111,27 @@ impl Plugin {
                 Instance::frame,
             );
             plugin.framing = Some(framing.map_err(|failure| did_not_start(&failure))?);
-            plugin.wants_indexed_files = instance.wants_indexed_files();
+            plugin.file_layout = instance.file_layout();
+            let is_framed = |own: &Framing| {
+                [&own.prefix, &own.separator, &own.suffix]
+                    .iter()
+                    .any(|part| !part.is_empty())
+            };
+            if plugin.file_layout == FileLayout::Log
+                && plugin.framing.as_ref().is_some_and(is_framed)
+            {
+                return Err("it appends to its file and has a framing, which cannot both be; correct the plugin".into());
+            }
+        }
+        if plugin.code.reading.is_some() {
+            let apis = instance.run(
+                &mut Call::for_reading(&plugin.context, DECLARATION_BYTES),
+                Instance::apis,
+            );
+            plugin.apis = apis.map_err(|failure| did_not_start(&failure))?;
+            for warning in api_grants::settle(&mut plugin.apis, &plugin.context)? {
+                log::warn!("plugin {}: {warning}", plugin.context.name);
+            }
         }
         Ok(plugin)
     }
@@ -106,20 +154,28 @@ impl Plugin {
 
     /// A plugin that guards the outputs must see every trace, whatever it asks for.
     pub(crate) fn wants(&self, trace: &Trace) -> bool {
-        let matches =
-            |table: TableRef<'_>| table.iter().any(|entry| self.prefixes.matches(entry.key()));
         self.context.settings.on_error == OnError::Drop
             || self.prefixes.is_empty()
-            || trace
-                .spans()
-                .any(|span| matches(span.facts()) || matches(span.attributes()))
+            || has_key(trace, &self.prefixes)
     }
 
-    /// Whether an output of this `kind`, which this plugin formats, has indexed files. A plugin of
-    /// WIT 1.0.0 cannot ask for them, and as `triton` it has them all the same.
-    pub(crate) fn has_indexed_files(&self, kind: &str) -> bool {
-        self.wants_indexed_files || kind == "triton"
+    /// For an output of this `kind`, which this plugin formats. A plugin of WIT 1.0.0 cannot ask for
+    /// indexed files, and as `triton` it has them all the same.
+    pub(crate) fn file_layout(&self, kind: &str) -> FileLayout {
+        if kind == "triton" {
+            FileLayout::Indexed
+        } else {
+            self.file_layout
+        }
     }
+}
+
+/// Whether some span has a fact or an attribute with such a key.
+pub(super) fn has_key(trace: &Trace, prefixes: &PrefixFilter) -> bool {
+    let matches = |table: TableRef<'_>| table.iter().any(|entry| prefixes.matches(entry.key()));
+    trace
+        .spans()
+        .any(|span| matches(span.facts()) || matches(span.attributes()))
 }
 
 /// TOML's dates become text.

@@ -4,10 +4,12 @@
 mod bindings;
 mod builtin;
 mod cache;
-mod context;
 mod interfaces;
 mod limiter;
+mod store;
 mod ticker;
+
+mod context;
 
 mod bounds;
 mod call;
@@ -27,11 +29,16 @@ mod engine;
 
 mod code;
 
+mod api_grants;
 mod instance;
 
 mod loaded;
 
+mod on_demand;
 mod runner;
+
+pub(crate) mod reader;
+
 mod set;
 
 mod chain;
@@ -40,6 +47,8 @@ pub(crate) use bindings::Framing;
 pub(crate) use call::Terminal;
 pub(crate) use chain::Chain;
 pub(crate) use code::{Code, Source};
+pub(crate) use context::{HIDDEN, PluginCounters};
+pub(crate) use declared::FileLayout;
 pub(crate) use engine::Engine;
 pub(crate) use loaded::Plugin;
 pub(crate) use runner::Runner;

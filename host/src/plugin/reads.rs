@@ -8,8 +8,8 @@ use super::bindings::packed;
 use super::bindings::types::{self, Place};
 use super::sandbox::Sandbox;
 use super::{bounds, snapshot};
+use crate::model::tensor::Tensor;
 use crate::model::{EntryRef, OVERHEAD, SpanRef, TableRef, Trace, tensor_weight};
-use crate::tensor::Tensor;
 
 type This = Resource<host::Trace>;
 
@@ -40,7 +40,7 @@ impl Sandbox {
         table: TableRef<'a>,
         prefix: &'a str,
     ) -> impl Iterator<Item = EntryRef<'a>> {
-        (table.iter()).filter(move |&entry| entry.has_prefix(prefix) && self.context.may_see(entry))
+        (table.iter()).filter(move |&entry| entry.has_prefix(prefix) && self.context.shows(entry))
     }
 
     /// Counts a reply that is no larger than its part of the trace, so that making it first is safe.
@@ -91,7 +91,7 @@ impl HostTrace for Sandbox {
 
     fn status_message(&mut self, _: This, span: u32) -> Result<String> {
         let span = self.span_at(span)?;
-        let hidden = span.sensitive_status && !self.context.content;
+        let hidden = span.sensitive_status && !self.context.shows_content("an error's message");
         self.reply_text(if hidden { "" } else { span.status_message() }.into())
     }
 
@@ -105,7 +105,7 @@ impl HostTrace for Sandbox {
         let table = bounds::table(self.trace()?, place)?;
         let entry = table.find(&key).map(|index| table.at(index));
         let value = entry
-            .filter(|&entry| self.context.may_see(entry))
+            .filter(|&entry| self.context.shows(entry))
             .map(EntryRef::value);
         let bytes = value.map_or(0, |value| value.weight());
         self.reply(value.map(|value| value.into_owned().into()), bytes)
@@ -174,7 +174,7 @@ impl HostTrace for Sandbox {
         let stats = self
             .tensor_at(span, tensor)?
             .stats
-            .filter(|_| self.context.content);
+            .filter(|_| self.context.shows_content("a tensor's statistics"));
         Ok(stats.map(|stats| types::TensorStats {
             count: stats.count,
             nan_count: stats.nans,
@@ -194,6 +194,7 @@ impl HostTrace for Sandbox {
         length: u32,
     ) -> Result<Vec<u8>> {
         self.call.spend(length as usize)?;
+        self.context.shows_content("a tensor's data");
         let data = self.data(self.tensor_at(span, tensor)?);
         let rest = usize::try_from(offset)
             .ok()

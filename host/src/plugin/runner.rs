@@ -42,6 +42,9 @@ impl Runner {
         std::mem::swap(&mut editing.trace, trace);
         let mut call = Call::new(&self.plugin.context, CallTrace::Editable(editing));
         let consequence = match self.plugin.context.settings.on_error {
+            OnError::Skip if self.plugin.context.content => {
+                "the trace is exported without its edits, and without content"
+            }
             OnError::Skip => "the trace is exported without its edits",
             OnError::Drop => "the trace is withheld",
         };
@@ -51,6 +54,7 @@ impl Runner {
         if let CallTrace::Editable(mut editing) = call.trace {
             std::mem::swap(&mut editing.trace, trace);
             editing.transaction.end(trace, succeeded);
+            editing.removed.clear();
             self.editing = Some(editing);
         }
         succeeded
@@ -74,13 +78,14 @@ impl Runner {
     }
 
     pub(crate) fn finish(&mut self, terminal: Terminal) -> Option<Vec<u8>> {
-        let mut call = Call::new(&self.plugin.context, CallTrace::None);
+        let mut call = Call::for_finishing(&self.plugin.context);
         call.terminal = terminal;
         self.run(&mut call, "its output has no ending", Instance::finish)?;
         Some(call.output)
     }
 
-    fn run<T>(
+    /// Returns nothing if the plugin failed or is paused. `consequence` is for the log.
+    pub(super) fn run<T>(
         &mut self,
         call: &mut Call,
         consequence: &str,
@@ -89,8 +94,7 @@ impl Runner {
         let plugin = &*self.plugin;
         let mut started = Instant::now();
         let counters = &plugin.context.counters;
-        // A pause protects live traffic from a plugin that wastes time. A file can wait.
-        let may_pause = call.trace.get().is_ok_and(|trace| !trace.sampling.offline);
+        let may_pause = call.may_pause;
         if may_pause && self.paused_until.is_some_and(|until| started < until) {
             counters.skipped.increment();
             return None;
@@ -105,7 +109,7 @@ impl Runner {
         };
         let result = instance.and_then(|mut instance| {
             let result = instance.run(call, hook);
-            if !matches!(result, Err(Failure::Trapped(_))) {
+            if !matches!(result, Err(Failure::Trapped(_))) && !instance.is_oversized() {
                 self.instance = Some(instance);
             }
             result

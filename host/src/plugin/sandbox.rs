@@ -1,14 +1,15 @@
 //! The data of an instance's store, and the imports that have nothing to do with a trace.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use wasmtime::component::Resource;
 use wasmtime::{Result, format_err};
 
-use super::bindings::{declarations, host, logging, packed, types};
+use super::bindings::{declarations, exchanges, host, logging, packed, store, types};
 use super::call::Call;
 use super::context::PluginContext;
-use super::declared::Declared;
+use super::declared::{Declared, FileLayout};
 use super::limiter::Limiter;
 use super::wasi_context::Wasi;
 use crate::metrics::{Definition, Kind, Metrics};
@@ -24,6 +25,8 @@ pub(super) struct Sandbox {
     /// Made when the plugin first uses WASI.
     pub(super) wasi: Option<Box<Wasi>>,
 }
+
+impl exchanges::Host for Sandbox {}
 
 impl packed::Host for Sandbox {}
 
@@ -68,7 +71,12 @@ impl declarations::Host for Sandbox {
     }
 
     fn use_indexed_files(&mut self) -> Result<()> {
-        self.declared.indexed_files = true;
+        self.declared.layout = FileLayout::Indexed;
+        Ok(())
+    }
+
+    fn append_to_file(&mut self) -> Result<()> {
+        self.declared.layout = FileLayout::Log;
         Ok(())
     }
 }
@@ -83,6 +91,36 @@ impl logging::Host for Sandbox {
             logging::Level::Error => log::Level::Error,
         };
         self.context.log(level, &message);
+        Ok(())
+    }
+}
+
+impl store::Host for Sandbox {
+    fn get(&mut self, key: Vec<u8>) -> Result<Option<Vec<u8>>> {
+        let value = self.call.changes.get(&self.context.store, &key);
+        self.call
+            .spend(OVERHEAD + key.len() + value.as_ref().map_or(0, Vec::len))?;
+        Ok(value)
+    }
+
+    fn set(&mut self, key: Vec<u8>, value: Vec<u8>, seconds: u32) -> Result<()> {
+        self.call.spend(OVERHEAD + key.len() + value.len())?;
+        self.call
+            .changes
+            .set(key, value, Duration::from_secs(seconds.into()))
+    }
+
+    fn insert(&mut self, key: Vec<u8>, value: Vec<u8>, seconds: u32) -> Result<bool> {
+        self.call.spend(OVERHEAD + key.len() + value.len())?;
+        let lifetime = Duration::from_secs(seconds.into());
+        self.call
+            .changes
+            .insert(&self.context.store, key, value, lifetime)
+    }
+
+    fn remove(&mut self, key: Vec<u8>) -> Result<()> {
+        self.call.spend(OVERHEAD + key.len())?;
+        self.call.changes.remove(key);
         Ok(())
     }
 }

@@ -3,21 +3,28 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::builtin::{BUILTINS, Builtin, Role};
+use super::builtin::{self, BUILTINS, Builtin, COST, LIST_PRICES, Role};
 use super::code::{Code, Source};
 use super::context::PluginContext;
 use super::engine::Engine;
 use super::loaded::Plugin;
+use super::on_demand::OnDemand;
+use super::reader::Routes;
 use crate::Error;
-use crate::config::{self, Config};
-use crate::model::Grants;
+use crate::config::{self, Config, OnError};
 use crate::support::text;
 
 #[derive(Default)]
 pub(crate) struct PluginSet {
     pub(crate) plugins: Vec<Arc<Plugin>>,
+    pub(super) on_demand: Vec<Arc<OnDemand>>,
     /// The names of those that run only for the outputs that list them.
     pub(super) for_outputs: Vec<String>,
+    /// The names that the settings have, whether or not such a plugin is on.
+    configured: Vec<String>,
+    pub(crate) routes: Arc<Routes>,
+    /// The host sees HTTP traffic, so it needs the built-in reader.
+    pub(crate) reads_http: bool,
 }
 
 struct Loader<'a> {
@@ -30,9 +37,40 @@ struct Loader<'a> {
 }
 
 impl PluginSet {
+    /// What the first set is loaded from.
+    pub(crate) fn empty(reads_http: bool) -> Self {
+        Self {
+            reads_http,
+            ..Self::default()
+        }
+    }
+
+    /// The same plugins and the built-ins that read exchanges, for a host that begins to see HTTP traffic.
+    pub(crate) fn with_reader(&self, engine: &Arc<Engine>, config: &Config) -> Result<Self, Error> {
+        let mut plugins = self.plugins.clone();
+        let is_missing = |builtin: &&Builtin| {
+            let is_configured = self.configured.iter().any(|name| name == builtin.name);
+            builtin.role == Role::ForHttp && !is_configured && self.get(builtin.name).is_none()
+        };
+        for builtin in BUILTINS.iter().filter(is_missing) {
+            let plugin = Plugin::with_defaults(engine, builtin)
+                .map_err(|problem| failed(format!("{} (built in)", builtin.name), problem))?;
+            plugins.push(Arc::new(plugin));
+        }
+        plugins.sort_by_key(|plugin| place(&plugin.context));
+        Ok(Self {
+            routes: Arc::new(Routes::new(&plugins, &config.http.routes)?),
+            plugins,
+            on_demand: self.on_demand.clone(),
+            for_outputs: self.for_outputs.clone(),
+            configured: self.configured.clone(),
+            reads_http: true,
+        })
+    }
+
     /// The built-ins run first, then the configuration's plugins, then `files`, which name themselves.
     /// A plugin of this set whose bytes and settings are unchanged is in the new set too.
-    pub(crate) fn successor(
+    pub(crate) fn load_next(
         &self,
         engine: &Arc<Engine>,
         config: &Config,
@@ -54,13 +92,33 @@ impl PluginSet {
         for path in files {
             loader.file(path, None)?;
         }
+        let mut on_demand = Vec::new();
         for builtin in BUILTINS {
             let is_replaced = loader.names.iter().any(|(name, _)| name == builtin.name);
-            if !is_replaced && loader.settings(builtin.name).enabled && builtin.is_used(config) {
+            if is_replaced || !loader.settings(builtin.name).enabled {
+                continue;
+            }
+            if builtin.is_used(config, self.reads_http) {
                 let code = loader.code(Source::builtin(builtin));
                 let added = code.and_then(|code| loader.add(builtin.name, code, None));
                 added.map_err(|problem| failed(format!("{} (built in)", builtin.name), problem))?;
+            } else if let Role::OnDemand(triggers) = builtin.role {
+                let earlier = self
+                    .on_demand
+                    .iter()
+                    .find(|own| own.builtin.name == builtin.name);
+                on_demand.push(
+                    earlier
+                        .cloned()
+                        .unwrap_or_else(|| Arc::new(OnDemand::new(builtin, triggers, engine))),
+                );
             }
+        }
+        if loader.settings(COST).enabled && !loader.settings(LIST_PRICES).enabled {
+            return Err(Error::config(format!(
+                "`plugins.{LIST_PRICES}` is off, and `{COST}` needs it; give `{COST}` prices of your own, \
+                 which replace the list prices, or turn both off"
+            )));
         }
 
         let known = || {
@@ -81,22 +139,18 @@ impl PluginSet {
             )));
         }
         let mut plugins = loader.plugins;
-        plugins.sort_by_key(|plugin| {
-            // A file that replaces a built-in takes its place, if that is one which always runs.
-            let takes_its_place = |builtin: &Builtin| {
-                builtin.name == plugin.context.name
-                    && (plugin.context.path.is_none() || builtin.role == Role::Always)
-            };
-            let place = BUILTINS.iter().position(takes_its_place);
-            (plugin.context.settings.order, place.unwrap_or(usize::MAX))
-        });
+        plugins.sort_by_key(|plugin| place(&plugin.context));
         let for_outputs = config
             .outputs
             .values()
             .flat_map(|output| output.plugins.clone());
         let set = Self {
+            routes: Arc::new(Routes::new(&plugins, &config.http.routes)?),
             plugins,
+            on_demand,
             for_outputs: for_outputs.collect(),
+            configured: config.plugins.keys().cloned().collect(),
+            reads_http: self.reads_http,
         };
         set.check_outputs(config)?;
         Ok(set)
@@ -116,10 +170,27 @@ impl PluginSet {
         Ok(())
     }
 
+    /// With those that have been loaded on demand.
+    pub(crate) fn loaded(&self) -> impl Iterator<Item = &Arc<Plugin>> {
+        let on_demand = self.on_demand.iter().filter_map(|own| own.loaded());
+        let mut all = Vec::from_iter(self.plugins.iter().chain(on_demand));
+        all.sort_by_key(|plugin| place(&plugin.context));
+        all.into_iter()
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<Plugin>> {
         self.plugins
             .iter()
             .find(|plugin| plugin.context.name == name)
+    }
+
+    /// Whether some plugin is there to keep content from an output. Logs must then go nowhere, since no
+    /// plugin sees them.
+    pub(crate) fn guards_content(&self) -> bool {
+        self.plugins.iter().any(|plugin| {
+            let context = &plugin.context;
+            builtin::is_redactor(&context.name) || context.settings.on_error == OnError::Drop
+        })
     }
 
     /// What `--output` could name.
@@ -138,15 +209,20 @@ impl PluginSet {
         names.dedup();
         names
     }
+}
 
-    /// All that any of them is granted.
-    pub(crate) fn grants(&self) -> Grants {
-        let mut all = Grants::default();
-        for plugin in &self.plugins {
-            all.extend(plugin.context.grants.iter().cloned());
-        }
-        all
-    }
+/// Plugins run in the order of this.
+pub(super) fn place(context: &PluginContext) -> (bool, i32, usize) {
+    // A file that replaces a built-in takes its place, if that is one which always runs.
+    let takes_its_place = |builtin: &Builtin| {
+        builtin.name == context.name && (context.path.is_none() || builtin.role == Role::Always)
+    };
+    let position = BUILTINS.iter().position(takes_its_place);
+    (
+        context.is_redactor,
+        context.settings.order,
+        position.unwrap_or(usize::MAX),
+    )
 }
 
 pub(crate) fn failed(plugin: String, problem: String) -> Error {
@@ -234,16 +310,28 @@ impl Loader<'_> {
 
     /// A built-in has no `path`.
     fn add(&mut self, name: &str, code: Arc<Code>, path: Option<&Path>) -> Result<(), String> {
-        let (settings, before) = (self.settings(name), self.running.get(name));
+        let mut settings = self.settings(name);
+        if let Some(path) = &settings.data_file {
+            let data = text::read_file(path).map_err(|error| {
+                format!(
+                    "cannot read {}: {error}; correct `plugins.{name}.data_file`",
+                    path.display()
+                )
+            })?;
+            settings.config.insert("data".into(), data.into());
+        }
+        let before = self.running.loaded().find(|old| old.context.name == name);
         let unchanged =
             |old: &&Arc<Plugin>| Arc::ptr_eq(&old.code, &code) && old.context.settings == settings;
         let plugin = match before.filter(unchanged) {
             Some(old) => old.clone(),
             None => {
                 let mut context = PluginContext::new(name, settings, path)?;
-                // Counters never go back, whatever is loaded under the name.
-                context.counters =
-                    before.map_or(context.counters, |old| old.context.counters.clone());
+                if let Some(old) = before {
+                    // Counters never go back, whatever is loaded under the name.
+                    context.counters = old.context.counters.clone();
+                    context.store = old.context.store.clone();
+                }
                 Arc::new(Plugin::new(code, context)?)
             }
         };

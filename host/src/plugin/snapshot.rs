@@ -76,7 +76,7 @@ impl Packer<'_> {
     fn table(&mut self, table: TableRef<'_>, filter: &PrefixFilter) -> ListRange {
         let start = self.entries.len() as u32;
         for entry in table.iter() {
-            if !filter.matches(entry.key()) || !self.context.may_see(entry) {
+            if !filter.matches(entry.key()) || !self.context.shows(entry) {
                 continue;
             }
             let key = match self.declared.id_of(entry.key()) {

@@ -1,0 +1,158 @@
+//! Checks what a reader declares, and takes out what it is not granted.
+
+use super::bindings::exchanges::{Api, Field, Take};
+use super::context::PluginContext;
+use crate::codec::json::Pointer;
+use crate::model::{Grant, Part};
+use crate::support::text;
+
+const MAX_APIS: usize = 64;
+const MAX_ROUTES: usize = 64;
+const MAX_HEADERS: usize = 64;
+const MAX_FIELDS: usize = 1024;
+const MAX_SEGMENTS: usize = 16;
+const MAX_MARKERS: usize = 8;
+const MAX_MARKER_BYTES: usize = 32;
+
+/// Returns a warning for each setting that would grant more of what it has declared.
+pub(super) fn settle(apis: &mut [Api], context: &PluginContext) -> Result<Vec<String>, String> {
+    if apis.len() > MAX_APIS {
+        return Err(format!(
+            "it declares {} APIs, and the limit is {MAX_APIS}",
+            apis.len()
+        ));
+    }
+    let mut missing = Vec::new();
+    for api in apis {
+        let outcome = check(api).and_then(|()| restrict(api, context, &mut missing));
+        outcome.map_err(|problem| {
+            format!(
+                "in its API `{}`, {problem}; correct the plugin",
+                text::printable(&api.name)
+            )
+        })?;
+    }
+    missing.sort();
+    missing.dedup();
+    let warning = |grants: &[Grant]| {
+        let names = Vec::from_iter(grants.iter().map(|grant| text::printable(&grant.name)));
+        let setting = grants[0].part.setting();
+        format!(
+            "it cannot read all that it declares; add {names:?} to `plugins.{}.{setting}` if it may have that",
+            context.name
+        )
+    };
+    Ok(missing
+        .chunk_by(|a, b| a.part == b.part)
+        .map(warning)
+        .collect())
+}
+
+fn check(api: &Api) -> Result<(), String> {
+    let is_in_name = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
+    if !(1..=64).contains(&api.name.len())
+        || !api.name.bytes().all(is_in_name)
+        || api.name == "none"
+    {
+        return Err(
+            "the name must have up to 64 lower-case letters, digits and `_`, and not be `none`"
+                .into(),
+        );
+    }
+    for (what, count, limit) in [
+        ("routes", api.routes.len(), MAX_ROUTES),
+        (
+            "headers",
+            api.request_headers.len() + api.response_headers.len(),
+            MAX_HEADERS,
+        ),
+        ("fields", api.request.len() + api.response.len(), MAX_FIELDS),
+        ("markers", api.markers.len(), MAX_MARKERS),
+        (
+            "bytes in a marker",
+            api.markers.iter().map(String::len).max().unwrap_or(0),
+            MAX_MARKER_BYTES,
+        ),
+    ] {
+        if count > limit {
+            return Err(format!(
+                "there are {count} {what}, and the limit is {limit}"
+            ));
+        }
+    }
+    for route in &api.routes {
+        let is_path = route.path.is_empty() || route.path.starts_with('/');
+        let is_method =
+            !route.method.is_empty() && route.method.bytes().all(|byte| byte.is_ascii_uppercase());
+        if !is_path || !is_method {
+            let route = text::printable(&format!("{} {}", route.method, route.path));
+            return Err(format!("`{route}` is not a route, such as `POST /v1/ask`"));
+        }
+    }
+    let fields = api.request.iter().chain(&api.response);
+    let mut pointers = fields.map(|field| &field.pointer).chain(&api.model);
+    let is_wrong = |pointer: &&String| {
+        !(pointer.is_empty() || pointer.starts_with('/'))
+            || pointer.matches('/').count() > MAX_SEGMENTS
+    };
+    match pointers.find(is_wrong) {
+        Some(pointer) => Err(format!(
+            "`{}` is not a JSON pointer of up to {MAX_SEGMENTS} segments, such as `/usage/input_tokens`",
+            text::printable(pointer)
+        )),
+        None => Ok(()),
+    }
+}
+
+/// A built-in is granted what it declares.
+fn restrict(
+    api: &mut Api,
+    context: &PluginContext,
+    missing: &mut Vec<Grant>,
+) -> Result<(), String> {
+    let is_builtin = context.path.is_none();
+    for (part, names) in [
+        (Part::RequestHeader, &mut api.request_headers),
+        (Part::ResponseHeader, &mut api.response_headers),
+    ] {
+        for name in std::mem::take(names) {
+            let grant = Grant::new(part, &name)?;
+            if is_builtin || context.grants.contains(&grant) {
+                names.push(grant.name);
+            } else {
+                missing.push(grant);
+            }
+        }
+    }
+    for (part, fields) in [
+        (Part::RequestField, &mut api.request),
+        (Part::ResponseField, &mut api.response),
+    ] {
+        for field in fields.iter_mut().filter(|_| !is_builtin) {
+            let Some(lesser) = without_grant(field) else {
+                continue;
+            };
+            let grant = Grant::new(part, &field.pointer)?;
+            if !context.content && !context.grants.contains(&grant) {
+                field.take = lesser;
+                missing.push(grant);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// What a field falls back to, if it needs a grant. Content needs none of its own, since no outline
+/// has any unless the plugin is granted content.
+fn without_grant(field: &Field) -> Option<Take> {
+    // The numbers in a list may be a prompt's tokens, or a vector.
+    let is_element = Pointer::pattern(&field.pointer).ends_in_element();
+    match field.take {
+        Take::Number | Take::Scalar | Take::Latest | Take::Sum | Take::Choice if is_element => {
+            Some(Take::Shape)
+        }
+        Take::Scalar => Some(Take::Number),
+        Take::Json => Some(Take::Shape),
+        _ => None,
+    }
+}
