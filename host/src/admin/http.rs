@@ -1,14 +1,18 @@
 //! The admin routes over plain HTTP.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Full, Limited};
 use serde_json::{Value, json};
+use tokio::sync::{Mutex, oneshot};
 
 use super::settings::{self, KEYS, Refusal, Setting};
-use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES};
+use super::{Admin, AdminBody, BoxError, MAX_REQUEST_BYTES, traces};
+use crate::support::thread;
 
 const JSON: &str = "application/json";
 
@@ -16,20 +20,39 @@ pub(super) async fn respond<B: Body<Data = Bytes, Error: Into<BoxError>>>(
     admin: &Admin,
     request: Request<B>,
 ) -> Response<AdminBody> {
-    let (status, (content_type, text)) = match route(admin, request).await {
-        Ok(response) => (StatusCode::OK, response),
-        Err(Refusal(status, message)) => (status, (JSON, json!({ "error": message }).to_string())),
+    let is_for_browser = request.uri().path() == traces::PATH;
+    let response = if is_for_browser {
+        let (head, _) = request.into_parts();
+        traces::respond(admin, &head).await
+    } else {
+        let routed = route(admin, request).await;
+        routed.map(|(content_type, text)| with_body(StatusCode::OK, content_type, text))
     };
+    response.unwrap_or_else(|Refusal(status, message)| {
+        let mut response = with_body(status, JSON, json!({ "error": message }).to_string());
+        if status == StatusCode::UNAUTHORIZED {
+            // A browser asks its user for a password, and cannot ask for a bearer token.
+            let scheme = if is_for_browser {
+                "Basic realm=\"Spanloom\""
+            } else {
+                "Bearer"
+            };
+            (response.headers_mut()).insert(WWW_AUTHENTICATE, HeaderValue::from_static(scheme));
+        }
+        response
+    })
+}
+
+pub(super) fn with_body(
+    status: StatusCode,
+    content_type: &'static str,
+    text: String,
+) -> Response<AdminBody> {
     let mut response = Response::new(AdminBody(tonic::body::Body::new(Full::<Bytes>::from(text))));
     *response.status_mut() = status;
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    if status == StatusCode::UNAUTHORIZED {
-        response
-            .headers_mut()
-            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
     response
 }
 
@@ -48,7 +71,9 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
             ));
         }
         "/metrics" => {
-            return Ok(("text/plain; version=0.0.4", admin.host.prometheus_metrics()));
+            let host = admin.host.clone();
+            let page = off_runtime(&admin.scraping, move || host.prometheus_metrics()).await?;
+            return Ok(("text/plain; version=0.0.4", page));
         }
         "/set_trace_level" => {
             return admin
@@ -65,7 +90,7 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
                 .filter(|model| !model.is_empty() && !model.contains("/versions/"))
                 .ok_or_else(|| {
                     let routes =
-                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /set_trace_level, /healthz, /readyz and /metrics";
+                        "/v2/trace/setting, /v2/models/NAME/trace/setting, /set_trace_level, /healthz, /readyz, /metrics and /traces";
                     Refusal(
                         StatusCode::NOT_FOUND,
                         format!("no such route; there are {routes}"),
@@ -107,6 +132,25 @@ async fn route<B: Body<Data = Bytes, Error: Into<BoxError>>>(
         JSON,
         format!("{{{}}}", members.collect::<Vec<_>>().join(",")),
     ))
+}
+
+/// A page can have tens of megabytes, and this runtime may be the one that carries inference. So a
+/// thread of its own writes it, one page at a time.
+pub(super) async fn off_runtime<T: Send + 'static>(
+    turns: &Arc<Mutex<()>>,
+    write_page: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Refusal> {
+    let turn = turns.clone().lock_owned().await;
+    let (done, page) = oneshot::channel();
+    // If the thread cannot start, the sender is dropped.
+    _ = thread::spawn("scrape", move || {
+        _ = done.send(write_page());
+        drop(turn);
+    });
+    page.await.map_err(|_| {
+        let message = "the page could not be made; ask again";
+        Refusal(StatusCode::SERVICE_UNAVAILABLE, message.into())
+    })
 }
 
 /// SGLang's route, which takes GET as well as POST. Without `level` it only reads.

@@ -1,5 +1,5 @@
 //! The admin routes: Triton's trace settings over HTTP and gRPC, `/healthz`, `/readyz`, gRPC's health
-//! service and `/metrics`.
+//! service, `/metrics`, and the recent traces on `/traces`.
 //!
 //! [`Admin`] is a tower service, so a gateway can mount it in its own router:
 //!
@@ -10,7 +10,7 @@
 //! # Ok::<(), spanloom::Error>(())
 //! ```
 //!
-//! Mounted, its settings routes need the bearer token of `admin.token_env` or `admin.token_file`.
+//! Mounted, its settings routes and `/traces` need the bearer token of `admin.token_env` or `admin.token_file`.
 //! No route can change a path or load code.
 
 mod body;
@@ -20,6 +20,7 @@ mod listener;
 mod settings;
 #[cfg(feature = "cli")]
 pub(crate) mod starting;
+mod traces;
 
 use std::convert::Infallible;
 use std::fmt;
@@ -39,9 +40,9 @@ use tokio::net::TcpListener;
 use tower_service::Service;
 
 use self::settings::Refusal;
-use crate::listen::grpc::is_grpc;
-use crate::listen::health::Readiness;
-use crate::listen::{Tls, Token, health, server};
+use crate::source::listen::grpc::is_grpc;
+use crate::source::listen::health::Readiness;
+use crate::source::listen::{Tls, Token, health, server};
 use crate::{Error, Host, config};
 
 const MAX_REQUEST_BYTES: usize = 64 << 10;
@@ -56,11 +57,20 @@ pub struct Admin {
     access: Arc<Access>,
     tls: Option<Arc<Tls>>,
     readiness: Readiness,
+    /// Held while a page of metrics is being written.
+    scraping: Arc<tokio::sync::Mutex<()>>,
+    /// The same for the page of traces.
+    reporting: Arc<tokio::sync::Mutex<()>>,
+    /// A random number that tells this run's pages from an earlier run's.
+    run_id: u64,
 }
 
-/// Who may use the settings routes.
+/// Who may use the settings routes, and see the traces.
 enum Access {
+    /// The router that it is mounted in guards it.
     Anyone,
+    /// Whoever can reach loopback.
+    Loopback,
     Token(Token),
     Nobody,
 }
@@ -70,31 +80,54 @@ impl Admin {
     /// settings routes are closed until it is served on loopback or made [`unguarded`](Self::unguarded).
     pub fn new(host: &Host) -> Result<Self, Error> {
         let settings = &host.config().admin;
-        Ok(Self {
+        let closed = Self {
             host: host.clone(),
-            access: token(settings)?
-                .map_or(Access::Nobody, Access::Token)
-                .into(),
+            access: Access::Nobody.into(),
             tls: Tls::load(&settings.tls, "admin")?,
             readiness: tokio::sync::watch::channel(true).1,
+            scraping: Arc::default(),
+            reporting: Arc::default(),
+            run_id: fastrand::u64(..),
+        };
+        Ok(match token(settings)? {
+            Some(token) => closed.open_to(Access::Token(token)),
+            None => closed,
         })
     }
 
-    /// Opens the settings routes if there is no token, for a router that guards them itself.
+    /// Opens the settings routes and `/traces` if there is no token, for a router that guards them itself.
     #[must_use]
-    pub fn unguarded(mut self) -> Self {
+    pub fn unguarded(self) -> Self {
+        self.open_to(Access::Anyone)
+    }
+
+    /// It changes nothing once the routes are open to someone.
+    fn open_to(mut self, access: Access) -> Self {
         if matches!(*self.access, Access::Nobody) {
-            self.access = Access::Anyone.into();
+            self.access = access.into();
+            self.host.recent_traces().switch_on_by_default();
         }
         self
+    }
+
+    /// `url` is the listener's.
+    fn log_routes(&self, url: &str) {
+        log::info!("the admin routes are on {url}");
+        if self.host.recent_traces().is_on() && !matches!(*self.access, Access::Nobody) {
+            log::info!("see the recent traces at {url}{}", traces::PATH);
+        }
     }
 
     /// Serves HTTP/1.1, HTTP/2 and gRPC until `stop` is ready. Beyond loopback and without a
     /// token, the settings routes are closed.
     pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
         let admin = self.on(listener.local_addr().ok().map(|own| own.ip()));
-        let options = server::Options::new(admin.tls.clone(), DRAIN);
-        server::serve(listener, admin, stop, options).await;
+        admin.serve_as_it_is(listener, stop).await;
+    }
+
+    async fn serve_as_it_is(self, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let options = server::Options::new(self.tls.clone(), DRAIN);
+        server::serve(listener, self, stop, options).await;
     }
 
     fn is_ready(&self) -> bool {
@@ -103,12 +136,12 @@ impl Admin {
 
     fn on(self, address: Option<IpAddr>) -> Self {
         if address.is_some_and(|address| address.is_loopback()) {
-            return self.unguarded();
+            return self.open_to(Access::Loopback);
         }
         if matches!(*self.access, Access::Nobody) {
             log::warn!(
                 "the admin listener is not on loopback and has no token, so its settings routes \
-                 are closed; set `admin.token_env` or `admin.token_file`"
+                 are closed, and so is /traces; set `admin.token_env` or `admin.token_file`"
             );
         }
         self
@@ -126,7 +159,7 @@ impl Admin {
                 "the settings need a token here; set `admin.token_env`",
             ),
             // Any web page can make a browser post to loopback.
-            Access::Anyone
+            Access::Anyone | Access::Loopback
                 if (headers.contains_key(ORIGIN) || headers.contains_key("sec-fetch-site")) =>
             {
                 (
@@ -134,7 +167,7 @@ impl Admin {
                     "a browser needs a token; set `admin.token_env`",
                 )
             }
-            Access::Anyone => return Ok(()),
+            Access::Anyone | Access::Loopback => return Ok(()),
         };
         Err(Refusal(status, message.into()))
     }
@@ -170,8 +203,10 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let admin = self.clone();
         Box::pin(async move {
-            if let Some(status) = health::respond(request.uri().path(), &admin.readiness) {
-                return Ok(status.map(AdminBody));
+            if health::has_path(request.uri().path()) {
+                return Ok(health::respond(request, admin.readiness)
+                    .await
+                    .map(AdminBody));
             }
             Ok(match is_grpc(request.headers()) {
                 true => grpc::respond(admin, request).await,

@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use tower_service::Service;
 
 use super::{Admin, AdminBody, DRAIN};
-use crate::listen::health::{self, Readiness};
-use crate::listen::{Port, Tls, server};
+use crate::source::listen::health::{self, Readiness};
+use crate::source::listen::{Port, Tls, server};
 use crate::{Error, Host, config};
 
 /// It serves for as long as the runtime lives.
@@ -38,7 +38,7 @@ impl Starting {
             async move {
                 match admin {
                     Some(mut admin) => admin.call(request).await,
-                    None => Ok::<_, Infallible>(not_yet(request.uri().path(), &readiness)),
+                    None => Ok::<_, Infallible>(not_yet(request, readiness).await),
                 }
             }
         });
@@ -52,20 +52,22 @@ impl Starting {
         Ok(starting)
     }
 
-    /// Opens the routes, and says where they are.
-    pub(crate) fn finish(self, host: &Host) -> Result<SocketAddr, Error> {
+    /// Opens the routes, and logs where they are.
+    pub(crate) fn finish(self, host: &Host) -> Result<(), Error> {
         let mut admin = Admin::new(host)?.on(Some(self.address.ip()));
         admin.readiness = self.readiness;
-        self.admin.get_or_init(|| admin);
-        Ok(self.address)
+        let scheme = host.config().admin.tls.scheme();
+        let admin = self.admin.get_or_init(|| admin);
+        admin.log_routes(&format!("{scheme}://{}", self.address));
+        Ok(())
     }
 }
 
-fn not_yet(path: &str, readiness: &Readiness) -> Response<AdminBody> {
-    let response = health::respond(path, readiness).unwrap_or_else(|| {
-        let mut response = Response::default();
-        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-        response
-    });
+async fn not_yet(request: Request<Incoming>, readiness: Readiness) -> Response<AdminBody> {
+    if health::has_path(request.uri().path()) {
+        return health::respond(request, readiness).await.map(AdminBody);
+    }
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     response.map(AdminBody)
 }

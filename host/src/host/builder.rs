@@ -7,22 +7,23 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use super::pipeline::Pipeline;
+use super::forked::ForkedHost;
 use super::reload::Reloader;
+use super::report::Reporter;
 use super::sources::{Sources, Step};
-use super::successor::Successor;
-use super::{Host, Running, housekeeper, worker};
+use super::{Host, Running};
+use crate::Error;
 use crate::config::{Config, Layers};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, OtlpEncoder};
 use crate::model::{Origin, OwnedTable, OwnedValue, Resource};
 use crate::output::{self, EmbeddedExporter, MetricsExporter, OwnFiles};
+use crate::pipeline::{Pipeline, housekeeper, worker};
 use crate::plugin::{Engine, PluginSet};
 use crate::record::Recorder;
 use crate::sampling::Sampler;
 use crate::support::budget::Budget;
 use crate::support::sync::Mutex;
 use crate::support::{fork, thread};
-use crate::{Error, otlp};
 
 /// The settings of a [`Host`].
 ///
@@ -94,16 +95,23 @@ impl Builder {
     /// Keeps compiled plugins in the user's cache folder, as the command does, unless a later
     /// setting names another.
     pub fn user_cache(self) -> Self {
-        let var = |name| {
-            std::env::var_os(name)
-                .map(PathBuf::from)
-                .filter(|path| path.is_absolute())
-        };
-        let base = var("XDG_CACHE_HOME").or(var("LOCALAPPDATA"));
+        let base = std::env::var_os("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute());
         match base.or_else(|| Some(std::env::home_dir()?.join(".cache"))) {
             Some(base) => self.set("cache.dir", base.join("spanloom").display()),
             None => self,
         }
+    }
+
+    /// For a host inside a server that must start whatever becomes of tracing.
+    ///
+    /// A file, a disk or an admin port that is not available is then no error. It is logged, costs
+    /// only its own output or listener, and is tried again. An output whose file another process is
+    /// writing uses `NAME.PID.EXT`. Wrong settings are still an error.
+    pub fn guest(mut self) -> Self {
+        self.sources.is_guest = true;
+        self
     }
 
     /// Checks the settings, compiles the plugins, opens the outputs and starts the threads.
@@ -147,37 +155,57 @@ impl Configured {
             Sampler::new(&config.sampling)?;
             let (metrics, _exporter) = start_metrics(config, &origin(config, false)?)?;
             let engine = Engine::new(config, metrics)?;
-            let plugins = PluginSet::default().successor(&engine, config, paths)?;
+            let plugins = PluginSet::default().load_next(&engine, config, paths)?;
             output::check(config, &Arc::new(ArcSwap::from_pointee(plugins)))
         })
     }
 
     pub(crate) fn start(self) -> Result<Host, Error> {
-        let own_files = match self.config.process.multiprocess {
-            true => OwnFiles::IfTaken,
-            false => OwnFiles::Never,
+        let process = &self.config.process;
+        let own_files = if process.multiprocess || process.is_guest {
+            OwnFiles::IfTaken
+        } else {
+            OwnFiles::Never
         };
         let Builder { sources, exporters } = self.builder;
         fork::watch();
         thread::run("start", || {
-            start(sources, (self.config, self.at_start), exporters, own_files)
+            start(
+                sources,
+                (self.config, self.at_start),
+                exporters,
+                own_files,
+                false,
+            )
         })
     }
 }
 
 /// A host like that of the parent process. Exporters cannot be copied, so it lacks those.
 pub(super) fn restart(parent: &Running) -> Result<Host, Error> {
+    if let Some(uplink) = &parent.pipeline.uplink {
+        let resource = parent.config.resource.clone();
+        // The thread that forked has its parent's random numbers.
+        return thread::run("start", || Host::in_engine(uplink.folder.clone(), resource));
+    }
     let Reloader {
         sources, at_start, ..
-    } = &parent.reloader;
+    } = parent.reloader()?;
     let mut config = parent.config.clone();
     for name in &parent.exporter_names {
         log::warn!("output {name}: a forked process cannot use its parent's exporter");
         config.outputs.shift_remove(name);
     }
     let settings = (config, at_start.clone());
+    let reads_http = parent.pipeline.plugins.load().reads_http;
     thread::run("start", || {
-        start(sources.clone(), settings, Vec::new(), OwnFiles::Always)
+        start(
+            sources.clone(),
+            settings,
+            Vec::new(),
+            OwnFiles::Always,
+            reads_http,
+        )
     })
 }
 
@@ -186,12 +214,14 @@ fn start(
     (config, at_start): (Config, Layers),
     exporters: Vec<(String, EmbeddedExporter)>,
     own_files: OwnFiles,
+    reads_http: bool,
 ) -> Result<Host, Error> {
     let sampler = Sampler::new(&config.sampling)?;
-    let origin = origin(&config, own_files != OwnFiles::Never)?;
+    let is_forked = own_files == OwnFiles::Always;
+    let origin = origin(&config, config.process.multiprocess || is_forked)?;
     let (metrics, metrics_exporter) = start_metrics(&config, &origin)?;
     let engine = Engine::new(&config, metrics.clone())?;
-    let plugins = PluginSet::default().successor(&engine, &config, &sources.plugins)?;
+    let plugins = PluginSet::empty(reads_http).load_next(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
     let exporter_names = exporters.iter().map(|(name, _)| name.clone()).collect();
     let outputs = output::start(&config, &plugins, exporters, own_files)?;
@@ -200,28 +230,47 @@ fn start(
         log::warn!("{reason}, so nothing is traced until the settings change");
     }
     let recorder = Recorder::new(&config, sampler, origin);
-    recorder.grants.store(Arc::new(plugins.load().grants()));
-    let pipeline = Arc::new(Pipeline::new(recorder, plugins, outputs, metrics, &config));
+    let pipeline = Pipeline::new(recorder, plugins, outputs, metrics, &config);
+    let reloader = Reloader {
+        sources,
+        at_start,
+        engine,
+        turn: Mutex::default(),
+    };
+    run(
+        pipeline,
+        config,
+        Some(reloader),
+        metrics_exporter,
+        exporter_names,
+    )
+}
+
+/// Starts a pipeline's threads.
+pub(super) fn run(
+    pipeline: Pipeline,
+    config: Config,
+    reloader: Option<Reloader>,
+    metrics_exporter: Option<MetricsExporter>,
+    exporter_names: Vec<String>,
+) -> Result<Host, Error> {
+    let pipeline = Arc::new(pipeline);
     worker::start(&pipeline)?;
     let running = Arc::new(Running {
         housekeeper: housekeeper::start(pipeline.clone())?,
         body_budgets: [(); 2].map(|()| Budget::new(config.http.max_buffered_size.0)),
         config,
         pipeline,
-        reloader: Reloader {
-            sources,
-            at_start,
-            engine,
-            turn: Mutex::default(),
-        },
+        reloader,
+        reporter: Reporter::default(),
         metrics_exporter,
         stopped: Mutex::new(None),
         exporter_names,
-        successor: Successor::default(),
+        forked: ForkedHost::default(),
     });
     let weak = Arc::downgrade(&running);
-    let successor = move || Some(weak.upgrade()?.here()?.pipeline.recorder.clone());
-    drop(running.pipeline.recorder.successor.set(Box::new(successor)));
+    let forked = move || Some(weak.upgrade()?.here()?.pipeline.recorder.clone());
+    drop(running.pipeline.recorder.forked.set(Box::new(forked)));
     Ok(Host(running))
 }
 
@@ -230,14 +279,16 @@ fn start_metrics(
     origin: &Origin,
 ) -> Result<(Option<Arc<Metrics>>, Option<MetricsExporter>), Error> {
     Metrics::check(&config.metrics)?;
-    let metrics = || Metrics::new(&config.metrics, otlp::resource_to_sdk(&origin.resource));
-    let metrics = config.metrics.are_on().then(metrics).transpose()?;
-    let reader = (metrics.as_ref()).and_then(|metrics| metrics.export_reader.clone());
-    let exporter = reader.map(|reader| MetricsExporter::start(&config.metrics, reader));
+    let settings = &config.metrics;
+    let metrics = settings.are_on().then(|| Metrics::new(settings));
+    let exported = metrics.clone().filter(|_| settings.target.is_some());
+    let exporter = exported.map(|metrics| {
+        MetricsExporter::start(settings, OtlpEncoder::new(metrics, &origin.resource))
+    });
     Ok((metrics, exporter.transpose()?))
 }
 
-fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Error> {
+pub(super) fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Error> {
     let (name, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
     let mut table = OwnedTable::default();
     let mut attributes = table.edit();

@@ -1,39 +1,34 @@
 //! The host: it puts the pipeline together, and owns its threads.
 
 mod builder;
-mod counters;
-mod housekeeper;
-mod joiner;
-mod pipeline;
-mod prometheus;
+mod engine_client;
+mod forked;
+mod live_routes;
 mod reload;
-mod router;
-mod sample_marks;
+pub(crate) mod report;
 mod sources;
-mod span_limits;
-mod stats;
-mod successor;
-mod work_queue;
-mod worker;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 pub use builder::Builder;
 pub(crate) use builder::Configured;
-pub(crate) use counters::CollectCounters;
-use pipeline::{POLL, Pipeline};
-pub use stats::{CollectStats, OutputStats, PluginStats, Stats};
+pub(crate) use live_routes::LiveRoutes;
 
 use crate::config::Config;
-use crate::gather::Room;
 use crate::model::{Origin, OwnedTable};
+use crate::output::Capacity;
 use crate::output::MetricsExporter;
+use crate::pipeline::{
+    CollectCounters, POLL, Pipeline, RecentTraces, Stats, housekeeper, joiner, prometheus,
+};
 use crate::record::Tracer;
 use crate::support::budget::Budget;
 use crate::support::sync::Mutex;
+use crate::support::thread;
 use crate::{Error, TraceSettings, TraceUpdate};
 
 /// How long dropping the last [`Host`] waits for its outputs.
@@ -54,13 +49,15 @@ struct Running {
     pipeline: Arc<Pipeline>,
     /// For the requests that are traced, and for those that are only measured.
     body_budgets: [Arc<Budget>; 2],
-    reloader: reload::Reloader,
+    /// An engine's process has no plugins and no settings of its own.
+    reloader: Option<reload::Reloader>,
+    reporter: report::Reporter,
     metrics_exporter: Option<MetricsExporter>,
     housekeeper: Thread,
     /// Held during a shutdown, and set after one.
     stopped: Mutex<Option<Result<(), Unflushed>>>,
     exporter_names: Vec<String>,
-    successor: successor::Successor,
+    forked: forked::ForkedHost,
 }
 
 /// A flush or a shutdown ran out of time.
@@ -89,11 +86,13 @@ impl Host {
     }
 
     /// The counters, and the metrics that plugins define if they are on, in Prometheus's text format.
-    /// The admin routes serve this as `/metrics`.
+    /// The admin routes serve this as `/metrics`. With many series it takes too long for an async task.
     pub fn prometheus_metrics(&self) -> String {
-        let metrics = self.running().pipeline.metrics.as_ref();
-        let of_plugins = metrics.map(|metrics| metrics.prometheus_text());
-        prometheus::text(&self.stats()) + &of_plugins.unwrap_or_default()
+        let mut page = prometheus::text(&self.stats());
+        if let Some(metrics) = &self.running().pipeline.metrics {
+            metrics.write_prometheus_text(&mut page);
+        }
+        page
     }
 
     /// The sampling settings in force for a model, or with `None` the global ones.
@@ -140,14 +139,10 @@ impl Host {
     ///
     /// It blocks while they compile, and traffic continues meanwhile. Each trace is edited by the old
     /// plugins or by the new ones. If anything is wrong, nothing changes. A plugin whose file and
-    /// settings are as before keeps its instances. It changes nothing outside `plugins`.
+    /// settings are as before keeps its instances. It changes nothing outside `plugins`, and
+    /// nothing at all if the outputs' settings, `record.content` or `record.safe_keys` have changed.
     pub fn reload_plugins(&self) -> Result<(), Error> {
-        let running = self.running();
-        crate::support::thread::run("reload", || {
-            running
-                .reloader
-                .reload_plugins(&running.config, &running.pipeline)
-        })
+        self.reload_with(reload::Reloader::reload_plugins)
     }
 
     /// What the command does on SIGHUP: [`reload_plugins`](Self::reload_plugins), and more.
@@ -156,10 +151,38 @@ impl Host {
     /// An output whose file has been renamed or deleted starts a new one, even if the settings are
     /// wrong. It returns the keys of the changed settings that need a restart.
     pub fn reload(&self) -> Result<Vec<String>, Error> {
+        self.reload_with(reload::Reloader::reload)
+    }
+
+    fn reload_with<T: Send>(
+        &self,
+        reload: fn(&reload::Reloader, &Config, &Pipeline) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let running = self.running();
-        crate::support::thread::run("reload", || {
-            running.reloader.reload(&running.config, &running.pipeline)
+        let result = thread::run("reload", || {
+            reload(running.reloader()?, &running.config, &running.pipeline)
+        });
+        (running.pipeline.has_reload_failed).store(result.is_err(), Relaxed);
+        result
+    }
+
+    /// The recent traces as one HTML page that needs no network, as the output `report` writes it.
+    ///
+    /// The host keeps them if `recent.enabled` is set, or if its admin routes serve `/traces`. This
+    /// blocks while the page is made, and the first call compiles the plugin.
+    pub fn report(&self) -> Result<String, Error> {
+        self.recent_report(report::Page::Still)
+    }
+
+    pub(crate) fn recent_report(&self, page: report::Page) -> Result<String, Error> {
+        let running = self.running();
+        thread::run("report", || {
+            (running.reporter).write(&running.reloader()?.engine, &running.pipeline, page)
         })
+    }
+
+    pub(crate) fn recent_traces(&self) -> &RecentTraces {
+        &self.running().pipeline.recent
     }
 
     /// Blocks until every trace that is complete now has been delivered or dropped, and the
@@ -178,6 +201,12 @@ impl Host {
             return Ok(());
         }
         let (pipeline, deadline) = (&self.running().pipeline, deadline(timeout));
+        if pipeline.uplink.is_some() {
+            pipeline
+                .recorder
+                .pools()
+                .for_each(|pool| pool.pass_on_ended_spans());
+        }
         let before_outputs = joiner::flush(pipeline, forced, deadline) + pipeline.drain(deadline);
         let flushes: Vec<_> = pipeline
             .output_queues()
@@ -213,20 +242,32 @@ impl Host {
         let resource = &mut Arc::make_mut(&mut ours.resource).attributes;
         for entry in (resource.read().iter()).filter(|entry| set.contains_key(entry.key().as_str()))
         {
-            sdk.edit()
-                .put(entry.key(), entry.value(), entry.is_sensitive());
+            sdk.edit().copy(entry);
         }
         for entry in (sdk.read().iter()).filter(|entry| !entry.has_prefix("telemetry.sdk.")) {
-            resource
-                .edit()
-                .put(entry.key(), entry.value(), entry.is_sensitive());
+            resource.edit().copy(entry);
         }
         origin.store(Arc::new(ours));
     }
 
     /// What every queue can take now of imported traces.
-    pub(crate) fn room(&self) -> Room {
+    pub(crate) fn room(&self) -> Capacity {
         self.running().pipeline.room()
+    }
+
+    /// Whether a plugin in force keeps content from the outputs. A reload can change that.
+    pub(crate) fn guards_content(&self) -> bool {
+        self.running().pipeline.plugins.load().guards_content()
+    }
+
+    /// The plugins in force.
+    pub(crate) fn plugins(&self) -> Arc<crate::plugin::PluginSet> {
+        self.running().pipeline.plugins.load_full()
+    }
+
+    /// See [`Pipeline::set_extra_room`].
+    pub(crate) fn set_extra_room(&self, bytes: Option<usize>) {
+        self.running().pipeline.set_extra_room(bytes);
     }
 
     /// Whether a trace waits for a worker, or is with one.
@@ -258,7 +299,7 @@ impl Host {
         &self.running().pipeline.collect
     }
 
-    /// If a forked child has no successor, this is the parent's, whose counters stand still.
+    /// If a forked child has no host of its own, this is the parent's, whose counters stand still.
     fn running(&self) -> &Running {
         self.0.here().unwrap_or(&self.0)
     }
@@ -275,6 +316,14 @@ impl Host {
 }
 
 impl Running {
+    fn reloader(&self) -> Result<&reload::Reloader, Error> {
+        (self.reloader.as_ref()).ok_or_else(|| {
+            Error::config(
+                "the settings are those of `spanloom run`; send SIGHUP to its host".into(),
+            )
+        })
+    }
+
     fn flush_metrics(&self, deadline: Instant) {
         if let Some(exporter) = &self.metrics_exporter {
             exporter.flush(deadline);
@@ -331,7 +380,8 @@ impl Drop for Running {
             // These are the parent's, and dropping them would wait for its threads.
             std::mem::forget((
                 self.pipeline.clone(),
-                self.reloader.engine.clone(),
+                self.reloader.take(),
+                std::mem::take(&mut self.reporter),
                 self.metrics_exporter.take(),
             ));
         } else if self.stopped.get_mut().is_none()

@@ -1,17 +1,20 @@
 //! Reads the settings of a running host again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::pipeline::Pipeline;
 use super::sources::Sources;
 use crate::Error;
 use crate::config::{self, Config, Layers};
 use crate::output::OutputQueue;
+use crate::pipeline::Pipeline;
 use crate::plugin::{Engine, PluginSet};
 use crate::sampling::Sampler;
 use crate::support::sync::Mutex;
+
+const CONTENT_SETTINGS: [&str; 2] = ["record.content", "record.safe_keys"];
 
 pub(super) struct Reloader {
     pub(super) sources: Sources,
@@ -33,7 +36,7 @@ impl Reloader {
         // Log rotation must work even while the settings are wrong.
         pipeline.output_queues().for_each(OutputQueue::reopen);
         let _turn = self.turn.lock();
-        let (new, layers) = self.sources.read(true).map_err(Error::config)?;
+        let (new, changed) = self.read()?;
         // Checked first, so that nothing changes if it is wrong.
         Sampler::new(&new.sampling)?;
         self.replace_plugins(config, new.plugins, pipeline)?;
@@ -42,18 +45,48 @@ impl Reloader {
             key.starts_with("plugins.")
                 || (key.starts_with("sampling.") && key != "sampling.modules")
         };
-        Ok(self
-            .at_start
-            .differences(&layers)
-            .into_iter()
-            .filter(|key| !is_applied(key))
-            .collect())
+        Ok(changed.into_iter().filter(|key| !is_applied(key)).collect())
     }
 
     pub(super) fn reload_plugins(&self, config: &Config, pipeline: &Pipeline) -> Result<(), Error> {
         let _turn = self.turn.lock();
-        let plugins = self.sources.plugin_settings().map_err(Error::config)?;
-        self.replace_plugins(config, plugins, pipeline)
+        let (new, _) = self.read()?;
+        self.replace_plugins(config, new.plugins, pipeline)
+    }
+
+    /// Loads the built-in reader, unless that has been done.
+    pub(super) fn begin_reading_http(
+        &self,
+        config: &Config,
+        pipeline: &Pipeline,
+    ) -> Result<(), Error> {
+        let _turn = self.turn.lock();
+        let plugins = pipeline.plugins.load_full();
+        if !plugins.reads_http {
+            pipeline
+                .plugins
+                .store(Arc::new(plugins.with_reader(&self.engine, config)?));
+        }
+        Ok(())
+    }
+
+    /// The settings as they are now, and the keys that differ from those at the start.
+    ///
+    /// Plugins and sampling are written for the outputs that stand beside them. Applied to the old
+    /// outputs, they could send content where neither the old nor the new settings would.
+    fn read(&self) -> Result<(Config, BTreeSet<String>), Error> {
+        let (new, layers) = self.sources.read(true).map_err(Error::config)?;
+        let changed = self.at_start.differences(&layers);
+        let routing: Vec<_> = (changed.iter().map(String::as_str))
+            .filter(|key| key.starts_with("outputs.") || CONTENT_SETTINGS.contains(key))
+            .collect();
+        if !routing.is_empty() {
+            return Err(Error::config(format!(
+                "these changed settings decide what each output gets, and need a restart: {}",
+                routing.join(", ")
+            )));
+        }
+        Ok((new, changed))
     }
 
     fn replace_plugins(
@@ -67,12 +100,12 @@ impl Reloader {
             ..config.clone()
         };
         let old = pipeline.plugins.load_full();
-        let new = old.successor(&self.engine, &config, &self.sources.plugins)?;
+        let new = old.load_next(&self.engine, &config, &self.sources.plugins)?;
         for (name, output) in &config.outputs {
             let kind = output.kind(name);
             let layout = |set: &PluginSet| {
                 let formatter = set.get(kind)?;
-                Some((formatter.framing.clone(), formatter.has_indexed_files(kind)))
+                Some((formatter.framing.clone(), formatter.file_layout(kind)))
             };
             if layout(&old) != layout(&new) {
                 let problem = format!(
@@ -85,7 +118,6 @@ impl Reloader {
                 });
             }
         }
-        pipeline.recorder.grants.store(Arc::new(new.grants()));
         pipeline.plugins.store(Arc::new(new));
         Ok(())
     }

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use indexmap::IndexMap;
-
 use crate::config::{self, Config, Layers};
 
 #[derive(Clone, Debug, Default)]
@@ -11,6 +9,7 @@ pub(crate) struct Sources {
     pub(super) steps: Vec<Step>,
     pub(crate) plugins: Vec<PathBuf>,
     pub(super) trace_config: Vec<String>,
+    pub(super) is_guest: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -23,11 +22,6 @@ pub(super) enum Step {
 }
 
 impl Sources {
-    /// The settings under `plugins`, as the files say now.
-    pub(super) fn plugin_settings(&self) -> Result<IndexMap<String, config::Plugin>, String> {
-        Ok(self.plain_settings()?.config()?.plugins)
-    }
-
     /// Without the flags that stand for several settings.
     fn plain_settings(&self) -> Result<Layers, String> {
         let mut layers = Layers::default();
@@ -48,10 +42,11 @@ impl Sources {
     /// Also returns the settings as they were written.
     pub(super) fn read(&self, has_exporter: bool) -> Result<(Config, Layers), String> {
         let (layers, opentelemetry_mode) = self.layers()?;
-        let config = Config {
+        let mut config = Config {
             opentelemetry_mode,
             ..config::otel::resolve(&layers, has_exporter)?
         };
+        config.process.is_guest = self.is_guest;
         Ok((config, layers))
     }
 

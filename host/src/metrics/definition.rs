@@ -8,7 +8,7 @@ const MAX_NAME_BYTES: usize = 128;
 const MAX_UNIT_BYTES: usize = 32;
 const MAX_DESCRIPTION_BYTES: usize = 1024;
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Definition {
     pub(crate) name: String,
     pub(crate) unit: String,
@@ -53,7 +53,7 @@ impl Definition {
         check_labels(&self.labels).and(check_labels(&keys))
     }
 
-    /// Prometheus writes `_` for a `.` or a `-`, and the SDK ignores case.
+    /// Prometheus writes `_` for a `.` or a `-`, and OpenTelemetry ignores case.
     pub(super) fn shares_a_name_with(&self, other: &Self) -> bool {
         let plain = |name: &str| name.to_ascii_lowercase().replace(['.', '-'], "_");
         plain(&self.name) == plain(&other.name)

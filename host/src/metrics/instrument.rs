@@ -1,37 +1,21 @@
-//! One of the SDK's instruments, and its series.
+//! One way to measure a metric: which attributes of a span become its labels.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Instant;
 
-use opentelemetry::KeyValue;
-use opentelemetry::metrics::{BoundCounter, BoundHistogram, Counter, Histogram, Meter};
-
-use super::definition::{Definition, Kind};
+use super::definition::Definition;
 use super::label::{Label, LabelValues};
+use super::metric::Metric;
 use crate::model::SpanRef;
-use crate::support::sync::RwLock;
 
 pub(super) struct Instrument {
     pub(super) definition: Definition,
-    /// How many more series its metric may have. Instruments of one name share this.
-    pub(super) room: Arc<AtomicUsize>,
-    aggregation: Aggregation,
+    /// Instruments of one name share this.
+    metric: Arc<Metric>,
     labels: Vec<Label>,
-    /// By their [`LabelValues`], so that a measurement allocates nothing.
-    series: RwLock<HashMap<Box<str>, Series>>,
-    /// The SDK's own would lose the fixed labels, and so add input tokens to output tokens.
-    overflow: OnceLock<Series>,
-}
-
-enum Aggregation {
-    Counter(Counter<f64>),
-    Histogram(Histogram<f64>),
-}
-
-enum Series {
-    Counter(BoundCounter<f64>),
-    Histogram(BoundHistogram<f64>),
+    /// The series for measurements that find no room. It keeps the fixed labels, or else input
+    /// tokens would be added to output tokens.
+    overflow: LabelValues,
 }
 
 impl Instrument {
@@ -39,84 +23,26 @@ impl Instrument {
     pub(super) fn new(
         definition: Definition,
         common_labels: &[String],
-        room: Arc<AtomicUsize>,
-        meter: &Meter,
+        metric: Arc<Metric>,
     ) -> Self {
+        let labels = Label::all(&definition, common_labels, |key| metric.number_of(key));
         Self {
-            aggregation: Aggregation::new(&definition, meter),
-            labels: Label::all(&definition, common_labels),
+            overflow: LabelValues::of_overflow(&labels),
+            labels,
             definition,
-            room,
-            series: RwLock::default(),
-            overflow: OnceLock::new(),
+            metric,
         }
     }
 
     /// `values` is scratch space.
-    pub(super) fn record(&self, span: SpanRef<'_>, value: f64, values: &mut LabelValues) {
+    pub(super) fn record(
+        &self,
+        span: SpanRef<'_>,
+        value: f64,
+        values: &mut LabelValues,
+        now: Instant,
+    ) {
         values.read(&self.labels, span);
-        {
-            let series = self.series.read();
-            if let Some(series) = series.get(values.as_str()) {
-                return series.record(value);
-            }
-            if let Some(overflow) = self.overflow.get() {
-                return overflow.record(value);
-            }
-        }
-        self.record_first(value, values);
-    }
-
-    #[cold]
-    fn record_first(&self, value: f64, values: &LabelValues) {
-        let mut all = self.series.write();
-        let take_room = || (self.room).fetch_update(Relaxed, Relaxed, |room| room.checked_sub(1));
-        if let Some(series) = all.get(values.as_str()) {
-            series.record(value);
-        } else if take_room().is_ok() {
-            let series = self.aggregation.bind(&values.to_key_values(&self.labels));
-            series.record(value);
-            all.insert(values.as_str().into(), series);
-        } else {
-            let mut labels: Vec<_> = self.labels.iter().filter_map(Label::fixed).collect();
-            labels.push(KeyValue::new("otel.metric.overflow", true));
-            let overflow = self.overflow.get_or_init(|| self.aggregation.bind(&labels));
-            overflow.record(value);
-        }
-    }
-}
-
-impl Aggregation {
-    fn new(definition: &Definition, meter: &Meter) -> Self {
-        let name = definition.name.clone();
-        let unit = definition.unit.clone();
-        let description = definition.description.clone();
-        match &definition.kind {
-            Kind::Counter => {
-                let builder = meter.f64_counter(name).with_unit(unit);
-                Self::Counter(builder.with_description(description).build())
-            }
-            Kind::Histogram(buckets) => {
-                let builder = meter.f64_histogram(name).with_unit(unit);
-                let builder = builder.with_description(description);
-                Self::Histogram(builder.with_boundaries(buckets.clone()).build())
-            }
-        }
-    }
-
-    fn bind(&self, labels: &[KeyValue]) -> Series {
-        match self {
-            Self::Counter(counter) => Series::Counter(counter.bind(labels)),
-            Self::Histogram(histogram) => Series::Histogram(histogram.bind(labels)),
-        }
-    }
-}
-
-impl Series {
-    fn record(&self, value: f64) {
-        match self {
-            Self::Counter(counter) => counter.add(value),
-            Self::Histogram(histogram) => histogram.record(value),
-        }
+        (self.metric).record(values.as_str(), self.overflow.as_str(), value, now);
     }
 }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use opentelemetry::KeyValue;
-
 use super::definition::Definition;
 use crate::model::{Key, KeyNumber, SpanRef, Value};
 use crate::support::text;
@@ -13,33 +11,44 @@ const MAX_VALUE_BYTES: usize = 128;
 /// How far up a label is looked for. This keeps a deep trace from taking quadratic time.
 const MAX_ANCESTORS: usize = 32;
 
+/// The key of the label that marks an overflow series.
+pub(super) const OVERFLOW: &str = "otel.metric.overflow";
+
 pub(super) struct Label {
     key: Arc<str>,
+    /// Its number in the metric, as a character.
+    code: char,
     number: Option<KeyNumber>,
     /// How many spans are asked for the attribute: the measured one, and then those above it.
     reach: usize,
     fixed: Option<Arc<str>>,
 }
 
-/// A value for each label of an instrument, as one text that can be looked up. Each value follows
-/// a character that gives its length. An empty one is absent, as it is to Prometheus.
+/// The labels of a series, as one text that can be looked up. Each value follows two characters:
+/// its key's number and its length. An empty one is absent, as it is to Prometheus.
 #[derive(Default)]
 pub(crate) struct LabelValues(String);
 
 impl Label {
     /// Those of `definition`, and the `common` ones that the settings add to every instrument.
-    pub(super) fn all(definition: &Definition, common: &[String]) -> Vec<Self> {
+    pub(super) fn all(
+        definition: &Definition,
+        common: &[String],
+        number_of: impl Fn(&str) -> usize,
+    ) -> Vec<Self> {
         let fixed = &definition.fixed_labels;
         let mut keys: Vec<_> = (definition.labels.iter().chain(common))
             .chain(fixed.iter().map(|(key, _)| key))
             .collect();
-        // The SDK keeps a second copy of each set of labels that it has to sort.
+        // All instruments of a metric must spell the same labels alike.
         keys.sort_unstable();
         keys.dedup();
         let label = |key: &String| {
             let fixed = fixed.iter().find(|(fixed, _)| fixed == key);
             Self {
                 key: key.as_str().into(),
+                // The limits on instruments and labels keep it far below the surrogates.
+                code: char::from_u32(number_of(key) as u32).unwrap_or_default(),
                 number: Key::new(key).number(),
                 reach: match fixed {
                     _ if definition.labels.contains(key) => 1,
@@ -50,10 +59,6 @@ impl Label {
             }
         };
         keys.into_iter().map(label).collect()
-    }
-
-    pub(super) fn fixed(&self) -> Option<KeyValue> {
-        Some(KeyValue::new(self.key.clone(), self.fixed.clone()?))
     }
 
     /// Content is never a label.
@@ -75,38 +80,57 @@ impl Label {
 }
 
 impl LabelValues {
+    pub(super) fn of_overflow(labels: &[Label]) -> Self {
+        let mut values = Self::default();
+        for label in labels {
+            values.push(label.code, label.fixed.as_deref().unwrap_or_default());
+        }
+        values.push('\0', "true");
+        values
+    }
+
     /// Replaces the values with those of `span`.
     pub(super) fn read(&mut self, labels: &[Label], span: SpanRef<'_>) {
         self.0.clear();
         for label in labels {
+            let mut digits = itoa::Buffer::new();
             // To Prometheus all values are text, so a number and its digits must be one series.
-            match label.find(span) {
-                Some(Value::Text(value)) => self.push(text::head(value, MAX_VALUE_BYTES)),
-                Some(Value::Int(number)) => self.push(itoa::Buffer::new().format(number)),
-                Some(Value::Bool(true)) => self.push("true"),
-                Some(Value::Bool(false)) => self.push("false"),
-                _ => self.push(label.fixed.as_deref().unwrap_or_default()),
-            }
+            let value = match label.find(span) {
+                Some(Value::Text(value)) => value,
+                Some(Value::Int(number)) => digits.format(number),
+                Some(Value::Bool(true)) => "true",
+                Some(Value::Bool(false)) => "false",
+                _ => label.fixed.as_deref().unwrap_or_default(),
+            };
+            self.push(label.code, value);
         }
     }
 
-    fn push(&mut self, value: &str) {
-        self.0.push(char::from(value.len() as u8));
-        self.0.push_str(value);
+    /// Escaping comes before the lookup, so that two series never look the same on a page.
+    fn push(&mut self, code: char, value: &str) {
+        let escaped = text::for_prometheus(text::head(value, MAX_VALUE_BYTES));
+        let value = text::head(&escaped, MAX_VALUE_BYTES);
+        if !value.is_empty() {
+            self.0.extend([code, char::from(value.len() as u8)]);
+            self.0.push_str(value);
+        }
     }
 
     pub(super) fn as_str(&self) -> &str {
         &self.0
     }
+}
 
-    pub(super) fn to_key_values(&self, labels: &[Label]) -> Vec<KeyValue> {
-        let mut rest = self.0.chars();
-        let next = |label: &Label| {
-            let length = rest.next()?;
-            let (value, after) = rest.as_str().split_at(length as usize);
-            rest = after.chars();
-            (!value.is_empty()).then(|| KeyValue::new(label.key.clone(), Arc::<str>::from(value)))
-        };
-        labels.iter().filter_map(next).collect()
-    }
+/// Reads the text of some [`LabelValues`] back, in the order of the keys.
+pub(super) fn pairs(values: &str, keys: &[Arc<str>]) -> Vec<(Arc<str>, String)> {
+    let mut rest = values.chars();
+    let next = || {
+        let (code, length) = (rest.next()?, rest.next()?);
+        let (value, after) = rest.as_str().split_at(length as usize);
+        rest = after.chars();
+        Some((keys[code as usize].clone(), value.to_owned()))
+    };
+    let mut pairs: Vec<_> = std::iter::from_fn(next).collect();
+    pairs.sort_unstable();
+    pairs
 }

@@ -3,19 +3,24 @@
 use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::file_set::{FileSet, OwnFiles};
+use super::file_set::{FileOptions, FileSet};
 use super::ledger::{Completion, Outcome, loss};
 use super::queue::OutputQueue;
 use super::queued_trace::{QueuedTrace, Representation};
 use super::sink::Sink;
+use crate::codec::otlp;
 use crate::model::{SamplingDecision, Trace};
-use crate::otlp;
 use crate::plugin::{Current, Framing, Runner, Terminal};
 
 /// Tells a formatter's fresh instance, with its first trace, how many went to those before it.
-const FORGOTTEN_FACT: &str = "output.forgotten_traces";
+pub(crate) const FORGOTTEN_FACT: &str = "output.forgotten_traces";
+/// Tells a formatter that the file lacks something that it wrote: the file is new, or a write failed.
+const LOST_OUTPUT_FACT: &str = "output.lost_earlier";
+
+/// How often an output without traces looks whether its file is still there.
+const IDLE_CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) enum Encoder {
     OtlpJson { with_facts: bool },
@@ -28,16 +33,13 @@ pub(super) struct Document {
     /// Traces that were given to the formatter, and how many of those its instance does not know.
     formatted: u64,
     forgotten: u64,
+    /// Traces of which the formatter has written nothing yet, as one that makes totals does.
+    unwritten: u64,
+    has_write_failed: bool,
 }
 
 impl Document {
-    /// `log_frequency` is given if the output has indexed files.
-    pub(super) fn open(
-        encoder: Encoder,
-        target: &str,
-        log_frequency: Option<u32>,
-        own_files: OwnFiles,
-    ) -> Result<Self, String> {
+    pub(super) fn new(encoder: Encoder, target: &str, options: FileOptions) -> Self {
         let framing = match &encoder {
             Encoder::OtlpJson { .. } => None,
             Encoder::Formatter(runner, _) => runner.plugin.framing.clone(),
@@ -47,13 +49,27 @@ impl Document {
             separator: vec![],
             suffix: vec![],
         });
-        let files = FileSet::open(target, framing, log_frequency, own_files)?;
-        Ok(Self {
+        Self {
             encoder,
-            files,
+            files: FileSet::new(target, framing, options),
             formatted: 0,
             forgotten: 0,
-        })
+            unwritten: 0,
+            has_write_failed: false,
+        }
+    }
+
+    pub(super) fn open(&mut self) -> Result<(), String> {
+        self.files.open()
+    }
+
+    /// For a guest. What cannot be opened now is opened by a later write.
+    pub(super) fn try_open(&mut self, output: &str) {
+        if !self.files.would_block_on_open()
+            && let Err(problem) = self.open()
+        {
+            log::warn!("output {output}: {problem}; it drops traces until it can write them");
+        }
     }
 
     /// After a reload, the old formatter has its last call and the new one continues.
@@ -70,18 +86,22 @@ impl Document {
 
     fn finish_formatter(&mut self, queue: &OutputQueue) {
         let (formatted, forgotten) = (take(&mut self.formatted), take(&mut self.forgotten));
-        if let Encoder::Formatter(runner, _) = &mut self.encoder
-            && let Some(bytes) = runner.finish(self.files.terminal())
-        {
-            if forgotten > 0 && !bytes.is_empty() {
-                log::warn!(
-                    "output {}: its formatter failed and started afresh, so what it wrote at the \
-                     end leaves out the first {forgotten} of {formatted} traces",
-                    queue.name
-                );
-            }
-            // It has been logged, and no trace is left to count it against.
-            let _ = self.append(&bytes, None, queue);
+        let unwritten = take(&mut self.unwritten);
+        let Encoder::Formatter(runner, _) = &mut self.encoder else {
+            return;
+        };
+        let Some(bytes) = runner.finish(self.files.terminal()) else {
+            return queue.count_lost_ending(unwritten);
+        };
+        if forgotten > 0 && !bytes.is_empty() {
+            log::warn!(
+                "output {}: its formatter failed and started afresh, so what it wrote at the end \
+                 leaves out the first {forgotten} of {formatted} traces",
+                queue.name
+            );
+        }
+        if self.append(&bytes, None, queue).is_err() {
+            queue.count_lost_ending(unwritten);
         }
     }
 
@@ -95,11 +115,18 @@ impl Document {
             Encoder::Formatter(runner, _) => runner,
         };
         self.formatted += 1;
-        if runner.has_instance() || self.forgotten == 0 {
+        let has_forgotten = !runner.has_instance() && self.forgotten > 0;
+        let has_lost_output = self.files.take_restart() | take(&mut self.has_write_failed);
+        if !has_forgotten && !has_lost_output {
             return runner.format(trace, terminal);
         }
         let mut told = Trace::clone(trace);
-        told.facts_mut(0).set(FORGOTTEN_FACT, self.forgotten as i64);
+        if has_forgotten {
+            told.facts_mut(0).set(FORGOTTEN_FACT, self.forgotten as i64);
+        }
+        if has_lost_output {
+            told.facts_mut(0).set(LOST_OUTPUT_FACT, true);
+        }
         runner.format(&Arc::new(told), terminal)
     }
 
@@ -117,6 +144,7 @@ impl Document {
             self.forgotten = self.formatted;
         }
         let bytes = encoded.ok().flatten().ok_or(loss::FORMATTER_FAILED)?;
+        self.unwritten += u64::from(bytes.is_empty());
         self.append(&bytes, Some(&trace.sampling), queue)
     }
 
@@ -127,6 +155,7 @@ impl Document {
         queue: &OutputQueue,
     ) -> Outcome {
         self.files.append(bytes, sampling).map_err(|error| {
+            self.has_write_failed = true;
             queue.log.warn(format_args!(
                 "cannot write to {}: {error}; traces are dropped",
                 self.files.name()
@@ -160,7 +189,12 @@ impl Sink for Document {
                 ));
             }
             let Some(batch) = batch else {
-                queue.wait(true, None);
+                let next_check = Instant::now() + IDLE_CHECK_PERIOD;
+                queue.wait(true, Some(next_check));
+                if Instant::now() >= next_check {
+                    // If this fails, so does the next write, which is logged and counted.
+                    let _ = self.files.replace_if_deleted();
+                }
                 continue;
             };
             self.follow_reload(queue);
@@ -175,6 +209,7 @@ impl Sink for Document {
         queue.abandon();
         self.finish_formatter(queue);
         if let Err(error) = self.files.close() {
+            queue.count_lost_ending(0);
             queue
                 .log
                 .warn(format_args!("cannot finish {}: {error}", self.files.name()));

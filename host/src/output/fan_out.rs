@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::queue::OutputQueue;
 use super::queued_trace::{Contents, QueuedTrace, Representation};
+use crate::codec::otlp::{EncodedSpans, Encoding};
 use crate::model::Trace;
-use crate::otlp::{EncodedSpans, Encoding};
 
 /// One worker's way to the outputs.
 #[derive(Default)]

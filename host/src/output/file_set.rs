@@ -1,10 +1,14 @@
 //! The files of an output: `FILE`, and if its formatter asks for indexed files also `FILE.0`, `FILE.1` and so on.
 
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::file::{Target, cannot_write, reserve_name, with_suffix};
+use super::file::DocumentFile;
+use super::file_names::{reserve_name, with_suffix};
+use super::log_file::LogFile;
+use super::stream::{DocumentStream, is_stream};
 use crate::model::{Quota, SamplingDecision};
 use crate::plugin::{Framing, Terminal};
 
@@ -14,6 +18,7 @@ const MAX_OPEN: usize = 16;
 pub(super) struct FileSet {
     path: PathBuf,
     framing: Framing,
+    options: FileOptions,
     /// Opened when it is first needed.
     plain: Option<Target>,
     /// The next file's index, if this output has indexed files.
@@ -24,10 +29,27 @@ pub(super) struct FileSet {
     counts: Vec<(Arc<Quota>, u64)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct FileOptions {
+    /// The one at start-up, for an output that has indexed files.
+    pub(super) log_frequency: Option<u32>,
+    /// Its lines are added to the file that is there.
+    pub(super) is_log: bool,
+    pub(super) own_files: OwnFiles,
+    /// The permissions of a new file, before the umask.
+    pub(super) mode: u32,
+}
+
+enum Target {
+    File(DocumentFile),
+    Log(LogFile),
+    Stream(DocumentStream),
+}
+
 struct IndexedFile {
     settings_version: u64,
     traces: u32,
-    target: Target,
+    document: DocumentFile,
 }
 
 /// When an output writes to a file that has this process's id in its name.
@@ -40,47 +62,48 @@ pub(crate) enum OwnFiles {
 }
 
 impl FileSet {
-    /// `log_frequency` is the one at start-up, for an output that has indexed files.
-    pub(super) fn open(
-        path: &str,
-        framing: Framing,
-        log_frequency: Option<u32>,
-        own_files: OwnFiles,
-    ) -> Result<Self, String> {
-        let mut path = PathBuf::from(path);
-        if own_files == OwnFiles::Always && !Target::is_stream(&path) {
-            path = with_process_id(&path);
-        }
-        let open = |path: &Path| Self::open_at(path.into(), framing.clone(), log_frequency);
-        match open(&path) {
-            Err(error)
-                if error.kind() == io::ErrorKind::ResourceBusy
-                    && own_files == OwnFiles::IfTaken =>
-            {
-                path = with_process_id(&path);
-                open(&path)
-            }
-            opened => opened,
-        }
-        .map_err(|error| cannot_write(&path, &error))
-    }
-
-    fn open_at(path: PathBuf, framing: Framing, log_frequency: Option<u32>) -> io::Result<Self> {
-        let indexed = log_frequency.is_some() && !Target::is_stream(&path);
+    /// Touches no file yet.
+    pub(super) fn new(path: &str, framing: Framing, options: FileOptions) -> Self {
         let mut file_set = Self {
-            next_index: indexed.then(|| last_index(&path).map_or(0, |last| last + 1)),
-            path,
+            path: path.into(),
             framing,
+            options,
             plain: None,
+            next_index: None,
             open_files: Vec::new(),
             counts: Vec::new(),
         };
-        // A path that cannot be written must show now, even if its first file is due later.
-        let checked = match log_frequency {
-            Some(1..) if indexed => try_folder(&file_set.path),
-            _ => file_set.plain().map(drop),
+        if is_stream(&file_set.path) {
+            file_set.options.log_frequency = None;
+        } else if options.own_files == OwnFiles::Always && !options.is_log {
+            file_set.use_own_files();
+        }
+        file_set.find_next_index();
+        file_set
+    }
+
+    /// A path that cannot be written must show now, even if its first file is due later.
+    pub(super) fn open(&mut self) -> Result<(), String> {
+        let opened = match self.options.log_frequency {
+            Some(1..) => try_folder(&self.path),
+            _ => self.plain().map(drop),
         };
-        checked.map(|()| file_set)
+        opened.map_err(|error| cannot_write(&self.path, &error))
+    }
+
+    /// Opening a named pipe waits for its reader.
+    pub(super) fn would_block_on_open(&self) -> bool {
+        (self.path.metadata()).is_ok_and(|found| found.file_type().is_fifo())
+    }
+
+    fn use_own_files(&mut self) {
+        self.path = with_process_id(&self.path);
+        self.options.own_files = OwnFiles::Always;
+    }
+
+    fn find_next_index(&mut self) {
+        let first_free = |_| last_index(&self.path).map_or(0, |last| last + 1);
+        self.next_index = self.options.log_frequency.map(first_free);
     }
 
     pub(super) fn name(&self) -> String {
@@ -92,18 +115,50 @@ impl FileSet {
     }
 
     pub(super) fn terminal(&self) -> Terminal {
-        self.plain
-            .as_ref()
-            .map(Target::terminal)
-            .unwrap_or_default()
+        match &self.plain {
+            Some(Target::Stream(stream)) => stream.terminal(),
+            _ => Terminal::default(),
+        }
     }
 
     fn plain(&mut self) -> io::Result<&mut Target> {
-        let target = self
-            .plain
-            .take()
-            .map_or_else(|| Target::open(&self.path, self.framing.clone()), Ok)?;
+        let target = self.plain.take().map_or_else(|| self.open_plain(), Ok)?;
         Ok(self.plain.insert(target))
+    }
+
+    fn open_plain(&mut self) -> io::Result<Target> {
+        if is_stream(&self.path) {
+            return DocumentStream::open(&self.path, self.framing.clone()).map(Target::Stream);
+        }
+        let opened = if self.options.is_log {
+            LogFile::open(&self.path, self.options.mode).map(Target::Log)
+        } else {
+            self.create(&self.path).map(Target::File)
+        };
+        match opened {
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy
+                    && self.options.own_files == OwnFiles::IfTaken =>
+            {
+                self.use_own_files();
+                self.find_next_index();
+                self.open_plain()
+            }
+            opened => opened,
+        }
+    }
+
+    fn create(&self, path: &Path) -> io::Result<DocumentFile> {
+        DocumentFile::create(path, self.framing.clone(), self.options.mode)
+    }
+
+    fn append_to_plain(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self.plain()? {
+            _ if bytes.is_empty() => Ok(()),
+            Target::File(file) => file.append(bytes),
+            Target::Log(file) => file.append(bytes),
+            Target::Stream(stream) => stream.append(bytes),
+        }
     }
 
     /// `sampling` is that of the trace that `bytes` show, if it shows one.
@@ -116,7 +171,7 @@ impl FileSet {
             return if bytes.is_empty() {
                 Ok(())
             } else {
-                self.plain()?.append(bytes)
+                self.append_to_plain(bytes)
             };
         };
         let count_is_done = sampling
@@ -124,8 +179,8 @@ impl FileSet {
             .as_ref()
             .is_some_and(|quota| self.is_last_of(quota));
         if sampling.log_frequency == 0 {
-            self.plain()?.append(bytes)?;
-            if let Some(plain) = self.plain.take_if(|_| count_is_done) {
+            self.append_to_plain(bytes)?;
+            if let Some(Target::File(plain)) = self.plain.take_if(|_| count_is_done) {
                 plain.rename(self.next_paths())?;
             }
             return Ok(());
@@ -137,13 +192,21 @@ impl FileSet {
             .position(|file| file.settings_version == sampling.settings_version)
         {
             Some(at) => self.open_files.remove(at),
-            None => IndexedFile {
-                settings_version: sampling.settings_version,
-                traces: 0,
-                target: Target::open(&reserve_name(self.next_paths())?, self.framing.clone())?,
-            },
+            None => {
+                let mode = self.options.mode;
+                let path = reserve_name(self.next_paths(), mode)?;
+                IndexedFile {
+                    settings_version: sampling.settings_version,
+                    traces: 0,
+                    document: (self.create(&path))
+                        .inspect_err(|_| drop(std::fs::remove_file(&path)))?,
+                }
+            }
         };
-        let written = file.target.append(bytes);
+        let written = match bytes {
+            [] => Ok(()),
+            piece => file.document.append(piece),
+        };
         file.traces += u32::from(written.is_ok());
         // A file is whole after every write, so closing it is only letting go of it.
         if file.traces < sampling.log_frequency && !count_is_done {
@@ -176,18 +239,53 @@ impl FileSet {
         })
     }
 
+    /// Starts a new file if the open one is no longer at its path.
     pub(super) fn reopen(&mut self) -> io::Result<()> {
-        self.plain.as_mut().map_or(Ok(()), Target::reopen)
+        match &mut self.plain {
+            Some(Target::File(file)) => file.reopen(),
+            Some(Target::Log(file)) => file.reopen(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the next piece goes to another document than those before the last such call.
+    pub(super) fn take_restart(&mut self) -> bool {
+        let Some(Target::File(file)) = &mut self.plain else {
+            return false;
+        };
+        // If this fails, so does the next write, which is logged and counted.
+        let _ = file.start_anew_if_changed();
+        std::mem::take(&mut file.is_restarted)
+    }
+
+    /// Starts a new file if the open one was deleted.
+    pub(super) fn replace_if_deleted(&mut self) -> io::Result<()> {
+        match &mut self.plain {
+            Some(Target::File(file)) if file.is_deleted()? => file.start_anew_if_changed(),
+            Some(Target::Log(file)) => file.replace_if_deleted(),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn close(&mut self) -> io::Result<()> {
-        self.plain.as_mut().map_or(Ok(()), Target::close)
+        match &self.plain {
+            Some(Target::Stream(stream)) => stream.close(),
+            _ => Ok(()),
+        }
     }
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> String {
+    let fix = match error.kind() {
+        io::ErrorKind::NotFound => "create its folder, or choose another path",
+        _ => "choose another path",
+    };
+    format!("cannot write to {}: {error}; {fix}", path.display())
 }
 
 /// Whether a file could be made there.
 pub(super) fn check(path: &Path) -> Result<(), String> {
-    match Target::is_stream(path) {
+    match is_stream(path) {
         true => Ok(()),
         false => try_folder(path).map_err(|error| cannot_write(path, &error)),
     }
@@ -198,7 +296,6 @@ fn try_folder(path: &Path) -> io::Result<()> {
     tempfile::tempfile_in(path.parent().unwrap_or(&path)).map(drop)
 }
 
-/// The highest index that an earlier run left.
 /// `spans.jsonl` becomes `spans.PID.jsonl`.
 fn with_process_id(path: &Path) -> PathBuf {
     let extension = path.extension().map(|end| format!(".{}", end.display()));
@@ -208,6 +305,7 @@ fn with_process_id(path: &Path) -> PathBuf {
     )
 }
 
+/// The highest index that an earlier run left.
 fn last_index(path: &Path) -> Option<u64> {
     let (name, folder) = (path.file_name()?.to_str()?, std::path::absolute(path).ok()?);
     let index = |entry: std::fs::DirEntry| {

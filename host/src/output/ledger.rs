@@ -36,6 +36,8 @@ pub(crate) struct Counts {
     pub(crate) pending: u64,
     pub(crate) retries: u64,
     pub(crate) rejected_spans: u64,
+    /// Set if a document's ending could not be written: how many delivered traces only it would have shown.
+    pub(crate) lost_with_ending: Option<u64>,
 }
 
 /// What became of one trace of a batch.

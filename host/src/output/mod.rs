@@ -1,20 +1,26 @@
 //! Outputs. Each has its own queue and thread, so one that is slow or broken holds up no other.
 
 mod batcher;
+mod capacity;
 mod document;
 mod exporter;
 mod fan_out;
 mod file;
+mod file_names;
 mod file_set;
 mod ledger;
+mod log_file;
 mod logger;
 mod queue;
 mod queued_trace;
 mod sink;
+mod stream;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use capacity::Capacity;
+pub(crate) use document::FORGOTTEN_FACT;
 #[cfg(feature = "otel-0_33")]
 pub(crate) use exporter::custom;
 #[cfg(feature = "collect")]
@@ -26,10 +32,11 @@ pub(crate) use ledger::loss;
 pub(crate) use queue::OutputQueue;
 
 use self::document::{Document, Encoder};
+use self::file_set::FileOptions;
 use self::sink::Sink;
 use crate::Error;
 use crate::config::{self, Config};
-use crate::plugin::{Current, Runner};
+use crate::plugin::{Current, FileLayout, Runner};
 use crate::support::{text, thread};
 
 /// An output that has been checked, and has touched no file yet.
@@ -73,13 +80,24 @@ pub(crate) fn start(
                 // A person may be watching, and a write costs little.
                 settings.batch_delay.0 = Duration::ZERO;
                 let kind = settings.kind(&name);
-                let indexed = (plugins.load().get(kind))
-                    .is_some_and(|formatter| formatter.has_indexed_files(kind))
-                    .then_some(config.sampling.log_frequency);
-                Box::new(
-                    Document::open(encoder, target, indexed, own_files)
-                        .map_err(|problem| failed(&name, problem))?,
-                )
+                let layout = plugins
+                    .load()
+                    .get(kind)
+                    .map(|formatter| formatter.file_layout(kind));
+                let options = FileOptions {
+                    log_frequency: (layout == Some(FileLayout::Indexed))
+                        .then_some(config.sampling.log_frequency),
+                    is_log: layout == Some(FileLayout::Log),
+                    own_files,
+                    mode: if settings.content { 0o600 } else { 0o666 },
+                };
+                let mut document = Document::new(encoder, target, options);
+                if config.process.is_guest {
+                    document.try_open(&name);
+                } else {
+                    document.open().map_err(|problem| failed(&name, problem))?;
+                }
+                Box::new(document)
             }
         };
         opened.push((

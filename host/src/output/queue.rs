@@ -7,7 +7,7 @@ use super::ledger::{Completion, Counts, Ledger, loss};
 use super::logger::Logger;
 use super::queued_trace::{QueuedTrace, Representation};
 use crate::config;
-use crate::gather::Room;
+use crate::output::Capacity;
 use crate::support::counter::Counter;
 use crate::support::sync::{Condvar, Mutex};
 
@@ -44,6 +44,8 @@ pub(super) struct QueueStatus {
 struct State {
     ledger: Ledger,
     batcher: Batcher,
+    /// While this is set, the queue may hold that many more bytes, and any number of traces.
+    extra_bytes: Option<usize>,
     /// Something has changed that the output's thread may be waiting for.
     woken: bool,
     /// Its file may have been renamed.
@@ -78,6 +80,7 @@ impl OutputQueue {
             state: Mutex::new(State {
                 ledger: Ledger::default(),
                 batcher: Batcher::new(settings),
+                extra_bytes: None,
                 woken: false,
                 must_reopen: false,
                 flushing: 0,
@@ -94,7 +97,7 @@ impl OutputQueue {
         let mut state = self.state.lock();
         if state.close_by.is_some() {
             state.ledger.refuse(loss::SHUTDOWN);
-        } else if !self.room_in(&state.ledger).admit(trace.bytes) {
+        } else if !self.room_in(&state).admit(trace.bytes) {
             state.ledger.refuse(loss::QUEUE_FULL);
             drop(state);
             self.log.queue_is_full();
@@ -111,18 +114,29 @@ impl OutputQueue {
         self.state.lock().ledger.refuse(loss::WITHHELD);
     }
 
-    pub(crate) fn room(&self) -> Room {
-        self.room_in(&self.state.lock().ledger)
+    pub(crate) fn room(&self) -> Capacity {
+        self.room_in(&self.state.lock())
     }
 
-    fn room_in(&self, ledger: &Ledger) -> Room {
-        Room {
-            traces: self
-                .max_traces
-                .saturating_sub(ledger.counts.pending as usize),
-            bytes: self.max_bytes.saturating_sub(ledger.pending_bytes),
+    pub(crate) fn set_extra_room(&self, bytes: Option<usize>) {
+        self.state.lock().extra_bytes = bytes;
+    }
+
+    fn room_in(
+        &self,
+        State {
+            ledger,
+            extra_bytes,
+            ..
+        }: &State,
+    ) -> Capacity {
+        let max_traces = extra_bytes.map_or(self.max_traces, |_| usize::MAX);
+        let max_bytes = self.max_bytes.saturating_add(extra_bytes.unwrap_or(0));
+        Capacity {
+            traces: max_traces.saturating_sub(ledger.counts.pending as usize),
+            bytes: max_bytes.saturating_sub(ledger.pending_bytes),
             is_idle: ledger.counts.pending == 0,
-            ..Room::UNLIMITED
+            ..Capacity::UNLIMITED
         }
     }
 
@@ -229,6 +243,16 @@ impl OutputQueue {
 
     pub(super) fn count_rejected_spans(&self, spans: u64) {
         self.state.lock().ledger.counts.rejected_spans += spans;
+    }
+
+    pub(super) fn count_lost_ending(&self, traces: u64) {
+        *self
+            .state
+            .lock()
+            .ledger
+            .counts
+            .lost_with_ending
+            .get_or_insert(0) += traces;
     }
 
     /// The thread is ending.

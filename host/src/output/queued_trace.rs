@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::codec::otlp::EncodedTrace;
 use crate::model::Trace;
-use crate::otlp::EncodedTrace;
 
 /// How an output wants its traces.
 #[derive(Clone, Copy, PartialEq)]

@@ -12,9 +12,9 @@ use super::dispatcher::Exporter;
 use super::request::{Chunk, Chunks};
 use super::result::ExportResult;
 use super::{Attempt, EmbeddedExporter, Transport};
+use crate::codec::otlp::{Converter, MAX_SPAN_BYTES, resource_to_sdk, truncate_span};
 use crate::config;
 use crate::model::{Resource, Trace};
-use crate::otlp::{Converter, MAX_SPAN_BYTES, resource_to_sdk, truncate_span};
 use crate::output::queued_trace::{QueuedTrace, Representation};
 use crate::support::thread;
 

@@ -6,8 +6,6 @@ use http::header::{HeaderMap, HeaderValue, USER_AGENT};
 use crate::config::{self, env};
 use crate::support::{text, tls, url};
 
-pub(super) const TRACES_PATH: &str = "/v1/traces";
-
 /// Adds the signal's path to a base URL that lacks it. With `exact`, any path is left as it is.
 pub(super) fn http_url(target: &str, signal_path: &str, exact: bool) -> Result<Uri, String> {
     let given = url::parse(target)?;
@@ -90,7 +88,7 @@ mod tests {
             ("http://h:1/custom", true, "http://h:1/custom"),
             ("http://h:1", true, "http://h:1/v1/traces"),
         ] {
-            assert_eq!(http_url(target, TRACES_PATH, exact).unwrap(), expected);
+            assert_eq!(http_url(target, "/v1/traces", exact).unwrap(), expected);
         }
     }
 

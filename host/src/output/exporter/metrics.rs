@@ -1,35 +1,16 @@
-//! Exports the metrics with opentelemetry-otlp.
-//!
-//! That library adds the headers in `OTEL_EXPORTER_OTLP_HEADERS` to whatever it sends, and they may
-//! be another collector's credentials. So each request gets the settings' headers in their place.
+//! Exports the metrics at an interval.
 
 use std::time::Instant;
 
-use bytes::Bytes;
 use crossbeam_channel::{RecvTimeoutError, Sender};
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
-use http::{HeaderMap, Request, Response};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_util::client::legacy;
-use hyper_util::rt::TokioExecutor;
-use opentelemetry_http::{HttpClient, HttpError};
-use opentelemetry_otlp::{
-    Compression, MetricExporter, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig,
-};
-use opentelemetry_sdk::metrics::data::ResourceMetrics;
-use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use opentelemetry_sdk::metrics::reader::MetricReader;
-use tonic::metadata::MetadataMap;
-use tonic::transport::Endpoint;
 
-use super::endpoint;
+use super::client::Compressed;
+use super::relay::Relay;
 use crate::Error;
-use crate::config::{self, MetricsProtocol};
-use crate::metrics::SharedReader;
+use crate::config;
+use crate::metrics::OtlpEncoder;
 use crate::support::throttle::Throttle;
-use crate::support::{text, thread, tls, url};
-
-const MAX_RESPONSE_BYTES: usize = 64 << 10;
+use crate::support::{text, thread};
 
 /// Its thread ends when this is dropped.
 pub(crate) struct MetricsExporter {
@@ -37,40 +18,25 @@ pub(crate) struct MetricsExporter {
     flushes: Sender<Sender<()>>,
 }
 
-#[derive(Debug)]
-struct HttpTransport {
-    pool: legacy::Client<tls::Connector, Full<Bytes>>,
-    headers: HeaderMap,
-}
-
 impl MetricsExporter {
-    pub(crate) fn start(settings: &config::Metrics, reader: SharedReader) -> Result<Self, Error> {
-        let runtime = thread::runtime("metrics")?;
-        let entered = runtime.enter();
-        let (exporter, destination) = connect(settings)
+    pub(crate) fn start(settings: &config::Metrics, encoder: OtlpEncoder) -> Result<Self, Error> {
+        let relay = Relay::to_metrics_target(settings)
             .map_err(|problem| Error::config(format!("metrics.target: {problem}")))?;
-        drop(entered);
+        let runtime = thread::runtime("metrics")?;
         let (flushes, requests) = crossbeam_channel::bounded::<Sender<()>>(16);
-        let (interval, timeout) = (settings.interval.0, settings.timeout.0);
+        let (interval, gzip) = (settings.interval.0, settings.gzip);
         thread::spawn("metrics", move || {
-            let (mut metrics, warnings) = (ResourceMetrics::default(), Throttle::new(1));
+            let warnings = Throttle::new(1);
             while let _flush @ (Ok(_) | Err(RecvTimeoutError::Timeout)) =
                 requests.recv_timeout(interval)
             {
-                if reader.collect(&mut metrics).is_err() || metrics.scope_metrics().next().is_none()
-                {
-                    continue;
+                if let Err(problem) = runtime.block_on(export(&relay, &encoder, gzip)) {
+                    warnings.warn(format_args!(
+                        "the metrics did not reach {}: {}",
+                        relay.client.destination(),
+                        text::printable(&problem)
+                    ));
                 }
-                let problem = match runtime.block_on(async {
-                    tokio::time::timeout(timeout, exporter.export(&metrics)).await
-                }) {
-                    Ok(Ok(())) => continue,
-                    Ok(Err(error)) => text::printable(&error.to_string()),
-                    Err(_) => format!("no response in {timeout:?}"),
-                };
-                warnings.warn(format_args!(
-                    "the metrics did not reach {destination}: {problem}"
-                ));
             }
             // A name lookup that hangs must not hold up the exit.
             runtime.shutdown_background();
@@ -87,71 +53,21 @@ impl MetricsExporter {
     }
 }
 
-/// Also returns the destination, as a log may show it.
-fn connect(settings: &config::Metrics) -> Result<(MetricExporter, String), String> {
-    let output = config::Output {
-        target: settings.target.clone().unwrap_or_default(),
-        timeout: settings.timeout,
-        headers_env: settings.headers_env.clone(),
-        headers_file: settings.headers_file.clone(),
-        ca_file: settings.ca_file.clone(),
-        client_cert_file: settings.client_cert_file.clone(),
-        client_key_file: settings.client_key_file.clone(),
-        ..config::Output::default()
-    };
-    let headers = endpoint::headers(&output)?;
-    let gzip = settings.gzip.then_some(Compression::Gzip).into_iter();
-    let (target, exporter) = match settings.kind {
-        MetricsProtocol::OtlpGrpc => {
-            let target = url::parse(&output.target)?;
-            let connector = endpoint::connector(&output, &target, &["h2"])?;
-            let builder = (MetricExporter::builder().with_tonic())
-                .with_protocol(Protocol::Grpc)
-                .with_timeout(settings.timeout.0)
-                .with_channel(Endpoint::from(target.clone()).connect_with_connector_lazy(connector))
-                .with_interceptor(move |mut request: tonic::Request<()>| {
-                    *request.metadata_mut() = MetadataMap::from_headers(headers.clone());
-                    Ok(request)
-                });
-            (
-                target,
-                gzip.fold(builder, WithTonicConfig::with_compression)
-                    .build(),
-            )
-        }
-        MetricsProtocol::OtlpHttp => {
-            let target = endpoint::http_url(&output.target, "/v1/metrics", settings.exact_url)?;
-            let connector = endpoint::connector(&output, &target, &["h2", "http/1.1"])?;
-            let pool = legacy::Client::builder(TokioExecutor::new()).build(connector);
-            let builder = (MetricExporter::builder().with_http())
-                .with_protocol(Protocol::HttpBinary)
-                .with_timeout(settings.timeout.0)
-                .with_endpoint(target.to_string())
-                .with_http_client(HttpTransport { pool, headers });
-            (
-                target,
-                gzip.fold(builder, WithHttpConfig::with_compression).build(),
-            )
-        }
-    };
-    Ok((
-        exporter.map_err(|error| error.to_string())?,
-        url::shown(&target),
-    ))
-}
-
-#[async_trait::async_trait]
-impl HttpClient for HttpTransport {
-    async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let mut given = std::mem::replace(request.headers_mut(), self.headers.clone());
-        for name in [CONTENT_TYPE, CONTENT_ENCODING] {
-            if let Some(value) = given.remove(&name) {
-                request.headers_mut().insert(name, value);
+/// A request that is refused does not keep the others from being sent. Once an export has taken
+/// longer than the timeout of one request, it ends at the next failure.
+async fn export(relay: &Relay, encoder: &OtlpEncoder, gzip: bool) -> Result<(), String> {
+    let began = Instant::now();
+    let mut result = Ok(());
+    for request in encoder.requests() {
+        if let Err(failure) = relay
+            .send_as(&request, Compressed::if_wanted(gzip), false)
+            .await
+        {
+            result = Err(failure.cause);
+            if began.elapsed() >= relay.timeout {
+                break;
             }
         }
-        let sent = self.pool.request(request.map(Full::new)).await;
-        let (head, body) = sent.map_err(|error| text::causes(&error))?.into_parts();
-        let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await?;
-        Ok(Response::from_parts(head, body.to_bytes()))
     }
+    result
 }

@@ -1,17 +1,16 @@
 //! The outputs that send spans away: OTLP over gRPC and HTTP, and the embedder's own exporter.
 
+mod client;
 mod concurrency;
 mod dispatcher;
 #[cfg(feature = "otel-0_33")]
 mod embedded;
 mod endpoint;
-mod grpc;
-mod http;
 mod metrics;
 mod otlp;
-#[cfg(feature = "collect")]
 pub(crate) mod relay;
 mod request;
+mod response;
 mod result;
 mod retry;
 
@@ -21,9 +20,8 @@ use std::time::Duration;
 pub(crate) use embedded::custom;
 
 use self::dispatcher::ResultSender;
-pub(super) use self::grpc::grpc;
-pub(super) use self::http::http;
 pub(crate) use self::metrics::MetricsExporter;
+pub(super) use self::otlp::{grpc, http};
 use self::request::Chunks;
 use super::queued_trace::{QueuedTrace, Representation};
 use super::sink::Sink;

@@ -1,52 +1,71 @@
-//! What OTLP over gRPC and over HTTP have in common.
+//! Sends traces as OTLP.
 
 use std::time::Duration;
 
+use bytes::BytesMut;
 use tokio::runtime::Runtime;
 
+use super::client::{Client, Compressed, Pool, Signal};
+use super::dispatcher::Exporter;
 use super::request::{Chunk, Chunks};
-use super::result::ExportResult;
 use super::{Attempt, Transport};
-use crate::otlp::{EncodedSpans, Encoding, ExportRequest};
+use crate::codec::otlp::{EncodedSpans, Encoding};
+use crate::config;
 use crate::output::queued_trace::{Contents, QueuedTrace, Representation};
+use crate::output::sink::Sink;
 use crate::support::thread;
 
-/// One of the two protocols.
-pub(super) trait Client: Send + 'static {
-    /// A channel or a pool, which connects when it is first used. Clones share its connections.
-    type Connection: Clone + Send;
-
-    fn connect(&self) -> Self::Connection;
-
-    fn export(
-        &mut self,
-        connection: Self::Connection,
-        request: ExportRequest,
-    ) -> impl Future<Output = ExportResult> + Send + use<Self>;
-}
-
-pub(super) struct Otlp<C: Client> {
-    client: C,
-    connection: Option<C::Connection>,
+struct Otlp {
+    client: Client,
+    pool: Option<Pool>,
     encoding: Encoding,
+    gzip: bool,
     encoding_buffer: Vec<u8>,
+    body_buffer: BytesMut,
     /// Runs the tries, and responds to pings and notices hang-ups between them.
     runtime: Runtime,
 }
 
-impl<C: Client> Otlp<C> {
-    pub(super) fn new(client: C, encoding: Encoding) -> Result<Self, String> {
-        Ok(Self {
-            client,
-            connection: None,
-            encoding,
-            encoding_buffer: Vec::new(),
-            runtime: thread::runtime("export").map_err(|error| error.to_string())?,
-        })
-    }
+pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
+    sink(
+        Client::new(settings, Signal::TRACES, true)?,
+        Encoding::Protobuf,
+        settings,
+    )
 }
 
-impl<C: Client> Transport for Otlp<C> {
+pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
+    let encoding = if settings.json {
+        Encoding::Json
+    } else {
+        Encoding::Protobuf
+    };
+    sink(
+        Client::new(settings, Signal::TRACES, false)?,
+        encoding,
+        settings,
+    )
+}
+
+fn sink(
+    client: Client,
+    encoding: Encoding,
+    settings: &config::Output,
+) -> Result<Box<dyn Sink>, String> {
+    let destination = client.destination();
+    let transport = Otlp {
+        client,
+        pool: None,
+        encoding,
+        gzip: settings.gzip,
+        encoding_buffer: Vec::new(),
+        body_buffer: BytesMut::new(),
+        runtime: thread::runtime("export").map_err(|error| error.to_string())?,
+    };
+    Ok(Exporter::sink(transport, destination, settings))
+}
+
+impl Transport for Otlp {
     type Spans = EncodedSpans;
 
     const MIXES_RESOURCES: bool = true;
@@ -74,22 +93,25 @@ impl<C: Client> Transport for Otlp<C> {
     }
 
     fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt) {
-        let request = self.encoding.request(spans);
+        let message = self.encoding.request(spans);
+        let is_json = matches!(self.encoding, Encoding::Json);
+        let request = self.client.request(
+            message.parts(),
+            Compressed::if_wanted(self.gzip),
+            is_json,
+            &mut self.body_buffer,
+        );
         let _entered = self.runtime.enter();
-        let connection = match attempt.isolated {
-            true => self.client.connect(),
-            false => (self.connection.get_or_insert_with(|| self.client.connect())).clone(),
-        };
-        let export = tokio::time::timeout(attempt.timeout, self.client.export(connection, request));
-        self.runtime.spawn(async move {
-            let result = export.await;
-            (attempt.reply)
-                .send(result.unwrap_or_else(|_| ExportResult::timed_out(attempt.timeout)));
-        });
+        let isolated = attempt.isolated.then(|| self.client.connect());
+        let pool = (isolated.as_ref())
+            .unwrap_or_else(|| self.pool.get_or_insert_with(|| self.client.connect()));
+        let export = self.client.send(pool, request, attempt.timeout);
+        self.runtime
+            .spawn(async move { attempt.reply.send(export.await) });
     }
 
     fn disconnect(&mut self) {
-        self.connection = None;
+        self.pool = None;
     }
 
     fn close(self, _: Duration) -> Result<(), String> {

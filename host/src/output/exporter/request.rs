@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 
 use super::Transport;
 use super::retry::RetryState;
+use crate::codec::otlp::MAX_SPAN_BYTES;
 use crate::model::Origin;
-use crate::otlp::MAX_SPAN_BYTES;
 use crate::output::ledger::{Completion, Outcome, loss};
 use crate::output::queue::{Batch, OutputQueue};
 

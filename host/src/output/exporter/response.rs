@@ -1,123 +1,77 @@
-//! OTLP over HTTP.
+//! What a receiver's response says, over HTTP and over gRPC.
 
-use std::io::Write;
 use std::time::{Duration, SystemTime};
 
-use bytes::{BufMut, Bytes, BytesMut};
-use flate2::Compression;
-use flate2::write::GzEncoder;
-use http::header::{CONTENT_ENCODING, CONTENT_TYPE, DATE, HeaderValue, RETRY_AFTER};
-use http::{HeaderMap, Method, Request, response};
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper_util::client::legacy;
-use hyper_util::rt::TokioExecutor;
+use http::header::{CONTENT_TYPE, DATE, RETRY_AFTER};
+use http::{HeaderMap, response};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use prost::Message;
 use serde_json::Value as Json;
+use tonic::{Code, Status};
+use tonic_types::StatusExt;
 
-use super::dispatcher::Exporter;
-use super::endpoint;
-use super::otlp::{self, Otlp};
 use super::result::{ExportResult, Failure, cause};
-use crate::config;
-use crate::otlp::{Encoding, ExportRequest};
-use crate::output::sink::Sink;
-use crate::support::{text, tls, url};
+use crate::codec::grpc;
 
-const MAX_RESPONSE_BYTES: usize = 64 << 10;
 const NOT_OTLP: &str = "(its response is not OTLP)";
 
-struct Client {
-    connector: tls::Connector,
-    head: Request<()>,
-    gzip: bool,
-    /// Each body is split off this. Its memory is used again once the request has been sent.
-    buffer: BytesMut,
-}
+/// The codes that OTLP says to retry.
+const RETRYABLE: [Code; 6] = [
+    Code::Cancelled,
+    Code::DeadlineExceeded,
+    Code::Aborted,
+    Code::OutOfRange,
+    Code::Unavailable,
+    Code::DataLoss,
+];
 
-pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
-    let target = endpoint::http_url(&settings.target, endpoint::TRACES_PATH, settings.exact_url)?;
-    let connector = endpoint::connector(settings, &target, &["h2", "http/1.1"])?;
-    let (encoding, content_type) = match settings.json {
-        true => (Encoding::Json, "application/json"),
-        false => (Encoding::Protobuf, "application/x-protobuf"),
-    };
-    let mut headers = endpoint::headers(settings)?;
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    if settings.gzip {
-        headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
-    }
-    let destination = url::shown(&target);
-    let mut head = Request::new(());
-    (*head.method_mut(), *head.uri_mut(), *head.headers_mut()) = (Method::POST, target, headers);
-    let client = Client {
-        connector,
-        head,
-        gzip: settings.gzip,
-        buffer: BytesMut::new(),
-    };
-    Ok(Exporter::sink(
-        Otlp::new(client, encoding)?,
-        destination,
-        settings,
-    ))
-}
+/// How gRPC in Go and C++, in Java and in Rust says that a message is over the receiver's limit.
+const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "too large"];
 
-impl otlp::Client for Client {
-    type Connection = legacy::Client<tls::Connector, Full<Bytes>>;
-
-    fn connect(&self) -> Self::Connection {
-        legacy::Client::builder(TokioExecutor::new()).build(self.connector.clone())
-    }
-
-    fn export(
-        &mut self,
-        pool: Self::Connection,
-        request: ExportRequest,
-    ) -> impl Future<Output = ExportResult> + use<> {
-        if self.gzip {
-            // Writing to memory cannot fail, and dropping the encoder finishes the stream.
-            let mut encoder = GzEncoder::new((&mut self.buffer).writer(), Compression::fast());
-            drop(request.parts().try_for_each(|part| encoder.write_all(part)));
-        } else {
-            self.buffer.reserve(request.len());
-            request.write_to(&mut self.buffer);
+/// The responses of all three signals have the same fields in protobuf.
+pub(super) fn of_grpc(
+    head: &response::Parts,
+    body: &[u8],
+    trailers: Option<&HeaderMap>,
+) -> ExportResult {
+    match Status::from_header_map(trailers.unwrap_or(&head.headers)) {
+        Some(status) if status.code() == Code::Ok => {
+            let message = grpc::unframe(body).map(|frame| frame.message);
+            ExportTraceServiceResponse::decode(message.unwrap_or_default())
+                .unwrap_or_default()
+                .into()
         }
-        let body = self.buffer.split().freeze();
-        let request = self.head.clone().map(|()| body.into());
-        async move {
-            let (head, body) = match pool.request(request).await {
-                Ok(response) => response.into_parts(),
-                Err(error) if error.is_connect() => {
-                    return ExportResult::Failed(Failure::Unavailable(None), text::causes(&error));
-                }
-                Err(error) => {
-                    return ExportResult::Failed(Failure::Ambiguous, text::causes(&error));
-                }
-            };
-            match start_of(body).await {
-                Err(error) if head.status.is_success() => {
-                    ExportResult::Failed(Failure::Ambiguous, text::causes(&error))
-                }
-                body => classify(&head, &body.unwrap_or_default()),
-            }
-        }
+        Some(status) => of_status(&status),
+        None if head.status.is_success() => ExportResult::Refused(format!(
+            "HTTP {} with no gRPC status; check the URL",
+            head.status
+        )),
+        // A gateway in front of the receiver speaks HTTP.
+        None => of_http(head, body),
     }
 }
 
-async fn start_of(mut body: Incoming) -> hyper::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while bytes.len() < MAX_RESPONSE_BYTES
-        && let Some(frame) = body.frame().await
-    {
-        bytes.extend_from_slice(&frame?.into_data().unwrap_or_default());
+fn of_status(status: &Status) -> ExportResult {
+    let cause = cause(format!("gRPC status {:?}", status.code()), status.message());
+    let is_too_large = TOO_LARGE
+        .iter()
+        .any(|words| status.message().contains(words));
+    let asked_pause = (status.get_details_retry_info()).and_then(|info| info.retry_delay);
+    match (status.code(), asked_pause) {
+        (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => {
+            ExportResult::TooLarge(cause)
+        }
+        // OTLP would drop this at once, and receivers that are only short of memory send it too.
+        (Code::ResourceExhausted, None) => ExportResult::Failed(Failure::Ambiguous, cause),
+        (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
+            ExportResult::Failed(Failure::Unavailable(pause), cause)
+        }
+        _ => ExportResult::Refused(cause),
     }
-    Ok(bytes)
 }
 
 /// The body is read as its `Content-Type` says, and an empty one needs none.
-fn classify(head: &response::Parts, body: &[u8]) -> ExportResult {
+pub(super) fn of_http(head: &response::Parts, body: &[u8]) -> ExportResult {
     let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
     let content_type = content_type.to_ascii_lowercase();
     let json = || serde_json::from_slice(body).ok().map(Json::Object);
@@ -196,7 +150,7 @@ mod tests {
             builder.header(*name, *value)
         });
         let head = builder.body(()).unwrap().into_parts().0;
-        classify(&head, body.as_bytes())
+        of_http(&head, body.as_bytes())
     }
 
     #[test]
@@ -252,5 +206,18 @@ mod tests {
             let took_all = matches!(result, ExportResult::Accepted { rejected: 0, .. });
             assert_eq!(took_all, accepted, "{result:?}");
         }
+    }
+
+    #[test]
+    fn a_receivers_delay_and_words_are_taken_up() {
+        let details = tonic_types::ErrorDetails::with_retry_info(Some(Duration::new(2, 500)));
+        let status = Status::with_error_details(Code::Unavailable, "busy", details);
+        let ExportResult::Failed(Failure::Unavailable(pause), cause) = of_status(&status) else {
+            panic!("it is not tried again");
+        };
+        assert_eq!(
+            (&*cause, pause),
+            ("gRPC status Unavailable: busy", Some(Duration::new(2, 500)))
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 /// What the queues ahead of a source can take now.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Room {
+pub(crate) struct Capacity {
     pub(crate) traces: usize,
     pub(crate) bytes: usize,
     /// How much more the source should hand in before it asks again. The last trace may exceed it.
@@ -11,7 +11,7 @@ pub(crate) struct Room {
     pub(crate) is_idle: bool,
 }
 
-impl Room {
+impl Capacity {
     /// For a source that cannot wait any longer. The queues count what they then drop.
     pub(crate) const UNLIMITED: Self = Self {
         traces: usize::MAX,

@@ -2,33 +2,36 @@
 
 use std::collections::BTreeMap;
 
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+
 use crate::output::loss;
 use crate::record::UNREAD_REASONS;
 use crate::{CollectStats, OutputStats, PluginStats, Stats};
 
-/// A sample's labels, without their braces, and its value.
-type Sample = (String, f64);
+/// A sample's labels and its value.
+type Sample = (Vec<LabelPair>, f64);
 
-pub(super) fn text(stats: &Stats) -> String {
-    let one = |value: u64| vec![(String::new(), value as f64)];
+pub(crate) fn text(stats: &Stats) -> String {
+    let one = |value: u64| vec![(Vec::new(), value as f64)];
     let plugins = |value: fn(&PluginStats) -> f64| -> Vec<Sample> {
         stats
             .plugins
             .iter()
-            .map(|plugin| (label("plugin", &plugin.name), value(plugin)))
+            .map(|plugin| (vec![label("plugin", &plugin.name)], value(plugin)))
             .collect()
     };
     let outputs = |value: fn(&OutputStats) -> u64| -> Vec<Sample> {
         stats
             .outputs
             .iter()
-            .map(|output| (label("output", &output.name), value(output) as f64))
+            .map(|output| (vec![label("output", &output.name)], value(output) as f64))
             .collect()
     };
-    let dropped = losses("", &Stats::LOSSES, &stats.dropped);
+    let dropped = losses(&[], &Stats::LOSSES, &stats.dropped);
     let dropped_by_outputs = (stats.outputs.iter()).flat_map(|output| {
         losses(
-            &(label("output", &output.name) + ","),
+            &[label("output", &output.name)],
             &loss::ALL,
             &output.dropped,
         )
@@ -37,9 +40,26 @@ pub(super) fn text(stats: &Stats) -> String {
         ("request", &stats.unread_request_bodies),
         ("response", &stats.unread_response_bodies),
     ]
-    .map(|(body, counts)| losses(&(label("body", body) + ","), &UNREAD_REASONS, counts));
+    .map(|(body, counts)| losses(&[label("body", body)], &UNREAD_REASONS, counts));
     let collect = &stats.collect;
+    let in_flight = (stats.in_flight.iter())
+        .map(|(model, &requests)| (vec![label("model", model)], requests as f64));
     let families = [
+        (
+            "build_info",
+            "Always 1, with the version as a label.",
+            vec![(vec![label("version", env!("CARGO_PKG_VERSION"))], 1.0)],
+        ),
+        (
+            "last_reload_successful",
+            "0 if the last reload failed, so that the old settings still hold.",
+            one((!stats.has_reload_failed).into()),
+        ),
+        (
+            "requests_in_flight",
+            "Requests that have begun and not ended, sampled or not.",
+            in_flight.collect(),
+        ),
         (
             "requests_not_sampled_total",
             "Requests that sampling passed over.",
@@ -123,7 +143,7 @@ pub(super) fn text(stats: &Stats) -> String {
         (
             "collect_refused_requests_total",
             "Export requests that were refused.",
-            losses("", &CollectStats::REFUSALS, &collect.refused),
+            losses(&[], &CollectStats::REFUSALS, &collect.refused),
         ),
         (
             "collect_gathering_traces",
@@ -143,7 +163,7 @@ pub(super) fn text(stats: &Stats) -> String {
         (
             "ext_proc_untraced_total",
             "Streams of a gateway that went on untraced.",
-            losses("", &Stats::UNTRACED, &stats.untraced_streams),
+            losses(&[], &Stats::UNTRACED, &stats.untraced_streams),
         ),
         (
             "plugin_calls_total",
@@ -164,6 +184,11 @@ pub(super) fn text(stats: &Stats) -> String {
             "plugin_instances_total",
             "Instances started.",
             plugins(|plugin| plugin.instances as f64),
+        ),
+        (
+            "plugin_store_evicted_total",
+            "Entries of a plugin's store that were forgotten for want of room.",
+            plugins(|plugin| plugin.evicted as f64),
         ),
         (
             "plugin_seconds_total",
@@ -206,41 +231,56 @@ pub(super) fn text(stats: &Stats) -> String {
             outputs(|output| output.rejected_spans),
         ),
     ];
-    let mut text = String::new();
-    for (name, help, samples) in families {
-        let kind = if name.ends_with("_total") {
-            "counter"
+    let families = families
+        .into_iter()
+        .filter(|(_, _, samples)| !samples.is_empty());
+    let families =
+        Vec::from_iter(families.map(|(name, help, samples)| family(name, help, samples)));
+    TextEncoder::new()
+        .encode_to_string(&families)
+        .unwrap_or_default()
+}
+
+fn family(name: &str, help: &str, samples: Vec<Sample>) -> MetricFamily {
+    let is_counter = name.ends_with("_total");
+    let metric = |(labels, value)| {
+        let mut metric = Metric::default();
+        metric.set_label(labels);
+        if is_counter {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
         } else {
-            "gauge"
-        };
-        text += &format!("# HELP spanloom_{name} {help}\n# TYPE spanloom_{name} {kind}\n");
-        for (labels, value) in samples {
-            let labels = if labels.is_empty() {
-                labels
-            } else {
-                format!("{{{labels}}}")
-            };
-            text += &format!("spanloom_{name}{labels} {value}\n");
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
         }
-    }
-    text
+        metric
+    };
+    let mut family = MetricFamily::default();
+    family.set_name(format!("spanloom_{name}"));
+    family.set_help(help.into());
+    family.set_field_type(if is_counter {
+        MetricType::COUNTER
+    } else {
+        MetricType::GAUGE
+    });
+    family.set_metric(samples.into_iter().map(metric).collect());
+    family
 }
 
 /// Every reason has a sample from the start, or else `rate` and `increase` would miss its first loss.
-fn losses(labels: &str, reasons: &[&str], counts: &BTreeMap<&str, u64>) -> Vec<Sample> {
+fn losses(labels: &[LabelPair], reasons: &[&str], counts: &BTreeMap<&str, u64>) -> Vec<Sample> {
     let sample = |&reason| {
-        (
-            format!("{labels}{}", label("reason", reason)),
-            counts.get(reason).map_or(0.0, |&count| count as f64),
-        )
+        let count = counts.get(reason).copied().unwrap_or(0);
+        ([labels, &[label("reason", reason)]].concat(), count as f64)
     };
     reasons.iter().map(sample).collect()
 }
 
-fn label(name: &str, value: &str) -> String {
-    let value = value
-        .replace('\\', r"\\")
-        .replace('"', "\\\"")
-        .replace('\n', r"\n");
-    format!("{name}=\"{value}\"")
+fn label(name: &str, value: &str) -> LabelPair {
+    let mut pair = LabelPair::default();
+    pair.set_name(name.into());
+    pair.set_value(crate::support::text::for_prometheus(value).into());
+    pair
 }

@@ -1,17 +1,17 @@
-//! In a forked child, a host stands for its successor: one with the same settings, and with threads,
-//! ids and files of its own. It starts when it is first needed.
+//! In a forked child, a host stands for a new one with the same settings, and with threads, ids and
+//! files of its own. That starts when it is first needed.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
-use super::pipeline::POLL;
 use super::{Host, Running, builder};
+use crate::pipeline::POLL;
 use crate::support::fork::Process;
 
 /// It has no lock, since a process may fork again while another of its threads is in here.
 #[derive(Default)]
-pub(super) struct Successor {
+pub(super) struct ForkedHost {
     /// Holds nothing if it could not start, or was shut down first.
     host: OnceBox<Option<Host>>,
     /// The last process in which a thread has taken on to set `host`.
@@ -19,20 +19,20 @@ pub(super) struct Successor {
 }
 
 impl Running {
-    /// This, or its successor in this process.
+    /// This process's host, which a forked child starts now.
     pub(super) fn here(&self) -> Option<&Self> {
-        self.find(Self::start_successor)
+        self.find(Self::start_forked)
     }
 
-    /// The same, if it has started.
+    /// This process's host, if it has started.
     pub(super) fn if_started(&self) -> Option<&Self> {
-        match self.successor.host.get() {
+        match self.forked.host.get() {
             Some(next) => next.as_ref()?.0.if_started(),
             None => self.pipeline.recorder.process.is_current().then_some(self),
         }
     }
 
-    /// The same, and if it has not started it never will.
+    /// Returns this process's host, and stops a forked child from starting one.
     pub(super) fn for_shutdown(&self) -> Option<&Self> {
         self.find(|_| None)
     }
@@ -41,7 +41,7 @@ impl Running {
         if self.pipeline.recorder.process.is_current() {
             return Some(self);
         }
-        let (Successor { host, claimed_in }, process) = (&self.successor, Process::current().0);
+        let (ForkedHost { host, claimed_in }, process) = (&self.forked, Process::current().0);
         loop {
             match host.get() {
                 Some(next) => return next.as_ref()?.0.find(start),
@@ -51,7 +51,7 @@ impl Running {
         }
     }
 
-    fn start_successor(&self) -> Option<Host> {
+    fn start_forked(&self) -> Option<Host> {
         if self.pipeline.recorder.is_closed() {
             return None;
         }

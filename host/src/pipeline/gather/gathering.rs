@@ -10,9 +10,9 @@ use indexmap::IndexSet;
 use super::parent::Parents;
 use super::parts::Parts;
 use super::pending::{Item, Pending};
-use super::room::Room;
 use crate::config;
 use crate::model::{SamplingDecision, SpanId, SpanKind, SpanRef, Trace, TraceId};
+use crate::output::Capacity;
 
 /// Released traces are remembered, to recognise a late span. This is how many, and how much of
 /// `max_size` it takes to afford one.
@@ -193,7 +193,7 @@ impl Gathering {
         &mut self,
         max_bytes: usize,
         forced: Option<&'static str>,
-        mut room: Room,
+        mut room: Capacity,
     ) -> (Vec<(Parts, usize)>, bool) {
         let now = Instant::now();
         let mut bytes_left = self.bytes();
@@ -326,7 +326,7 @@ mod tests {
             let trace = &mut gathering.open.add(id, 0, || unreachable!()).value;
             trace.first_arrival = Instant::now() - Duration::from_secs(seconds);
             trace.last_arrival = trace.first_arrival;
-            let (due, _) = gathering.take_due(usize::MAX, None, Room::UNLIMITED);
+            let (due, _) = gathering.take_due(usize::MAX, None, Capacity::UNLIMITED);
             assert!(due.iter().all(|(parts, _)| parts.partial.is_none()));
             !gathering.holds(id)
         };
@@ -355,10 +355,10 @@ mod tests {
             trace.id = TraceId::nonzero(id);
             gathering.add(vec![trace]);
         }
-        let room = Room {
+        let room = Capacity {
             bytes: 10_000,
             is_idle: false,
-            ..Room::UNLIMITED
+            ..Capacity::UNLIMITED
         };
         let mut released_after = |waited: Duration| {
             let large = gathering

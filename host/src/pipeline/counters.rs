@@ -8,14 +8,14 @@ use crate::support::counter::{ByReason, Counter};
 
 /// Of all workers together.
 #[derive(Default)]
-pub(super) struct WorkerCounters {
+pub(crate) struct WorkerCounters {
     /// Tentative traces that no keep rule kept.
-    pub(super) not_kept: Counter,
-    pub(super) discarded: Counter,
-    pub(super) partial: Counter,
-    pub(super) without_usage: Counter,
+    pub(crate) not_kept: Counter,
+    pub(crate) discarded: Counter,
+    pub(crate) partial: Counter,
+    pub(crate) without_usage: Counter,
     /// The last `request.number`.
-    pub(super) requests: Counter,
+    pub(crate) requests: Counter,
 }
 
 /// The counters behind [`CollectStats`](crate::CollectStats).
@@ -31,13 +31,13 @@ pub(crate) struct CollectCounters {
 
 /// How many losses of each kind have been logged.
 #[derive(Default)]
-pub(super) struct Reported {
-    pub(super) losses: [AtomicU64; 8],
-    pub(super) ignored_context: AtomicBool,
+pub(crate) struct Reported {
+    pub(crate) losses: [AtomicU64; 8],
+    pub(crate) ignored_context: AtomicBool,
 }
 
 impl CollectCounters {
-    pub(super) fn new(max_size: usize) -> Self {
+    pub(crate) fn new(max_size: usize) -> Self {
         Self {
             accepted_spans: Counter::default(),
             rejected_spans: Counter::default(),

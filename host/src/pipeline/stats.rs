@@ -1,10 +1,11 @@
 //! The counters, as callers read them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::Pipeline;
 use super::counters::CollectCounters;
-use super::pipeline::Pipeline;
 use crate::record::Direction;
 
 /// What the host has done since it started.
@@ -27,9 +28,9 @@ pub struct Stats {
     pub not_kept: u64,
     /// Traces that a plugin kept from the outputs on purpose, or that `spanloom ext-proc` gave up.
     pub discarded: u64,
-    /// Requests, sampled or not, that are missing from the metrics and from the outputs with
-    /// `requests = "all"`, for any reason of `dropped`, or that may be because a plugin failed on
-    /// them or was paused. It is 0 while neither is in use.
+    /// Requests, sampled or not, that are missing from the metrics or from an output that takes all
+    /// requests, or whose usage may be: they were dropped, a plugin failed on them, or their response
+    /// could not be read. It is 0 while neither is in use.
     pub unmeasured: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
     /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
@@ -53,6 +54,9 @@ pub struct Stats {
     pub collect: CollectStats,
     /// Streams of `spanloom ext-proc` that it could not follow, by one of [`Self::UNTRACED`].
     pub(crate) untraced_streams: BTreeMap<&'static str, u64>,
+    /// Requests that are in flight now, by model.
+    pub(crate) in_flight: BTreeMap<String, u64>,
+    pub(crate) has_reload_failed: bool,
     /// Each plugin, in the order in which they run.
     pub plugins: Vec<PluginStats>,
     /// Each output.
@@ -96,6 +100,8 @@ pub struct PluginStats {
     pub instances: u64,
     /// The time of all its calls.
     pub time: Duration,
+    /// Entries of its store that were forgotten for want of room.
+    pub(crate) evicted: u64,
 }
 
 /// An output's ledger, in traces: `accepted` = `delivered` + all `dropped` + `pending`, always.
@@ -119,6 +125,9 @@ pub struct OutputStats {
     pub retries: u64,
     /// Spans that an OTLP receiver said it rejected from requests that it accepted.
     pub rejected_spans: u64,
+    /// Set if its document's ending, such as a summary's table, could not be written: how many of
+    /// the delivered traces only that would have shown.
+    pub(crate) lost_with_ending: Option<u64>,
 }
 
 impl CollectStats {
@@ -169,7 +178,7 @@ impl Stats {
         "withheld",
     ];
 
-    pub(super) fn of(pipeline: &Pipeline) -> Self {
+    pub(crate) fn of(pipeline: &Pipeline) -> Self {
         let (intake, later) = (&pipeline.recorder.intake.counters, &pipeline.counters);
         // Later stages are read first, so that a trace on its way is never counted twice.
         let outputs = pipeline.output_queues().map(|queue| {
@@ -183,11 +192,12 @@ impl Stats {
                 pending: counts.pending,
                 retries: counts.retries,
                 rejected_spans: counts.rejected_spans,
+                lost_with_ending: counts.lost_with_ending,
             }
         });
         let outputs = outputs.collect();
         let set = pipeline.plugins.load();
-        let plugins = set.plugins.iter().map(|plugin| {
+        let plugins = set.loaded().map(|plugin| {
             let counters = &plugin.context.counters;
             PluginStats {
                 name: plugin.context.name.clone(),
@@ -196,6 +206,7 @@ impl Stats {
                 failures: counters.failures.get(),
                 skipped: counters.skipped.get(),
                 instances: counters.instances.get(),
+                evicted: plugin.context.store.evicted.get(),
                 time: Duration::from_nanos(counters.nanos.get()),
             }
         });
@@ -230,12 +241,7 @@ impl Stats {
             queued: queued.saturating_sub(done),
             not_kept: later.not_kept.get(),
             discarded: later.discarded.get(),
-            unmeasured: (pipeline.measured.as_ref()).map_or(0, |measured| {
-                [measured, &pipeline.traced]
-                    .map(|queue| queue.lost() + queue.missed_by_plugin.get())
-                    .iter()
-                    .sum()
-            }),
+            unmeasured: pipeline.unmeasured(),
             dropped,
             partial: later.partial.get(),
             late_spans: intake.late_spans.get(),
@@ -246,6 +252,8 @@ impl Stats {
             panics: pools().map(|counters| counters.panics.get()).sum(),
             collect: pipeline.collect.read(),
             untraced_streams: pipeline.untraced_streams.get(),
+            in_flight: pipeline.recorder.in_flight.by_model(),
+            has_reload_failed: pipeline.has_reload_failed.load(Relaxed),
             plugins: plugins.collect(),
             outputs,
         }

@@ -3,31 +3,31 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::pipeline::POLL;
+use super::POLL;
 use crate::record::SlotPool;
 use crate::support::counter::Counter;
 
-pub(super) struct WorkQueue {
-    pub(super) pool: Arc<SlotPool>,
+pub(crate) struct WorkQueue {
+    pub(crate) pool: Arc<SlotPool>,
     /// One for each worker.
-    pub(super) progress: Vec<Progress>,
+    pub(crate) progress: Vec<Progress>,
     /// Traces that a panic cost on a worker.
-    pub(super) lost_to_panic: Counter,
+    pub(crate) lost_to_panic: Counter,
     /// Traces on which a plugin failed that has `on_error = "drop"`.
-    pub(super) withheld: Counter,
+    pub(crate) withheld: Counter,
     /// Traces that went on without the edits and measurements of some plugin.
-    pub(super) missed_by_plugin: Counter,
+    pub(crate) missed_by_plugin: Counter,
 }
 
 /// How many traces a worker has taken from the queue, and how many it has finished.
 #[derive(Default)]
-pub(super) struct Progress {
-    pub(super) taken: Counter,
-    pub(super) done: Counter,
+pub(crate) struct Progress {
+    pub(crate) taken: Counter,
+    pub(crate) done: Counter,
 }
 
 impl WorkQueue {
-    pub(super) fn new(pool: Arc<SlotPool>, workers: usize) -> Self {
+    pub(crate) fn new(pool: Arc<SlotPool>, workers: usize) -> Self {
         Self {
             pool,
             progress: (0..workers).map(|_| Progress::default()).collect(),
@@ -38,18 +38,18 @@ impl WorkQueue {
     }
 
     /// Traces that workers have finished with.
-    pub(super) fn done(&self) -> u64 {
+    pub(crate) fn done(&self) -> u64 {
         self.progress.iter().map(|worker| worker.done.get()).sum()
     }
 
     /// Traces that wait for a worker, or are with one.
-    pub(super) fn backlog(&self) -> u64 {
+    pub(crate) fn backlog(&self) -> u64 {
         let done = self.done();
         self.pool.intake.counters.queued.get().saturating_sub(done)
     }
 
     /// Traces that were lost before their measurements could count.
-    pub(super) fn lost(&self) -> u64 {
+    pub(crate) fn lost(&self) -> u64 {
         let counters = &self.pool.intake.counters;
         let before_workers = [
             &counters.too_many_open,
@@ -65,7 +65,7 @@ impl WorkQueue {
     }
 
     /// Waits until what is queued now has reached the outputs, and returns how much has not.
-    pub(super) fn drain(&self, deadline: Instant) -> u64 {
+    pub(crate) fn drain(&self, deadline: Instant) -> u64 {
         let intake = &self.pool.intake;
         let wait = |done: &dyn Fn() -> bool| {
             while !done() && !intake.queue.is_closed() && Instant::now() < deadline {

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::pipeline::{POLL, Pipeline};
+use super::{POLL, Pipeline};
 use crate::support::thread;
 use crate::{Error, record};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const QUIET_AFTER_REPORT: Duration = Duration::from_secs(10);
 
-pub(super) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
+pub(crate) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
     let period = PERIOD.min(pipeline.recorder.limits.max_trace_age.0.max(POLL));
     let handle = thread::spawn("housekeeper", move || {
         let mut quiet_until = Instant::now();
@@ -32,12 +32,12 @@ pub(super) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
 }
 
 /// Logs what is new, and says whether anything was.
-pub(super) fn report(pipeline: &Pipeline) -> bool {
+pub(crate) fn report(pipeline: &Pipeline) -> bool {
     let (recorder, reported) = (&pipeline.recorder, &pipeline.reported);
     if recorder.ignored_context.load(Relaxed) && !reported.ignored_context.swap(true, Relaxed) {
         log::warn!(
             "a request brought a `traceparent` while tracing is off; its context is passed on and \
-             nothing is recorded (set `sampling.level` to trace it)"
+             no trace is recorded (set `sampling.level` to trace it)"
         );
     }
     let counters = &recorder.intake.counters;
@@ -55,11 +55,8 @@ pub(super) fn report(pipeline: &Pipeline) -> bool {
             "requests were not recorded because too many traces were open; raise `record.max_open_traces`",
         ),
         (
-            pipeline
-                .measured
-                .as_ref()
-                .map_or(0, |measured| measured.lost()),
-            "requests that were not sampled could not be measured; raise `queue.workers`, its limits or `record.max_open_traces`",
+            pipeline.unmeasured(),
+            "requests could not be measured, so usage and cost are too low; the counters of dropped traces, unread bodies and plugin failures say why",
         ),
         (
             counters.late_spans.get(),

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
 
-use super::pipeline::{POLL, Pipeline};
 use super::stats::Stats;
+use super::{POLL, Pipeline};
 use crate::Error;
 use crate::config::{self, Config, Time};
-use crate::gather::{Gathering, Room};
 use crate::model::{SamplingDecision, Trace, TraceId};
+use crate::output::Capacity;
+use crate::pipeline::gather::Gathering;
 use crate::record::JoinMessage;
 use crate::support::polled_queue::PolledQueue;
 use crate::support::thread;
@@ -34,7 +35,7 @@ struct Joiner {
 }
 
 /// Does nothing if there is one already.
-pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Error> {
+pub(crate) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Error> {
     let capacity = MAX_PARTS.min(config.queue.max_traces * PARTS_PER_TRACE);
     let max_bytes = config.max_waiting_bytes();
     let joiner = Joiner {
@@ -60,7 +61,7 @@ pub(super) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Err
 
 /// Waits until the joiner, if there is one, has queued the traces that are complete now. With a
 /// `forced` reason, it queues the others too. Out of time, this returns how many it may still have.
-pub(super) fn flush(pipeline: &Pipeline, forced: Option<&'static str>, deadline: Instant) -> u64 {
+pub(crate) fn flush(pipeline: &Pipeline, forced: Option<&'static str>, deadline: Instant) -> u64 {
     let Some(joiner) = pipeline.recorder.intake.joiner.get() else {
         return 0;
     };
@@ -173,7 +174,7 @@ impl Joiner {
     fn release(&mut self, forced: Option<&'static str>, last_chance: bool) -> bool {
         let intake = &self.pipeline.recorder.intake;
         let room = match last_chance {
-            true => Room::UNLIMITED,
+            true => Capacity::UNLIMITED,
             false => self.pipeline.queue_room(),
         };
         let (due, is_all) = self.gathering.take_due(self.max_bytes, forced, room);

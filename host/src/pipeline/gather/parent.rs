@@ -8,7 +8,7 @@ use crate::model::{SpanId, SpanRef};
 
 /// The longer wait, in multiples of `collect.wait`.
 const WAITS: u32 = 16;
-/// After this many vain waits in a row, the parents are taken to go elsewhere, until one comes.
+/// After this many timeouts in a row, assume that parent spans go to another collector, until one comes.
 const MAX_MISSES: u32 = 32;
 /// So they are when this many have been awaited for twice `collect.wait`, and none has come.
 const MAX_UNANSWERED: u32 = 256;

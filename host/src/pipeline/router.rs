@@ -2,9 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::pipeline::{Output, Pipeline};
+use super::{Output, Pipeline};
 use super::{sample_marks, span_limits};
-use crate::config::Requests;
 use crate::model::Trace;
 use crate::output::{FanOut, OutputQueue};
 use crate::plugin::Chain;
@@ -35,28 +34,33 @@ impl<'a> Router<'a> {
 
     /// Whether some output takes the requests that are not sampled.
     pub(super) fn takes_all(&self) -> bool {
-        (self.routes.iter()).any(|(output, _)| output.settings.requests == Requests::All)
+        (self.routes.iter()).any(|(output, _)| output.takes_all_requests)
     }
 
     /// `is_marked` says that this host has given it `spanloom.sampling.*`. `trace` may be left empty.
     pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool, is_marked: bool) {
         let mut sharing = SmallVec::<[&OutputQueue; 4]>::new();
-        let mut deliver = |trace: &mut Trace, queues: &[&OutputQueue]| {
-            if let Some(limits) = &self.pipeline.span_limits {
+        let limits = self.pipeline.span_limits.as_ref();
+        let mut deliver = |trace: &mut Trace, queues: &[&OutputQueue], limits| {
+            if let Some(limits) = limits {
                 span_limits::apply(limits, trace);
             }
             self.fan_out.send(trace, queues);
         };
-        for (Output { queue, settings }, plugins) in &mut self.routes {
-            if !is_sampled && settings.requests == Requests::Sampled {
+        for (output, plugins) in &mut self.routes {
+            let Output {
+                queue, settings, ..
+            } = output;
+            if !is_sampled && !output.takes_all_requests {
                 continue;
             }
             if !settings.only.admits(trace) {
                 queue.filtered.increment();
                 continue;
             }
-            let removes_marks = is_marked && settings.requests == Requests::All;
-            if settings.content && settings.plugins.is_empty() && !removes_marks {
+            let removes_marks = is_marked && output.takes_all_requests;
+            let skips_limits = limits.is_some() && output.is_usage_log;
+            if settings.content && settings.plugins.is_empty() && !removes_marks && !skips_limits {
                 sharing.push(queue);
                 continue;
             }
@@ -65,19 +69,22 @@ impl<'a> Router<'a> {
                 sample_marks::remove(&mut copy);
             }
             plugins.follow(&self.pipeline.plugins.load());
-            if plugins.run(&mut copy).is_err() {
+            if plugins
+                .run(&mut copy, &self.pipeline.content_filter)
+                .is_err()
+            {
                 queue.count_withheld();
             } else if copy.discarded {
                 queue.filtered.increment();
             } else {
                 if !settings.content {
-                    copy.remove_content();
+                    self.pipeline.content_filter.apply(&mut copy);
                 }
-                deliver(&mut copy, &[queue]);
+                deliver(&mut copy, &[queue], limits.filter(|_| !skips_limits));
             }
         }
         if !sharing.is_empty() {
-            deliver(trace, &sharing);
+            deliver(trace, &sharing, limits);
         }
     }
 }

@@ -1,0 +1,44 @@
+//! What the keep rules made of a trace's earlier parts.
+
+use indexmap::IndexMap;
+
+use crate::model::{Trace, TraceId};
+use crate::support::sync::Mutex;
+
+/// At least this many traces are remembered, and at most twice as many.
+const REMEMBERED: usize = 8192;
+
+#[derive(Default)]
+pub(crate) struct KeptTraces(Mutex<IndexMap<TraceId, Earlier>>);
+
+#[derive(Clone, Copy, Default)]
+struct Earlier {
+    kept_for: Option<&'static str>,
+    /// A part was not exported.
+    has_gap: bool,
+}
+
+impl KeptTraces {
+    /// The rule that has kept an earlier part of this trace.
+    pub(super) fn reason(&self, trace: &Trace) -> Option<&'static str> {
+        trace.partial?;
+        self.0.lock().get(&trace.id)?.kept_for
+    }
+
+    /// Notes the verdict on a trace that sampling passed over, and marks it if it comes too late for a part.
+    pub(super) fn note(&self, trace: &mut Trace, kept_for: Option<&'static str>) {
+        if kept_for.is_none() && trace.partial.is_none() {
+            return;
+        }
+        let mut traces = self.0.lock();
+        if traces.len() >= 2 * REMEMBERED {
+            traces.drain(..REMEMBERED);
+        }
+        let earlier = traces.entry(trace.id).or_default();
+        if kept_for.is_some() && earlier.kept_for.is_none() && earlier.has_gap {
+            trace.mark_partial("size");
+        }
+        earlier.kept_for = earlier.kept_for.or(kept_for);
+        earlier.has_gap |= kept_for.is_none();
+    }
+}
