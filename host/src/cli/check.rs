@@ -5,8 +5,8 @@ use std::io::Write;
 use anyhow::Result;
 
 use crate::cli::options::Options;
-use crate::listen::Tls;
-use crate::{admin, collect, proxy};
+use crate::source::listen::Tls;
+use crate::{admin, source::collect, source::proxy};
 
 #[derive(clap::Args)]
 pub(crate) struct Check {

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::net::TcpListener;
 
 use crate::cli::options::{self, Options};
-use crate::cli::serve::{self, Server};
-use crate::collect::{self, Collector};
+use crate::cli::serve::Server;
+use crate::cli::shutdown::{self, Delivery};
 use crate::config::Address;
-use crate::listen::Port;
+use crate::source::collect::{self, Collector};
+use crate::source::listen::Port;
 
 /// After the drain, to finish the files and count what is left.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -72,7 +73,12 @@ impl Collect {
             collector.drain().await;
             Ok(())
         });
-        serve::finish(&host, CLOSE_TIMEOUT);
-        result.and(drained)
+        let delivery = shutdown::finish(&host, CLOSE_TIMEOUT);
+        result.and(drained)?;
+        ensure!(
+            delivery != Delivery::Lossy,
+            "spans that were accepted did not reach every output; the warnings say how many"
+        );
+        Ok(())
     }
 }

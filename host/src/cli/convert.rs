@@ -1,15 +1,17 @@
 //! `spanloom convert`.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use crate::convert::{ConvertError, Converter};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
+use crate::Stats;
 use crate::cli::options::Options;
-use crate::cli::serve;
+use crate::cli::progress::Progress;
+use crate::cli::shutdown::{self, Delivery};
+use crate::source::convert::{ConvertError, Converter};
 
 const BLOCK_BYTES: u64 = 1 << 20;
 
@@ -33,7 +35,7 @@ impl Convert {
     pub(crate) fn run(self) -> Result<()> {
         let files = expand(&self.files)?;
         let builder = self.options.builder();
-        for target in crate::workbench::output_targets(&builder)? {
+        for target in crate::cli::workbench::output_targets(&builder)? {
             let same = |file: &PathBuf| {
                 file.canonicalize()
                     .is_ok_and(|file| Path::new(&target).canonicalize().is_ok_and(|t| t == file))
@@ -55,26 +57,11 @@ impl Convert {
         // On a terminal that also shows the traces, a progress line would be in their way.
         let shows_traces = self.options.output.iter().all(|(_, target)| target == "-")
             && io::stdout().is_terminal();
-        let total = files
-            .iter()
-            .filter_map(|file| Some(file.metadata().ok()?.len()))
-            .sum();
-        let mut progress = Progress {
-            total,
-            done: 0,
-            shown: (io::stderr().is_terminal() && !shows_traces).then(Instant::now),
-        };
+        let mut progress = Progress::new(&files, !shows_traces);
         let mut faults = 0;
         let mut read_all = || {
             for file in &files {
-                let input: Box<dyn Read> = match file.to_str() {
-                    Some("-") => Box::new(io::stdin()),
-                    _ => Box::new(
-                        File::open(file)
-                            .with_context(|| format!("cannot read {}", file.display()))?,
-                    ),
-                };
-                let result = converter.read(Counted(input, &mut progress));
+                let result = converter.read(progress.open(file)?);
                 progress.clear();
                 match result {
                     Err(fault @ ConvertError::Input { .. }) => {
@@ -87,8 +74,9 @@ impl Convert {
             anyhow::Ok(())
         };
         let traces = read_all().and_then(|()| Ok(converter.finish()?));
-        let complete = serve::finish(&host, serve::FLUSH_TIMEOUT);
+        let complete = shutdown::finish(&host, shutdown::FLUSH_TIMEOUT) == Delivery::Whole;
         let traces = traces?;
+        warn_of_empty_filters(&host.stats());
         ensure!(
             faults == 0,
             "{faults} of {} inputs had a fault; the {traces} traces in their sound records were converted",
@@ -103,6 +91,22 @@ impl Convert {
             if traces == 1 { "trace" } else { "traces" }
         );
         Ok(())
+    }
+}
+
+fn warn_of_empty_filters(stats: &Stats) {
+    let outputs = stats.outputs.iter();
+    for output in outputs.filter(|output| output.accepted == 0 && output.filtered > 0) {
+        let (name, traces) = (&output.name, output.filtered);
+        log::warn!(
+            "output {name}: none of the {traces} traces matched; check `outputs.{name}.only`"
+        );
+    }
+    if stats.not_kept > 0 && stats.not_kept == stats.sampled {
+        log::warn!(
+            "none of the {} traces matched; check `sampling.keep`",
+            stats.not_kept
+        );
     }
 }
 
@@ -195,43 +199,4 @@ fn clock_zero(path: &Path) -> Option<SystemTime> {
         .modified()
         .ok()?
         .checked_sub(Duration::from_nanos(last))
-}
-
-struct Progress {
-    total: u64,
-    done: u64,
-    /// When it was last drawn, if it is drawn at all.
-    shown: Option<Instant>,
-}
-
-struct Counted<'a>(Box<dyn Read>, &'a mut Progress);
-
-impl Progress {
-    fn clear(&self) {
-        if self.shown.is_some() {
-            drop(write!(io::stderr(), "\r\x1b[K"));
-        }
-    }
-}
-
-impl Read for Counted<'_> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let (count, progress) = (self.0.read(bytes)?, &mut *self.1);
-        progress.done += count as u64;
-        if progress
-            .shown
-            .is_some_and(|shown| shown.elapsed() > Duration::from_millis(100))
-        {
-            progress.shown = Some(Instant::now());
-            let share = (100 * progress.done)
-                .checked_div(progress.total)
-                .map_or(String::new(), |share| format!(" ({}%)", share.min(100)));
-            drop(write!(
-                io::stderr(),
-                "\r\x1b[Kread {:.1} MB{share}",
-                progress.done as f64 / 1e6
-            ));
-        }
-        Ok(count)
-    }
 }

@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use crate::cli::options::{self, Options};
-use crate::cli::serve::{self, Server};
-use crate::ext_proc;
-use crate::listen::{Port, Tls};
+use crate::cli::serve::Server;
+use crate::cli::shutdown;
+use crate::source::ext_proc;
+use crate::source::listen::{Port, Tls};
 
 #[derive(clap::Args)]
 pub(crate) struct ExtProc {
@@ -44,7 +45,7 @@ impl ExtProc {
             Ok(())
         });
         // While its threads live, so that streams still open are partial and not interrupted.
-        serve::finish(&host, serve::FLUSH_TIMEOUT);
+        shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         result
     }
 }

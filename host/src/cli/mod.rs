@@ -4,13 +4,18 @@ mod check;
 mod collect;
 mod convert;
 mod demo;
+mod engine_host;
 mod ext_proc;
 mod logger;
 mod older_flags;
 mod options;
 mod plugin;
+mod progress;
 mod proxy;
 mod serve;
+mod shutdown;
+mod usage;
+mod workbench;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -18,6 +23,7 @@ use std::io::Write;
 use clap::error::ErrorKind::UnknownArgument;
 use clap::{CommandFactory, Parser, Subcommand};
 
+pub use self::engine_host::engine_client;
 use self::logger::Log;
 
 /// Traces AI inference through sandboxed WebAssembly plugins, to OTLP or a terminal.
@@ -40,11 +46,15 @@ enum Command {
     Collect(collect::Collect),
     /// Read Triton trace files or saved OTLP, and write them to any output
     Convert(convert::Convert),
-    /// Start an unchanged Python engine on a host in its own process; needs the Python package
+    /// Total the requests, tokens and costs in usage logs
+    Usage(usage::Usage),
+    /// Trace an unchanged Python engine, with one host for its processes; needs the Python package
     Run {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<OsString>,
     },
+    #[command(hide = true)]
+    EngineHost(engine_host::EngineHost),
     /// Work on plugins
     #[command(subcommand)]
     Plugin(plugin::Plugin),
@@ -63,8 +73,14 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             None => error.exit(),
         }
     });
+    // The compiler that `plugin build` starts would inherit the mask.
+    if !matches!(cli.command, Command::Plugin(_)) {
+        crate::support::thread::block_write_signals();
+    }
     let mut log = match cli.command {
-        Command::Proxy(_) | Command::ExtProc(_) | Command::Collect(_) => Log::queued(),
+        Command::Proxy(_) | Command::ExtProc(_) | Command::Collect(_) | Command::EngineHost(_) => {
+            Log::queued()
+        }
         _ => Log::Direct,
     };
     log.install();
@@ -74,9 +90,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Proxy(proxy) => proxy.run(),
         Command::Collect(collect) => collect.run(),
         Command::Convert(convert) => convert.run(),
+        Command::Usage(usage) => usage.run(),
         Command::Run { .. } => Err(anyhow::anyhow!(
             "`run` comes with the Python package; install that in the engine's environment, and use its `spanloom` command"
         )),
+        Command::EngineHost(host) => host.run(),
         Command::Plugin(plugin) => plugin.run(),
         Command::ExtProc(processor) => processor.run(),
         Command::Check(check) => check.run(),

@@ -66,21 +66,21 @@ impl Options {
     }
 
     /// For a command that listens. `flags` are its own, by the settings that they stand for.
-    pub(crate) fn read_with(
-        mut self,
-        flags: &[(&str, Option<String>)],
-    ) -> Result<Configured, Error> {
+    pub(crate) fn read_with(self, flags: &[(&str, Option<String>)]) -> Result<Configured, Error> {
+        Ok(self.builder_with(flags).read()?.with_admin_listener())
+    }
+
+    pub(crate) fn builder_with(mut self, flags: &[(&str, Option<String>)]) -> Builder {
         let named = std::env::var_os("SPANLOOM_CONFIG").filter(|path| !path.is_empty());
         self.settings.config = self.settings.config.or(named.map(Into::into));
-        let builder = self.settings.builder(Host::builder(), |builder| {
+        self.settings.builder(Host::builder(), |builder| {
             let given = flags
                 .iter()
                 .filter_map(|(key, value)| Some((key, value.as_ref()?)));
             given.fold(self.add_to(builder), |builder, (key, value)| {
                 builder.set(key, value)
             })
-        });
-        Ok(builder.read()?.with_admin_listener())
+        })
     }
 
     fn add_to(&self, builder: Builder) -> Builder {

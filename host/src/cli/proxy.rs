@@ -3,9 +3,10 @@
 use anyhow::{Context, Result};
 
 use crate::cli::options::{self, Options};
-use crate::cli::serve::{self, Server};
-use crate::listen::Port;
-use crate::proxy;
+use crate::cli::serve::Server;
+use crate::cli::shutdown;
+use crate::source::listen::Port;
+use crate::source::proxy;
 
 #[derive(clap::Args)]
 pub(crate) struct Proxy {
@@ -54,7 +55,7 @@ impl Proxy {
         let result =
             server.unless_hurried(async { Ok(proxy.serve(listener, server.stop()).await?) });
         // While the runtime lives, so that requests still open are partial and not cancelled.
-        serve::finish(&host, serve::FLUSH_TIMEOUT);
+        shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         result
     }
 }

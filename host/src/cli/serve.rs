@@ -1,20 +1,14 @@
 //! What the commands that listen have in common: addresses, signals and the end.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use tokio::runtime::Runtime;
-#[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
 use crate::admin::{self, starting::Starting};
 use crate::host::Configured;
-use crate::listen::Port;
+use crate::source::listen::Port;
 use crate::{Error, Host};
-
-/// With the proxy's drain, this fits in the 30 seconds that Kubernetes allows.
-pub(crate) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A command that listens, from before its settings are read.
 pub(crate) struct Server {
@@ -58,11 +52,7 @@ impl Server {
         let opened = open(&host)?;
         self.is_ready.send_replace(true);
         if let Some(admin) = admin {
-            let address = admin.finish(&host)?;
-            log::info!(
-                "the admin routes are on {}://{address}",
-                settings.tls.scheme()
-            );
+            admin.finish(&host)?;
         }
         Ok(Some((host, opened)))
     }
@@ -91,7 +81,6 @@ impl Server {
 /// Starts the host, and from then on reloads it on each SIGHUP, also for one that came
 /// while its plugins compiled. There is none if the process is told to stop before that.
 async fn start_host(configured: Configured, signals: &Signals) -> Result<Option<Host>> {
-    #[cfg(unix)]
     let hangups = signal(SignalKind::hangup()).context("cannot watch for signals")?;
     // The runtime would wait for a blocking task at the exit, and compiling cannot be cancelled.
     let (done, built) = oneshot::channel();
@@ -103,7 +92,6 @@ async fn start_host(configured: Configured, signals: &Signals) -> Result<Option<
             return Ok(None);
         }
     };
-    #[cfg(unix)]
     tokio::spawn(reload_on(hangups, host.clone()));
     Ok(Some(host))
 }
@@ -115,19 +103,10 @@ struct Signals(watch::Receiver<u32>);
 impl Signals {
     fn watch() -> Result<Self> {
         let (count, signals) = watch::channel(0);
-        #[cfg(unix)]
-        let streams = {
-            // A file that meets `ulimit -f` would end the process. With a handler, the write fails.
-            drop(signal(SignalKind::from_raw(
-                rustix::process::Signal::XFSZ.as_raw(),
-            )));
-            [
-                signal(SignalKind::interrupt()),
-                signal(SignalKind::terminate()),
-            ]
-        };
-        #[cfg(windows)]
-        let streams = [tokio::signal::windows::ctrl_c()];
+        let streams = [
+            signal(SignalKind::interrupt()),
+            signal(SignalKind::terminate()),
+        ];
         for stream in streams {
             let (mut stream, count) = (stream.context("cannot watch for signals")?, count.clone());
             tokio::spawn(async move {
@@ -144,37 +123,7 @@ impl Signals {
     }
 }
 
-/// Flushes the outputs, tells of anything lost, and says whether nothing was.
-pub(crate) fn finish(host: &Host, timeout: Duration) -> bool {
-    let mut losses = Vec::from_iter(host.shutdown(timeout).err().map(|error| error.to_string()));
-    let stats = host.stats();
-    for (reason, count) in stats.dropped {
-        losses.push(format!(
-            "{count} traces were dropped before the outputs ({reason})"
-        ));
-    }
-    for plugin in stats.plugins {
-        let (name, missed) = (plugin.name, plugin.failures + plugin.skipped);
-        if missed > 0 {
-            losses.push(format!(
-                "plugin {name} failed on or skipped {missed} traces"
-            ));
-        }
-    }
-    for output in stats.outputs {
-        for (reason, count) in output.dropped {
-            losses.push(format!(
-                "output {} dropped {count} of {} traces ({reason})",
-                output.name, output.accepted
-            ));
-        }
-    }
-    losses.iter().for_each(|loss| log::warn!("{loss}"));
-    losses.is_empty()
-}
-
-#[cfg(unix)]
-async fn reload_on(mut hangups: Signal, host: Host) {
+pub(super) async fn reload_on(mut hangups: Signal, host: Host) {
     while hangups.recv().await.is_some() {
         let (host, (done, reloaded)) = (host.clone(), oneshot::channel());
         let reload = move || drop(done.send(host.reload()));
@@ -199,18 +148,15 @@ async fn reload_on(mut hangups: Signal, host: Host) {
 }
 
 /// Each proxied request holds two descriptors, and the usual soft limit is 1,024.
-fn raise_descriptor_limit() {
-    #[cfg(unix)]
-    {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        // If it is refused, the old limit still serves.
-        let _ = setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        );
-    }
+pub(super) fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If it is refused, the old limit still serves.
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
 }

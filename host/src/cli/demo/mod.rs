@@ -3,17 +3,18 @@
 mod replay;
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use crate::Host;
-use crate::convert::Converter;
-use crate::proxy::Proxy;
+use crate::source::convert::Converter;
+use crate::source::proxy::Proxy;
 use anyhow::{Context, Result};
+use serde_json::Value;
 use tokio::net::TcpListener;
 
 use self::replay::Recording;
 use crate::cli::options::Options;
-use crate::cli::serve;
+use crate::cli::shutdown::{self, Delivery};
 
 macro_rules! recordings {
     ($($name:literal),* $(,)?) => {
@@ -48,7 +49,11 @@ written by Triton itself and by a diffusers pipeline, and go through the plugins
 const CLOSING: &str = "
 To trace your own server, run this and point your client at http://127.0.0.1:4400/v1:
 
-    spanloom proxy --upstream http://127.0.0.1:8080";
+    spanloom proxy --upstream http://127.0.0.1:8080
+
+To see these traces in a browser, run the demo again with this flag, and open the file:
+
+    --output report=report.html";
 
 #[derive(clap::Args)]
 pub(crate) struct Demo {
@@ -83,17 +88,50 @@ impl Demo {
         // A response's last byte can reach the client just before its span ends.
         runtime.shutdown_timeout(Duration::from_secs(1));
         let mut converter = Converter::new(&host);
-        let converted = [TRITON_FILE, DIFFUSERS_FILE]
+        let diffusers = ending_now(DIFFUSERS_FILE)?;
+        let converted = [TRITON_FILE, &diffusers]
             .into_iter()
             .try_for_each(|file| converter.read(file))
             .and_then(|()| converter.finish());
         // Outputs that lost anything say so here.
-        if serve::finish(&host, serve::FLUSH_TIMEOUT) {
+        if shutdown::finish(&host, shutdown::FLUSH_TIMEOUT) == Delivery::Whole {
             converted?;
         }
         say(CLOSING);
         Ok(())
     }
+}
+
+/// Moves a recorded trace in OTLP/JSON to the present, so that a report shows it beside the others.
+fn ending_now(file: &[u8]) -> Result<Vec<u8>> {
+    fn times(json: &mut Value) -> Vec<&mut Value> {
+        match json {
+            Value::Array(items) => items.iter_mut().flat_map(times).collect(),
+            Value::Object(members) => (members.iter_mut())
+                .flat_map(|(key, value)| {
+                    if key.ends_with("UnixNano") {
+                        vec![value]
+                    } else {
+                        times(value)
+                    }
+                })
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+    let nanos = |time: &Value| {
+        time.as_str()
+            .and_then(|digits| digits.parse::<u128>().ok())
+            .unwrap_or(0)
+    };
+    let mut trace: Value = serde_json::from_slice(file)?;
+    let times = times(&mut trace);
+    let end = times.iter().map(|time| nanos(time)).max().unwrap_or(0);
+    let delay = UNIX_EPOCH.elapsed()?.as_nanos().saturating_sub(end);
+    for time in times {
+        *time = (nanos(time) + delay).to_string().into();
+    }
+    Ok(serde_json::to_vec(&trace)?)
 }
 
 async fn play(host: &Host, recording: Recording) -> Result<()> {

@@ -21,7 +21,7 @@ const PROFILE: [(&str, &str); 4] = [
 
 #[derive(clap::Args)]
 pub(crate) struct Build {
-    /// The folder with the plugin's Cargo.toml
+    /// The folder with the plugin's Cargo.toml or pyproject.toml
     #[arg(default_value = ".")]
     dir: PathBuf,
 
@@ -53,6 +53,17 @@ struct Target {
 
 impl Build {
     pub(crate) fn run(self) -> Result<()> {
+        let has = |file| self.dir.join(file).exists();
+        let path = if has("pyproject.toml") && !has("Cargo.toml") {
+            super::build_python::build(&self.dir)?
+        } else {
+            self.build_rust()?
+        };
+        Ok(writeln!(std::io::stdout(), "{}", path.display())?)
+    }
+
+    /// Returns the component's path.
+    fn build_rust(&self) -> Result<PathBuf> {
         let manifest = self
             .dir
             .join("Cargo.toml")
@@ -60,7 +71,7 @@ impl Build {
             .ok()
             .with_context(|| {
                 format!(
-                    "{} has no Cargo.toml; name a plugin's folder, or make one with `spanloom plugin new`",
+                    "{} has no Cargo.toml and no pyproject.toml; name a plugin's folder, or make one with `spanloom plugin new`",
                     self.dir.display()
                 )
             })?;
@@ -131,7 +142,7 @@ impl Build {
         let draft = path.with_extension("tmp");
         (std::fs::write(&draft, component).and_then(|()| std::fs::rename(&draft, &path)))
             .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(writeln!(std::io::stdout(), "{}", path.display())?)
+        Ok(path)
     }
 
     fn check_target(&self) -> Result<()> {

@@ -18,7 +18,7 @@ pub(crate) struct Inspect {
 
 impl Inspect {
     pub(crate) fn run(self) -> Result<()> {
-        let found = crate::workbench::inspect(
+        let found = crate::cli::workbench::inspect(
             &self
                 .settings
                 .builder(crate::Host::builder(), |builder| builder),

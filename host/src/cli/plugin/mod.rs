@@ -1,6 +1,7 @@
 //! `spanloom plugin`.
 
 mod build;
+mod build_python;
 mod inspect;
 mod new;
 mod test;
@@ -11,7 +12,7 @@ use anyhow::Result;
 pub(crate) enum Plugin {
     /// Write a small working project in a new folder
     New(new::New),
-    /// Build a Rust project into a component, and print its path
+    /// Build a project in Rust or Python into a component, and print its path
     Build(build::Build),
     /// Run a plugin on sample traces or your own, and show what it did
     Test(test::Test),

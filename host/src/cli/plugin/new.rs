@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+use super::build_python::COMPONENTIZE_PY;
+
 /// Files of the package, each with its path in the new project.
 macro_rules! files {
     ($from:literal => $to:literal: $($name:literal)*) => {
@@ -14,11 +16,13 @@ macro_rules! files {
 }
 
 const SDK: &[(&str, &str)] = files!("scaffold/sdk/" => "sdk/src/":
+    "api/exchange.rs" "api/json.rs" "api/mod.rs" "api/reading.rs" "store.rs" "testing/store.rs"
     "batch.rs" "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "inherited.rs" "instrument.rs" "key.rs"
     "lib.rs" "log.rs" "output.rs" "read.rs" "selection.rs" "snapshot.rs" "testing/mod.rs" "testing/packed.rs"
     "testing/raw.rs" "text.rs" "value.rs" "value_ref.rs");
-const WIT: &[(&str, &str)] =
-    files!("wit/" => "sdk/wit/": "hooks.wit" "host.wit" "packed.wit" "types.wit" "worlds.wit");
+const PYTHON_SDK: &[(&str, &str)] = files!("scaffold/python/spanloom_plugin/" => "spanloom_plugin/":
+    "__init__.py" "_exchange.py" "_hooks.py" "_main.py" "_trace.py");
+const WIT: &[(&str, &str)] = files!("wit/" => "sdk/wit/": "exchanges.wit" "hooks.wit" "host.wit" "packed.wit" "types.wit" "worlds.wit");
 
 macro_rules! template {
     ($name:literal) => {
@@ -27,7 +31,8 @@ macro_rules! template {
 }
 
 /// Names that the host or cargo would refuse later.
-const TAKEN: [&str; 11] = [
+const TAKEN: [&str; 12] = [
+    "apis",
     "genai",
     "triton",
     "diffusion",
@@ -50,6 +55,17 @@ pub(crate) struct New {
     /// Which hook to start from
     #[arg(long, value_enum, default_value = "attributes")]
     kind: Kind,
+
+    /// What to write it in
+    #[arg(long, value_enum, default_value = "rust")]
+    lang: Language,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Language {
+    Rust,
+    /// It needs componentize-py, and makes a larger and slower plugin
+    Python,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -60,6 +76,8 @@ enum Kind {
     Naming,
     /// Is an output format
     Formatter,
+    /// Reads an HTTP API into tokens, times and cost
+    Api,
 }
 
 impl New {
@@ -93,22 +111,19 @@ impl New {
             "{folder} exists already; choose another name, or remove it"
         );
 
-        let (source, use_it) = match self.kind {
-            Kind::Attributes => (template!("attributes.rs"), String::new()),
-            Kind::Naming => (template!("naming.rs"), String::new()),
-            Kind::Formatter => (template!("formatter.rs"), format!(" --output {name}=-")),
+        let (source, mut files) = match self.lang {
+            Language::Rust => ("src/lib.rs", self.kind.rust_project(&name)),
+            Language::Python => ("plugin.py", self.kind.python_project(&name)),
         };
-        let sdk_manifest = template!("sdk.toml").replace("VERSION", env!("CARGO_PKG_VERSION"));
-        let own = [
-            (
-                "Cargo.toml",
-                &*template!("plugin.toml").replace("NAME", &name),
-            ),
-            ("src/lib.rs", &*source.replace("NAME", &name)),
-            (".gitignore", "/target\n"),
-            ("sdk/Cargo.toml", &*sdk_manifest),
-        ];
-        for (path, text) in own.iter().chain(SDK).chain(WIT) {
+        files.extend(WIT.iter().map(|&(path, text)| (path, text.into())));
+        if let Kind::Api = self.kind {
+            files.push(("exchange.json", template!("exchange.json").into()));
+            files.push((
+                "spanloom.toml",
+                template!("api.toml").replace("NAME", &name),
+            ));
+        }
+        for (path, text) in files {
             let path = self.folder.join(path);
             (path
                 .parent()
@@ -116,11 +131,83 @@ impl New {
                 .and_then(|()| std::fs::write(&path, text)))
             .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        let wasm = format!("target/spanloom/{name}.wasm");
         Ok(writeln!(
             std::io::stdout(),
-            "The plugin is in {folder}/src/lib.rs. Next:\n\n    cd {folder}\n    cargo test\n    spanloom plugin build\n    \
-             spanloom plugin test {wasm}\n    spanloom demo --plugin {wasm}{use_it}"
+            "The plugin is in {folder}/{source}. Next:\n\n    cd {folder}\n    {}",
+            self.next_commands(&name).join("\n    ")
         )?)
+    }
+
+    fn next_commands(&self, name: &str) -> Vec<String> {
+        let wasm = format!("target/spanloom/{name}.wasm");
+        let first = match (self.lang, self.kind) {
+            (Language::Python, _) => Some(format!("pip install {COMPONENTIZE_PY}")),
+            (Language::Rust, Kind::Api) => None,
+            (Language::Rust, _) => Some("cargo test".into()),
+        };
+        let (test, demo) = (
+            format!("spanloom plugin test {wasm}"),
+            format!("spanloom demo --plugin {wasm}"),
+        );
+        let trials = match self.kind {
+            Kind::Attributes | Kind::Naming => vec![test, demo],
+            Kind::Formatter => vec![test, format!("{demo} --output {name}=-")],
+            Kind::Api => vec![format!("{test} exchange.json --config spanloom.toml")],
+        };
+        first
+            .into_iter()
+            .chain(["spanloom plugin build".into()])
+            .chain(trials)
+            .collect()
+    }
+}
+
+/// Each file's path and text.
+type Files = Vec<(&'static str, String)>;
+
+impl Kind {
+    fn rust_project(self, name: &str) -> Files {
+        let source = match self {
+            Self::Attributes => template!("attributes.rs"),
+            Self::Naming => template!("naming.rs"),
+            Self::Formatter => template!("formatter.rs"),
+            Self::Api => template!("api.rs"),
+        };
+        let own = [
+            ("src/lib.rs", source.replace("NAME", name)),
+            ("Cargo.toml", template!("plugin.toml").replace("NAME", name)),
+            (".gitignore", "/target\n".into()),
+            (
+                "sdk/Cargo.toml",
+                template!("sdk.toml").replace("VERSION", env!("CARGO_PKG_VERSION")),
+            ),
+        ];
+        SDK.iter()
+            .map(|&(path, text)| (path, text.into()))
+            .chain(own)
+            .collect()
+    }
+
+    fn python_project(self, name: &str) -> Files {
+        let (source, world) = match self {
+            Self::Attributes => (template!("python/attributes.py"), "enricher"),
+            Self::Naming => (template!("python/naming.py"), "namer"),
+            Self::Formatter => (template!("python/formatter.py"), "formatter"),
+            Self::Api => (template!("python/api.py"), "reader"),
+        };
+        let project = template!("python/project.toml").replace("COMPONENTIZE_PY", COMPONENTIZE_PY);
+        let own = [
+            ("plugin.py", source.replace("NAME", name)),
+            (
+                "pyproject.toml",
+                project.replace("WORLD", world).replace("NAME", name),
+            ),
+            (".gitignore", "/target\n__pycache__\n".into()),
+        ];
+        PYTHON_SDK
+            .iter()
+            .map(|&(path, text)| (path, text.into()))
+            .chain(own)
+            .collect()
     }
 }

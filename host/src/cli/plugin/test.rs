@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use crate::workbench::{self, Trial};
+use crate::cli::workbench::{self, Trial};
 use anyhow::{Context, Result, ensure};
 
 use crate::cli::demo::{DIFFUSERS_FILE, TRITON_FILE};
 use crate::cli::options::Settings;
+use crate::plugin::HIDDEN;
 
 /// The demo's LLM traffic as it is before any plugin, with its facts.
 const LLM_SAMPLES: &[u8] = include_bytes!("../../../recordings/samples.jsonl");
@@ -21,7 +22,7 @@ pub(crate) struct Test {
     plugin: PathBuf,
 
     /// Triton trace files, or OTLP/JSON; an otlp-json output has the facts if its setting `facts`
-    /// is on [default: samples of LLM, Triton and diffusion traffic]
+    /// is on. For a reader, recorded exchanges [default: samples of LLM, Triton and diffusion traffic]
     #[arg(value_name = "TRACE")]
     traces: Vec<PathBuf>,
 
@@ -31,6 +32,60 @@ pub(crate) struct Test {
 
 impl Test {
     pub(crate) fn run(self) -> Result<()> {
+        let settings = (self.settings).builder(crate::Host::builder(), |builder| builder);
+        let hooks = workbench::inspect(&settings, &self.plugin)?.hooks;
+        // A plugin with more hooks than `reading` may be tried on traces too.
+        let reads_exchanges = hooks == ["reading"]
+            || (hooks.contains(&"reading")
+                && self
+                    .traces
+                    .first()
+                    .is_some_and(|file| workbench::is_recording(file)));
+        let (unit, why_idle) = if reads_exchanges {
+            ("exchanges", "no route of the plugin's matches it")
+        } else {
+            ("traces", "it has none of the plugin's prefixes")
+        };
+        let (mut count, mut failures) = (0, 0);
+        let mut with_hidden = 0;
+        let report = |trial: Trial| {
+            with_hidden += u64::from(trial.log.iter().any(|line| line.starts_with(HIDDEN)));
+            count += u64::from(trial.trace.is_some());
+            failures += u64::from(trial.failed);
+            // A reader that has gone, such as `head`, does not change the verdict.
+            drop(show(&trial, why_idle, &mut io::stdout().lock()));
+        };
+        if reads_exchanges {
+            ensure!(
+                !self.traces.is_empty(),
+                "a reader is tested on a recorded exchange; name one, such as exchange.json"
+            );
+            workbench::replay(settings, &self.plugin, &self.traces, report)?;
+        } else {
+            workbench::trial(settings, &self.plugin, self.inputs()?, report)?;
+        }
+        ensure!(
+            count > 0,
+            "the input has no traces; name another, or none for the samples"
+        );
+        ensure!(
+            failures == 0,
+            "the plugin failed {failures} times on {count} {unit}; the causes are above"
+        );
+        let hidden = match with_hidden {
+            0 => String::new(),
+            some => format!(
+                "; in {some} it asked for values that it has no grant for, as `hidden:` says above"
+            ),
+        };
+        drop(writeln!(
+            io::stdout(),
+            "{count} {unit}, no failures{hidden}"
+        ));
+        Ok(())
+    }
+
+    fn inputs(&self) -> Result<Vec<(String, Box<dyn Read + Send>)>> {
         let mut inputs: Vec<(String, Box<dyn Read + Send>)> = Vec::new();
         for path in &self.traces {
             let file =
@@ -43,35 +98,11 @@ impl Test {
                     .map(|bytes| ("a sample".into(), Box::new(bytes) as _)),
             );
         }
-
-        let (mut traces, mut failures) = (0, 0);
-        workbench::trial(
-            &self
-                .settings
-                .builder(crate::Host::builder(), |builder| builder),
-            &self.plugin,
-            inputs,
-            |trial| {
-                traces += u64::from(trial.trace.is_some());
-                failures += u64::from(trial.failed);
-                // A reader that has gone, such as `head`, does not change the verdict.
-                drop(show(&trial, &mut io::stdout().lock()));
-            },
-        )?;
-        ensure!(
-            traces > 0,
-            "the input has no traces; name another, or none for the samples"
-        );
-        ensure!(
-            failures == 0,
-            "the plugin failed {failures} times on {traces} traces; the causes are above"
-        );
-        drop(writeln!(io::stdout(), "{traces} traces, no failures"));
-        Ok(())
+        Ok(inputs)
     }
 }
 
-fn show(trial: &Trial, out: &mut impl Write) -> io::Result<()> {
+fn show(trial: &Trial, why_idle: &str, out: &mut impl Write) -> io::Result<()> {
     let idle = trial.changes.is_empty() && trial.output.is_empty();
     let verdict = match trial {
         Trial {
@@ -79,7 +110,7 @@ fn show(trial: &Trial, out: &mut impl Write) -> io::Result<()> {
             failed: false,
             ..
         } if idle && trial.log.is_empty() => return Ok(()),
-        Trial { called: false, .. } => "not called: it has none of the plugin's prefixes".into(),
+        Trial { called: false, .. } => format!("not called: {why_idle}"),
         Trial { failed: true, .. } => format!("FAILED after {:.1?}", trial.time),
         _ if idle => format!("{:.1?}, nothing changed or written", trial.time),
         _ => format!("{:.1?}", trial.time),

@@ -37,6 +37,19 @@ pub(super) fn between(before: &Trace, after: &Trace) -> Vec<String> {
     all
 }
 
+/// The name, status, attributes and facts of a trace's first span.
+pub(super) fn from_nothing(trace: &Trace) -> Vec<String> {
+    let (span, nothing) = (trace.span(0), OwnedTable::default());
+    let mut lines = vec![format!("+ span {:?}", span.name())];
+    lines.extend(
+        span.failed()
+            .then(|| format!("+ status Error({:?})", span.status_message())),
+    );
+    table("fact", nothing.read(), span.facts(), &mut lines);
+    table("attribute", nothing.read(), span.attributes(), &mut lines);
+    lines.iter().map(|line| text::printable(line)).collect()
+}
+
 fn span(old: SpanRef<'_>, new: SpanRef<'_>, lines: &mut Vec<String>) {
     fn field<T: Debug + PartialEq>(what: &str, old: T, new: T) -> Option<String> {
         (old != new).then(|| format!("~ {what} = {new:?}, was {old:?}"))

@@ -1,11 +1,14 @@
 //! Looks at a plugin and tries it out, apart from any traffic: what `spanloom plugin inspect` and
-//! `spanloom plugin test` run. It is public only for that binary, and may change in any release.
+//! `spanloom plugin test` run.
 
 mod changes;
+mod recording;
+mod replay;
 mod trial;
 
 use std::path::Path;
 
+pub(crate) use replay::{is_recording, replay};
 pub(crate) use trial::{Trial, trial};
 
 use crate::plugin::{Code, Engine, Source, failed};
@@ -20,7 +23,7 @@ pub(crate) struct Inspection {
     pub(crate) name: String,
     /// Its own version.
     pub(crate) version: String,
-    /// Those of `enrichment`, `naming` and `formatting` that it exports.
+    /// Those of `reading`, `enrichment`, `naming` and `formatting` that it exports.
     pub(crate) hooks: Vec<&'static str>,
     /// The version of `spanloom:plugin` that it was built against.
     pub(crate) interface: String,

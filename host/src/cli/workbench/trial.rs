@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::changes;
-use crate::convert::{ConvertError, Reader};
 use crate::metrics::Metrics;
-use crate::model::Trace;
-use crate::plugin::{Chain, Engine, Plugin, PluginSet, Runner, Terminal, failed};
+use crate::model::{ContentFilter, Trace};
+use crate::plugin::{Chain, Engine, Plugin, PluginCounters, PluginSet, Runner, Terminal, failed};
+use crate::source::convert::{ConvertError, Reader};
 use crate::support::{text, thread};
-use crate::tensor::Tensor;
 use crate::{Builder, Error};
 
 /// What a plugin did with one trace. All but `output` is safe to print.
@@ -34,58 +33,32 @@ pub(crate) struct Trial {
     pub(crate) time: Duration,
 }
 
-/// Runs `plugin` on each trace of `inputs`, and reports each run.
+/// Runs the plugin at `path` on each trace of `inputs`, and reports each run.
 ///
 /// An input has a name for errors, and is anything that [`Converter`](crate::convert::Converter)
 /// reads. The plugin has its settings, grants and limits from `settings`, and sees the edits of
 /// the plugins that are before it there. Nothing is exported.
 pub(crate) fn trial(
-    settings: &Builder,
-    plugin: impl AsRef<Path>,
+    settings: Builder,
+    path: &Path,
     inputs: Vec<(String, Box<dyn Read + Send>)>,
     mut report: impl FnMut(Trial) + Send,
 ) -> Result<(), Error> {
-    let (sources, path) = (settings.sources(), plugin.as_ref());
+    let settings = with_plugin(settings, path)?;
+    let sources = settings.sources();
     let config = sources.config(true).map_err(Error::config)?;
-    let same_file = |other: &Path| {
-        other == path
-            || other
-                .canonicalize()
-                .is_ok_and(|other| path.canonicalize().is_ok_and(|p| p == other))
-    };
-    let configured = config
-        .plugins
-        .values()
-        .filter_map(|plugin| plugin.path.as_deref());
-    let is_named = configured
-        .chain(sources.plugins.iter().map(|file| &**file))
-        .any(same_file);
-    let files: Vec<_> = sources
-        .plugins
-        .iter()
-        .cloned()
-        .chain((!is_named).then(|| path.into()))
-        .collect();
-
     thread::run("trial", || {
         Metrics::check(&config.metrics)?;
-        let metrics = Metrics::new(
-            &config.metrics,
-            opentelemetry_sdk::Resource::builder_empty().build(),
-        )?;
+        let metrics = Metrics::new(&config.metrics);
         let engine = Engine::new(&config, Some(metrics.clone()))?;
-        let mut set = PluginSet::default().successor(&engine, &config, &files)?;
-        let at = set
+        let mut set = PluginSet::default().load_next(&engine, &config, &sources.plugins)?;
+        let plugin = find(&set, path)?.clone();
+        set.plugins = set
             .plugins
-            .iter()
-            .position(|plugin| plugin.context.path.as_deref().is_some_and(same_file));
-        let at = at.ok_or_else(|| {
-            failed(
-                path.display().to_string(),
-                "the settings turn it off; turn it on".into(),
-            )
-        })?;
-        let mut harness = Harness::new(set.plugins.split_off(at).swap_remove(0), set, metrics);
+            .into_iter()
+            .take_while(|other| !Arc::ptr_eq(other, &plugin))
+            .collect();
+        let mut harness = Harness::new(plugin, set, metrics);
 
         let mut reader = Reader::new(Arc::default());
         let mut feed = |trace| {
@@ -103,6 +76,72 @@ pub(crate) fn trial(
         }
         Ok(())
     })
+}
+
+/// Adds the plugin at `path`, unless the settings load it already.
+pub(super) fn with_plugin(settings: Builder, path: &Path) -> Result<Builder, Error> {
+    let sources = settings.sources();
+    let config = sources.config(true).map_err(Error::config)?;
+    let configured = config
+        .plugins
+        .values()
+        .filter_map(|plugin| plugin.path.as_ref());
+    let is_loaded = configured
+        .chain(&sources.plugins)
+        .any(|other| is_same_file(other, path));
+    Ok(if is_loaded {
+        settings
+    } else {
+        settings.plugin(path)
+    })
+}
+
+pub(super) fn find<'a>(set: &'a PluginSet, path: &Path) -> Result<&'a Arc<Plugin>, Error> {
+    let is_it = |plugin: &&Arc<Plugin>| {
+        plugin
+            .context
+            .path
+            .as_ref()
+            .is_some_and(|own| is_same_file(own, path))
+    };
+    let turned_off = || {
+        failed(
+            path.display().to_string(),
+            "the settings turn it off; turn it on".into(),
+        )
+    };
+    set.plugins.iter().find(is_it).ok_or_else(turned_off)
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    a == b
+        || a.canonicalize()
+            .is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
+}
+
+impl Trial {
+    /// Notes what `run` adds to a plugin's counters and its log.
+    pub(super) fn observe(
+        counters: &PluginCounters,
+        trace: Option<String>,
+        run: impl FnOnce(&mut Self),
+    ) -> Self {
+        let calls = counters.calls.get();
+        let failures = counters.failures.get();
+        let nanos = counters.nanos.get();
+        let mut trial = Self {
+            trace,
+            ..Self::default()
+        };
+        run(&mut trial);
+        Self {
+            called: counters.calls.get() > calls,
+            failed: counters.failures.get() > failures,
+            time: Duration::from_nanos(counters.nanos.get() - nanos),
+            log: counters.take_transcript(),
+            ..trial
+        }
+    }
 }
 
 struct Harness {
@@ -127,12 +166,14 @@ impl Harness {
 
     /// Nothing, if an earlier plugin withheld the trace.
     fn run(&mut self, mut trace: Trace) -> Option<Trial> {
-        trace.tensors_mut().iter_mut().for_each(Tensor::examine);
+        trace.examine_tensors();
         trace.number_requests(|| {
             self.requests += 1;
             self.requests
         });
-        self.before.run(&mut trace).ok()?;
+        self.before
+            .run(&mut trace, &ContentFilter::default())
+            .ok()?;
         let before = trace;
         let plugin = self.editor.plugin.clone();
         let name = text::printable(before.span(0).name());
@@ -174,22 +215,6 @@ impl Harness {
 
     fn observe(&mut self, trace: Option<String>, run: impl FnOnce(&mut Self, &mut Trial)) -> Trial {
         let counters = self.editor.plugin.context.counters.clone();
-        let (calls, failures, nanos) = (
-            counters.calls.get(),
-            counters.failures.get(),
-            counters.nanos.get(),
-        );
-        let mut trial = Trial {
-            trace,
-            ..Trial::default()
-        };
-        run(self, &mut trial);
-        Trial {
-            called: counters.calls.get() > calls,
-            failed: counters.failures.get() > failures,
-            time: Duration::from_nanos(counters.nanos.get() - nanos),
-            log: counters.take_transcript(),
-            ..trial
-        }
+        Trial::observe(&counters, trace, |trial| run(self, trial))
     }
 }
