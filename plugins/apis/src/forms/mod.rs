@@ -1,0 +1,52 @@
+//! One file for each family of APIs. To add an API, write its [`Api`] and list it in [`APIS`].
+
+pub(crate) mod any;
+mod audio;
+mod batches;
+pub(crate) mod bedrock;
+mod chat;
+mod cohere;
+mod converse;
+mod embeddings;
+mod gemini;
+mod gemini_embeddings;
+mod generate;
+mod interactions;
+mod llama_cpp;
+mod messages;
+mod ollama;
+mod rerank;
+mod responses;
+
+use crate::api::Api;
+
+/// The first whose route matches is the request's, so a longer path comes before its own ending.
+pub(crate) static APIS: [&Api; 27] = [
+    &chat::CHAT,
+    &chat::BATCH,
+    &chat::COMPLETIONS,
+    &ollama::CHAT,
+    &ollama::GENERATE,
+    &ollama::EMBED,
+    &ollama::EMBEDDINGS,
+    &embeddings::API,
+    &responses::API,
+    &responses::COMPACTION,
+    &messages::API,
+    &gemini::API,
+    &generate::API,
+    &llama_cpp::API,
+    &rerank::API,
+    &audio::TRANSCRIPTION,
+    &audio::SPEECH,
+    &converse::API,
+    &bedrock::INVOKE,
+    &cohere::CHAT,
+    &cohere::CHAT_V1,
+    &cohere::EMBED,
+    &gemini_embeddings::API,
+    &interactions::API,
+    &batches::ANTHROPIC,
+    &batches::OPENAI,
+    &any::API,
+];
