@@ -1,8 +1,11 @@
-//! Copies headers, baggage and fields into attributes, and then sets, renames and removes attributes.
+//! Copies headers, baggage and fields into attributes, and then sets, maps, renames and removes
+//! attributes.
 
 mod settings;
 
-use spanloom_plugin::{Enrich, Need, Result, Selection, TraceMut, export};
+use spanloom_plugin::{
+    Batch, Enrich, Need, Result, Selection, SpanView, TraceMut, ValueRef, export,
+};
 
 use crate::settings::Attributes;
 
@@ -42,6 +45,12 @@ impl Enrich for Attributes {
         for (key, value) in &self.set {
             batch.set_attribute(0, key, value);
         }
+        if !self.map.is_empty() {
+            batch.flush();
+            for span in trace.snapshot(&ALL).spans() {
+                self.map_values(span, &mut batch);
+            }
+        }
         if self.rename.is_empty() && self.remove.is_empty() {
             return Ok(());
         }
@@ -70,6 +79,20 @@ impl Enrich for Attributes {
 }
 
 impl Attributes {
+    /// A value that its table lacks stays as it is.
+    fn map_values(&self, span: SpanView<'_>, batch: &mut Batch<'_>) {
+        for (key, table) in &self.map {
+            let new = match span.attributes().get(key.as_str()) {
+                Some(ValueRef::Text(text)) => table.get(text),
+                Some(ValueRef::Int(number)) => table.get(&number.to_string()),
+                _ => None,
+            };
+            if let Some(new) = new {
+                batch.set_attribute(span.index(), key, new);
+            }
+        }
+    }
+
     fn removes(&self, key: &str) -> bool {
         self.remove
             .iter()
@@ -86,6 +109,23 @@ mod tests {
     use spanloom_plugin::testing::{TestTrace, configure};
 
     use super::*;
+
+    #[test]
+    fn a_key_becomes_its_team_and_an_unknown_one_stays_a_hash() -> Result {
+        let mut plugin: Attributes = configure(
+            r#"{"copy": {"tenant.id": "key-hash"}, "map": {"tenant": {"id": {"3f.a": "support"}}}}"#,
+        )?;
+        for (hash, tenant) in [("3f.a", "support"), ("77", "77")] {
+            let trace = TestTrace::new("request");
+            trace.root().set_fact("http.request.header.:key-hash", hash);
+            trace.enrich(&mut plugin)?;
+            assert_eq!(
+                trace.root().attributes().entries(""),
+                [Entry::new("tenant.id", tenant)]
+            );
+        }
+        Ok(())
+    }
 
     #[test]
     fn it_copies_and_sets_and_then_renames_and_removes() -> Result {

@@ -6,11 +6,15 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 use spanloom_plugin::{Need, Value};
 
+const VALUES: &str = "text, a number, a boolean or a list of texts";
+
 #[derive(Deserialize)]
 #[serde(try_from = "Tables")]
 pub(crate) struct Attributes {
     pub(crate) copy: BTreeMap<String, Source>,
     pub(crate) set: BTreeMap<String, Value>,
+    /// For each key, from its old values to the new.
+    pub(crate) map: BTreeMap<String, BTreeMap<String, Value>>,
     /// From the old key to the new.
     pub(crate) rename: BTreeMap<String, String>,
     /// Keys, and prefixes that end in `*`.
@@ -28,6 +32,7 @@ pub(crate) struct Source {
 struct Tables {
     copy: Map<String, Json>,
     set: Map<String, Json>,
+    map: Map<String, Json>,
     rename: Map<String, Json>,
     remove: Vec<String>,
 }
@@ -36,15 +41,11 @@ impl TryFrom<Tables> for Attributes {
     type Error = String;
 
     fn try_from(tables: Tables) -> Result<Self, String> {
-        const SOURCES: &str = "`header:NAME`, `response-header:NAME`, `baggage:KEY`, `request:/POINTER` or `response:/POINTER`";
+        const SOURCES: &str = "`key-hash`, `header:NAME`, `response-header:NAME`, `baggage:KEY`, `request:/POINTER` or `response:/POINTER`";
         Ok(Self {
             copy: read("copy", tables.copy, SOURCES, |json| source(json.as_str()?))?,
-            set: read(
-                "set",
-                tables.set,
-                "text, a number, a boolean or a list of texts",
-                value,
-            )?,
+            set: read("set", tables.set, VALUES, value)?,
+            map: read_map(tables.map)?,
             rename: read("rename", tables.rename, "the new key", |json| {
                 json.as_str().map(Into::into)
             })?,
@@ -77,7 +78,38 @@ fn read<T>(
     Ok(parsed)
 }
 
+/// The innermost names are the old values, and the names around them make up the attribute's key.
+fn read_map(
+    tables: Map<String, Json>,
+) -> Result<BTreeMap<String, BTreeMap<String, Value>>, String> {
+    let mut pending = Vec::from_iter(tables);
+    let mut parsed = BTreeMap::<_, BTreeMap<_, _>>::new();
+    while let Some((key, json)) = pending.pop() {
+        let Json::Object(members) = json else {
+            return Err(format!(
+                "map.{key:?} must be a table from old values to new ones"
+            ));
+        };
+        for (name, json) in members {
+            if json.is_object() {
+                pending.push((format!("{key}.{name}"), json));
+            } else {
+                let new =
+                    value(json).ok_or_else(|| format!("map.{key:?}.{name:?} must be {VALUES}"))?;
+                parsed.entry(key.clone()).or_default().insert(name, new);
+            }
+        }
+    }
+    Ok(parsed)
+}
+
 fn source(text: &str) -> Option<Source> {
+    // The host gives the hash as a pseudo-header.
+    let text = if text.trim() == "key-hash" {
+        "header::key-hash"
+    } else {
+        text
+    };
     let (kind, name) = text.split_once(':')?;
     let (name, header) = (name.trim(), name.trim().to_ascii_lowercase());
     let (fact, need) = match kind.trim() {

@@ -3,11 +3,15 @@
 use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
+use billing::Count;
+use latency::is_genai_call;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 use spanloom_plugin::{
     Format, Output, Result, Selection, SpanView, StatusCode, TableView, Trace, ValueRef, export,
 };
+
+type Line = Map<String, Json>;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,7 +21,7 @@ struct Usage {
 }
 
 /// Each key of a line, and the attributes that may give its value.
-const DESCRIPTION: [(&str, &[&str]); 7] = [
+const DESCRIPTION: [(&str, &[&str]); 8] = [
     ("operation", &["gen_ai.operation.name"]),
     ("provider", &["gen_ai.provider.name"]),
     ("model", &["gen_ai.request.model", "triton.model_name"]),
@@ -35,25 +39,26 @@ const DESCRIPTION: [(&str, &[&str]); 7] = [
         &["gen_ai.latency.time_to_first_token"],
     ),
     ("error", &["error.type"]),
+    ("conversation", &["conversation.id"]),
 ];
 
-/// These are added up over the request's spans. Of nested ones, the outermost that has each counts.
-const AMOUNTS: [(&str, &str); 8] = [
-    ("input_tokens", "gen_ai.usage.input_tokens"),
-    ("output_tokens", "gen_ai.usage.output_tokens"),
-    ("cache_read_tokens", "gen_ai.usage.cache_read.input_tokens"),
+/// What else a cost was worked out from. These come from the spans whose usage counts.
+const PRICING: [(&str, &[&str]); 3] = [
+    ("price_source", &["spanloom.cost.source"]),
+    ("currency", &["spanloom.cost.currency"]),
     (
-        "cache_write_tokens",
-        "gen_ai.usage.cache_creation.input_tokens",
+        "service_tier",
+        &[
+            "openai.response.service_tier",
+            "gen_ai.response.service_tier",
+        ],
     ),
-    ("reasoning_tokens", "gen_ai.usage.reasoning.output_tokens"),
-    ("total_tokens", "gen_ai.usage.total_tokens"),
-    ("audio_seconds", "gen_ai.usage.audio_seconds"),
-    ("cost", "gen_ai.usage.cost"),
 ];
 
-/// For each amount, whether a span or one above it has given that.
-type Counted = [bool; AMOUNTS.len()];
+const PARTLY_PRICED: &str = "partly_priced";
+
+/// The amounts besides [`Count::ALL`], whose keys are the ends of their attributes.
+const OTHER_AMOUNTS: [&str; 4] = ["cost", "other_tool_calls", "reported_cost", "total_tokens"];
 
 /// Of a stream that did not come to its end.
 const PARTIAL: [(&str, &str); 3] = [
@@ -65,7 +70,14 @@ const PARTIAL: [(&str, &str); 3] = [
 /// How far up one of `attributes` is looked for.
 const MAX_ANCESTORS: usize = 32;
 
-static ATTRIBUTES: Selection = Selection::new(&["request.is_repeat"], &[""]);
+static ATTRIBUTES: Selection = Selection::new(
+    &[
+        "request.is_repeat",
+        "usage.is_repeat",
+        "llm.response.is_job",
+    ],
+    &[""],
+);
 
 export!(Usage: Format);
 
@@ -78,32 +90,50 @@ impl Default for Usage {
     }
 }
 
+/// The request that a span is a part of.
+#[derive(Clone, Copy)]
+struct Owner {
+    line: usize,
+    /// The plugin `genai` has judged the request's span. It does not know Triton's.
+    is_genai: bool,
+}
+
 impl Format for Usage {
+    fn appends(&self) -> bool {
+        true
+    }
+
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result {
-        let mut lines = Vec::<Map<_, _>>::new();
-        // For each span, the line of the request that it is a part of.
-        let mut owners = Vec::<Option<usize>>::new();
-        let mut counted = Vec::<Counted>::new();
+        // Each with whether it is worth writing.
+        let mut lines = Vec::<(Line, bool)>::new();
+        let mut owners = Vec::<Option<Owner>>::new();
         for span in trace.snapshot(&ATTRIBUTES).spans() {
-            let mut done = span
-                .ancestor()
-                .map_or(Counted::default(), |above| counted[above.position()]);
             let mut owner = span.ancestor().and_then(|above| owners[above.position()]);
-            if owner.is_none() && is_request(span.attributes()) {
-                owner = Some(lines.len());
-                lines.push(self.describe(trace, span));
+            let is_genai = is_genai_call(span.attributes());
+            let is_repeat = span.facts().get("request.is_repeat").is_some();
+            let begins_line = match owner {
+                None => is_genai || span.attributes().get("triton.model_name").is_some(),
+                Some(owner) => is_genai && owner.is_genai && !is_repeat,
+            };
+            if begins_line {
+                owner = Some(Owner {
+                    line: lines.len(),
+                    is_genai,
+                });
+                lines.push((self.describe(trace, span), !is_repeat));
             }
             if let Some(owner) = owner {
-                add_amounts(span.attributes(), &mut done, &mut lines[owner]);
+                let (line, is_wanted) = &mut lines[owner.line];
+                if is_genai && !begins_line {
+                    self.fill_attributes(span, line);
+                }
+                if span.facts().get("usage.is_repeat").is_none() {
+                    *is_wanted |= add_amounts(span, line);
+                }
             }
             owners.push(owner);
-            counted.push(done);
         }
-        for line in lines {
-            let has_amounts = || AMOUNTS.iter().any(|(name, _)| line.contains_key(*name));
-            if line.contains_key("repeat") && !has_amounts() {
-                continue;
-            }
+        for (line, _) in lines.into_iter().filter(|(_, is_wanted)| *is_wanted) {
             out.write_all(format!("{}\n", Json::Object(line)).as_bytes())?;
         }
         Ok(())
@@ -111,18 +141,27 @@ impl Format for Usage {
 }
 
 impl Usage {
-    fn describe(&self, trace: Trace<'_>, span: SpanView<'_>) -> Map<String, Json> {
-        let start = UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(span.start()));
-        let mut line = Map::new();
+    /// A proxy's span may know the tenant, where the client's span above it does not.
+    fn fill_attributes(&self, span: SpanView<'_>, line: &mut Line) {
         for key in &self.attributes {
             let above = std::iter::successors(Some(span), |span| span.ancestor());
             if let Some(value) = above
                 .take(MAX_ANCESTORS)
                 .find_map(|span| plain(span.attributes(), key))
             {
-                line.insert(key.clone(), value);
+                line.entry(key).or_insert(value);
             }
         }
+    }
+
+    fn describe(&self, trace: Trace<'_>, span: SpanView<'_>) -> Line {
+        let start = UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(span.start()));
+        let mut line = Line::new();
+        self.fill_attributes(span, &mut line);
+        line.insert(
+            "span_id".into(),
+            format!("{:016x}", span.live().id()).into(),
+        );
         line.insert(
             "time".into(),
             humantime::format_rfc3339_millis(start).to_string().into(),
@@ -152,37 +191,79 @@ impl Usage {
     }
 }
 
-/// An agent's or a tool's span is none, unless it has the usage of those under it.
-fn is_request(attributes: TableView<'_>) -> bool {
-    const OPERATIONS: [&str; 7] = [
-        "chat",
-        "text_completion",
-        "embeddings",
-        "generate_content",
-        "rerank",
-        "transcription",
-        "speech",
-    ];
-    (attributes.text("gen_ai.operation.name")).is_some_and(|name| OPERATIONS.contains(&name))
-        || attributes.get("triton.model_name").is_some()
-        || attributes.has_prefix("gen_ai.usage.")
+/// Says whether the span has any.
+fn add_amounts(span: SpanView<'_>, line: &mut Line) -> bool {
+    let attributes = span.attributes();
+    let mut has_any = false;
+    let had_any = line.contains_key("input_tokens") || line.contains_key("output_tokens");
+    let had_price = line.contains_key("price_source");
+    for entry in attributes.iter() {
+        let Some(name) = amount_name(entry.key.as_str()) else {
+            continue;
+        };
+        let so_far = line.get(&name).unwrap_or(&Json::Null);
+        let sum: Json = match entry.value {
+            ValueRef::Int(count) if !so_far.is_f64() => {
+                count.saturating_add(so_far.as_i64().unwrap_or(0)).into()
+            }
+            other => match other.as_double() {
+                Some(amount) => (amount + so_far.as_f64().unwrap_or(0.0)).into(),
+                None => continue,
+            },
+        };
+        line.insert(name, sum);
+        has_any = true;
+    }
+    if !has_any {
+        return false;
+    }
+    // Of several attempts, one may be of a model that has no price.
+    let has_price = attributes.get("spanloom.cost.source").is_some();
+    let lacks_a_price = if has_price {
+        had_any && !had_price || line.contains_key(PARTLY_PRICED)
+    } else {
+        had_price
+    };
+    if lacks_a_price && let Some(cost) = line.remove("cost") {
+        let estimate = line
+            .get("estimated_cost")
+            .and_then(Json::as_f64)
+            .unwrap_or(0.0);
+        line.insert(
+            "estimated_cost".into(),
+            (estimate + cost.as_f64().unwrap_or(0.0)).into(),
+        );
+        line.insert(PARTLY_PRICED.into(), true.into());
+    }
+    for (name, keys) in PRICING {
+        if let Some(value) = keys.iter().find_map(|key| plain(attributes, key)) {
+            line.entry(name).or_insert(value);
+        }
+    }
+    let by_model = attributes.text("gen_ai.usage.by_model");
+    if let Some(parts) = by_model.and_then(|json| serde_json::from_str(json).ok()) {
+        line.insert("by_model".into(), parts);
+    }
+    if span.facts().get("llm.response.is_job").is_some() {
+        line.insert("job".into(), true.into());
+    }
+    true
 }
 
-fn add_amounts(attributes: TableView<'_>, counted: &mut Counted, line: &mut Map<String, Json>) {
-    for ((name, key), is_counted) in AMOUNTS.into_iter().zip(counted) {
-        let so_far = line.get(name);
-        let sum: Json = match attributes.get(key).filter(|_| !*is_counted) {
-            Some(ValueRef::Int(count)) => count
-                .saturating_add(so_far.and_then(Json::as_i64).unwrap_or(0))
-                .into(),
-            Some(ValueRef::Double(amount)) => {
-                (amount + so_far.and_then(Json::as_f64).unwrap_or(0.0)).into()
-            }
-            _ => continue,
-        };
-        line.insert(name.into(), sum);
-        *is_counted = true;
-    }
+/// The key on the line for an attribute that is an amount.
+fn amount_name(attribute: &str) -> Option<String> {
+    let (kind, end) = attribute.strip_prefix("gen_ai.")?.split_once('.')?;
+    let start = match kind {
+        "usage" => "",
+        "estimated" => "estimated_",
+        _ => return None,
+    };
+    let count = Count::ALL
+        .iter()
+        .find(|(.., own)| *own == end)
+        .map(|&(_, name, _)| name);
+    let name = count.or(OTHER_AMOUNTS.into_iter().find(|&name| name == end))?;
+    Some([start, name].concat())
 }
 
 /// A value that is no content and no list.
@@ -212,9 +293,11 @@ mod tests {
         for tokens in [3, 4] {
             let attempt = trace.root().add_child("attempt", 0, 1);
             attempt.set_attribute("gen_ai.usage.input_tokens", tokens);
-            attempt
-                .add_child("engine", 0, 1)
-                .set_attribute("gen_ai.usage.input_tokens", tokens);
+            attempt.set_fact("request.is_repeat", true);
+            let engine = attempt.add_child("engine", 0, 1);
+            engine.set_attribute("gen_ai.usage.input_tokens", tokens);
+            engine.set_fact("request.is_repeat", true);
+            engine.set_fact("usage.is_repeat", true);
         }
         let line: Json = trace.format(&mut Usage::default())?.parse()?;
         assert_eq!(line["input_tokens"], 7);
