@@ -7,7 +7,7 @@
 //
 // Without `--disable all` it would import wasi:http, which the sandbox does not have.
 
-import { declareInstrument } from "spanloom:plugin/declarations@1.1.0";
+import { declareInstrument } from "spanloom:plugin/declarations@1.2.0";
 
 const TOKENS = "llm.usage.input_tokens";
 
@@ -43,8 +43,8 @@ export const plugin = {
 
 export const enrichment = {
   /**
-   * @param {import("spanloom:plugin/host@1.1.0").Trace} trace
-   * @param {import("spanloom:plugin/host@1.1.0").Edits} edits
+   * @param {import("spanloom:plugin/host@1.2.0").Trace} trace
+   * @param {import("spanloom:plugin/host@1.2.0").Edits} edits
    */
   enrich(trace, edits) {
     for (const span of trace.spansWith(TOKENS)) {
