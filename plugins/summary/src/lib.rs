@@ -1,11 +1,13 @@
-//! One table at the end: for each model, version and span name the count, errors, p50, p99 and tokens, and
-//! then the slowest traces. Its memory does not grow with the number of traces.
+//! One table at the end: for each model, version and span name the count, errors, p50, p99 and tokens.
+//! Then come the slowest traces, and what slow requests have in common. Its memory is bounded.
 
+mod findings;
 mod histogram;
 
 use std::collections::BTreeMap;
 use std::io::Write;
 
+use latency::Analysis;
 use serde::Deserialize;
 use spanloom_plugin::text::{duration, printable};
 use spanloom_plugin::{
@@ -37,6 +39,8 @@ struct Summary {
     /// Nanoseconds, id and name, the slowest first.
     #[serde(skip)]
     slow: Vec<(u64, String, String)>,
+    #[serde(skip)]
+    analysis: Analysis,
 }
 
 #[derive(Default)]
@@ -55,11 +59,14 @@ static SELECTION: Selection = Selection::new(
         "image.request.model",
         "output.",
         "request.is_repeat",
+        "usage.is_repeat",
     ],
     &[
         "gen_ai.request.model",
         "gen_ai.usage.",
+        "request.only_listens",
         "spanloom.sampling.reason",
+        "tool.inferred",
         "triton.duration.queue",
         "triton.model_name",
         "triton.model_version",
@@ -78,6 +85,7 @@ impl Default for Summary {
             forgotten: 0,
             rows: BTreeMap::new(),
             slow: Vec::new(),
+            analysis: Analysis::default(),
         }
     }
 }
@@ -95,31 +103,27 @@ impl Format for Summary {
         // A front end's span is about the first model under it, and any other about its parent's.
         models[0] = models.iter().flatten().next().cloned();
         let (mut start, mut end) = (u64::MAX, 0);
-        // For each span, whether it or one above it has tokens.
-        let mut counted = vec![false; models.len()];
         for span in snapshot.spans() {
             let index = span.index() as usize;
             if let (None, Some(parent)) = (&models[index], span.parent_index()) {
                 models[index] = models[parent as usize].clone();
             }
-            let is_counted = span
-                .parent_index()
-                .is_some_and(|parent| counted[parent as usize]);
-            // An agent's span may have the sum of its calls, whose rows still need their own.
-            let is_inner = is_repeat(span) || span.facts().has_prefix("llm.");
-            let tokens = if is_counted && is_inner {
-                [None; 2]
-            } else {
-                tokens(span)
-            };
-            counted[index] = is_counted || tokens != [None; 2];
-            self.count(span, models[index].as_deref().unwrap_or("-"), tokens);
-            (start, end) = (start.min(span.start()), end.max(span.end()));
+            self.count(span, models[index].as_deref().unwrap_or("-"), tokens(span));
+            let is_waited_for = ["tool.inferred", "request.only_listens"]
+                .iter()
+                .all(|&key| span.attributes().get(key).is_none());
+            if is_waited_for {
+                (start, end) = (start.min(span.start()), end.max(span.end()));
+            }
+        }
+
+        for request in latency::requests(trace) {
+            self.analysis.add(&request);
         }
 
         let nanos = end.saturating_sub(start);
         let rank = self.slow.partition_point(|slow| slow.0 >= nanos);
-        if rank < self.slowest.into() {
+        if rank < self.slowest.into() && start <= end {
             self.slow
                 .insert(rank, (nanos, trace.id().to_string(), short(root.name())));
             self.slow.truncate(self.slowest.into());
@@ -202,7 +206,7 @@ impl Format for Summary {
         for (nanos, id, name) in &self.slow {
             writeln!(out, "{:>9}  {id}  {name}", time(*nanos))?;
         }
-        Ok(())
+        findings::write(&self.analysis, out)
     }
 }
 
@@ -241,8 +245,9 @@ fn is_repeat(span: SpanView<'_>) -> bool {
     span.facts().get(key!("request.is_repeat")).is_some()
 }
 
-/// Those of the input and of the output.
+/// Those of the input and of the output, unless they count on another span.
 fn tokens(span: SpanView<'_>) -> [Option<u64>; 2] {
+    let counts = span.facts().get(key!("usage.is_repeat")).is_none();
     let keys = [
         (
             key!("llm.usage.input_tokens"),
@@ -254,11 +259,8 @@ fn tokens(span: SpanView<'_>) -> [Option<u64>; 2] {
         ),
     ];
     keys.map(|(fact, attribute)| {
-        let count = span
-            .facts()
-            .int(fact)
-            .or_else(|| span.attributes().int(attribute));
-        count?.try_into().ok()
+        let count = (span.attributes().int(attribute)).or_else(|| span.facts().int(fact));
+        count.filter(|_| counts)?.try_into().ok()
     })
 }
 
@@ -320,6 +322,9 @@ m      chat m       1       0  1.00 s    1.00 s         41           -
 
 slowest
    1.00 s  00000000000000000000000000000001  chat m
+
+why were requests slow?
+m: One request is too few to compare.
 ";
         assert_eq!(trace.format(&mut Summary::default()).unwrap(), expected);
     }

@@ -43,9 +43,25 @@ pub(crate) fn first_non_finite(span: Span<'_>) -> Option<String> {
             "first NaN or infinity: at {models}, whose {types} data the trace lacks"
         ));
     }
-    let model = span.attributes().text("triton.first_non_finite.model")?;
-    let tensor = span.attributes().text("triton.first_non_finite.tensor")?;
-    Some(format!("first NaN or infinity: output {tensor} of {model}"))
+    if let Some(model) = span.attributes().text("triton.first_non_finite.model") {
+        let tensor = span.attributes().text("triton.first_non_finite.tensor")?;
+        return Some(format!("first NaN or infinity: output {tensor} of {model}"));
+    }
+    let part = |name| {
+        span.attributes()
+            .text(&format!("tensor.first_non_finite.{name}"))
+    };
+    let kind = if part("kind")? == "nan" {
+        "NaN"
+    } else {
+        "infinity"
+    };
+    Some(format!(
+        "first {kind}: {} {} of {}",
+        part("role")?,
+        part("tensor")?,
+        part("span")?
+    ))
 }
 
 /// What is said of a tensor, whether it was recorded or came as an event in OTLP.

@@ -55,7 +55,10 @@ impl Format for Waterfall {
         let heading = format!("{time}  trace {}", trace.id());
         write!(out, "{}", paint.with(Style::Dim, &heading))?;
         if let Some(reason) = trace.partial() {
-            let warning = format!("partial: {}", text::printable(&reason));
+            let warning = match &*reason {
+                "split" => "a part of a long trace".into(),
+                reason => format!("partial: {}", text::printable(reason)),
+            };
             write!(out, "  {}", paint.with(Style::Warning, &warning))?;
         }
         writeln!(out)?;
@@ -104,14 +107,28 @@ impl Axis {
         ((share * self.columns as f64).round() as usize).min(self.columns)
     }
 
-    /// The wait for the first token is drawn lighter than the rest.
+    /// The time before the first token is drawn lighter than the rest, and in it the engine's work darker
+    /// than the wait for that.
     fn bar(&self, span: Span<'_>, time: Range<u64>) -> String {
         let start = self.column(time.start).min(self.columns - 1);
         let end = self.column(time.end).max(start + 1);
-        let wait = notes::first_token(span).unwrap_or(0.0);
+        let derived = || latency::first_token(span.seconds(), |key| span.attributes().double(key));
+        let wait = notes::first_token(span).or_else(derived).unwrap_or(0.0);
         let first = self.column(span.start().saturating_add((wait * 1e9) as u64));
         let first = first.clamp(start, end - 1);
-        " ".repeat(start) + &"░".repeat(first - start) + &"█".repeat(end - first)
+        let prefill = span
+            .attributes()
+            .double("gen_ai.latency.time_in_model_prefill");
+        let work_began = (wait - prefill.unwrap_or(0.0)).max(0.0);
+        let working = self.column(span.start().saturating_add((work_began * 1e9) as u64));
+        let working = working.clamp(start, first);
+        let parts = [
+            (" ", start),
+            ("░", working - start),
+            ("▒", first - working),
+            ("█", end - first),
+        ];
+        parts.map(|(shade, columns)| shade.repeat(columns)).concat()
     }
 }
 

@@ -5,6 +5,15 @@ use spanloom_plugin::{Span, StatusCode, Value};
 use crate::text::{Style, duration};
 use crate::{device, diffusion, inference};
 
+const IN_FLIGHT: &str = "request.others_in_flight";
+/// The prefixes of the attributes under `spanloom.` that do not say that something is missing.
+const NO_WARNINGS: [&str; 4] = [
+    device::TIME,
+    device::DELAY,
+    "spanloom.cost.currency",
+    "spanloom.cost.source",
+];
+
 pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     let mut notes = Vec::new();
     let summary: Vec<_> = [
@@ -19,6 +28,9 @@ pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
         latency,
         speed,
         finish,
+        owner,
+        turn,
+        cost,
     ]
     .iter()
     .filter_map(|part| part(span))
@@ -26,13 +38,15 @@ pub(crate) fn of(span: Span<'_>, attributes: bool) -> Vec<(Style, String)> {
     if !summary.is_empty() {
         notes.push((Style::Plain, summary.join(" · ")));
     }
+    notes.extend(phases(span).map(|note| (Style::Plain, note)));
+    notes.extend(cache_miss(span).map(|note| (Style::Warning, note)));
     notes.extend(diffusion::shares(span).map(|note| (Style::Plain, note)));
     notes.extend(inference::tensors(span));
-    notes.extend(diffusion::first_nan(span).map(|note| (Style::Warning, note)));
-    notes.extend(inference::first_non_finite(span).map(|note| (Style::Warning, note)));
+    let verdict = diffusion::first_nan(span).or_else(|| inference::first_non_finite(span));
+    notes.extend(verdict.map(|note| (Style::Warning, note)));
     notes.extend(error(span).map(|note| (Style::Error, note)));
     let marks = span.attributes().entries("spanloom.").into_iter();
-    for mark in marks.filter(|mark| ![device::TIME, device::DELAY].contains(&&*mark.key)) {
+    for mark in marks.filter(|mark| !NO_WARNINGS.iter().any(|key| mark.key.starts_with(key))) {
         notes.push((
             Style::Warning,
             format!("{}: {}", mark.key, show(&mark.value)),
@@ -122,6 +136,84 @@ fn speed(span: Span<'_>) -> Option<String> {
     );
     // Under a millisecond the response came in one piece, and the quotient means nothing.
     (tokens > 0 && seconds > 1e-3).then(|| format!("{:.1} tok/s", tokens as f64 / seconds))
+}
+
+/// Where the time went, if the engine has said so, and the load that the request met.
+fn phases(span: Span<'_>) -> Option<String> {
+    let mut phases = latency::phases(span.seconds(), |key| span.attributes().double(key));
+    if phases.iter().all(|phase| phase.name != latency::WAIT) {
+        phases.clear();
+    }
+    let others = span
+        .attributes()
+        .int(IN_FLIGHT)
+        .filter(|&others| others > 0);
+    let load = others.map(|others| format!("began with {others} more in flight"));
+    let phases = phases
+        .iter()
+        .map(|phase| format!("{} {}", phase.name, duration(phase.seconds)));
+    phases.chain(load).reduce(|all, part| all + " · " + &part)
+}
+
+fn turn(span: Span<'_>) -> Option<String> {
+    if span.attributes().get("tool.inferred").is_some() {
+        return Some("inferred from the turns".into());
+    }
+    let number = span
+        .attributes()
+        .int("conversation.turn")
+        .filter(|&number| number > 1)?;
+    Some(format!(
+        "turn {number} of {}",
+        span.attributes().text("conversation.id")?
+    ))
+}
+
+fn cache_miss(span: Span<'_>) -> Option<String> {
+    let attributes = span.attributes();
+    let reason = attributes
+        .text("prompt_cache.miss_reason")?
+        .replace('_', " ");
+    let tokens = attributes
+        .int("prompt_cache.missed_tokens")
+        .map(|tokens| format!(" {tokens} tokens"));
+    let place = attributes
+        .text("prompt_cache.changed")
+        .map(|pointer| format!(" at {pointer}"));
+    Some(format!(
+        "the prompt cache missed{}: {reason}{}",
+        tokens.unwrap_or_default(),
+        place.unwrap_or_default()
+    ))
+}
+
+fn owner(span: Span<'_>) -> Option<String> {
+    Some(format!(
+        "tenant {}",
+        show(&span.attributes().get("tenant.id")?)
+    ))
+}
+
+fn cost(span: Span<'_>) -> Option<String> {
+    let attributes = span.attributes();
+    let (label, amount) = match attributes.double("gen_ai.usage.cost") {
+        Some(amount) => ("cost", amount),
+        None => (
+            "estimated cost",
+            attributes.double("gen_ai.estimated.cost")?,
+        ),
+    };
+    // Three significant digits, since a request often costs a small part of a cent.
+    let decimals = (2.0 - amount.log10().floor()).clamp(2.0, 9.0) as usize;
+    let decimals = if amount > 0.0 { decimals } else { 0 };
+    let currency = attributes
+        .text("spanloom.cost.currency")
+        .unwrap_or_default();
+    Some(
+        format!("{label} {amount:.decimals$} {currency}")
+            .trim_end()
+            .into(),
+    )
 }
 
 fn finish(span: Span<'_>) -> Option<String> {
