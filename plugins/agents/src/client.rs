@@ -1,0 +1,84 @@
+//! What a client says of its conversation and its agent, in its headers.
+
+use spanloom_plugin::{Batch, Need, TableView, key};
+
+const HEADER: &str = "http.request.header.";
+/// The host's keyed hash of the request's credentials.
+const CLIENT_ID: &str = ":client-id";
+/// Those of Claude Code, Codex, OpenCode and the gateways, the most exact first.
+const CONVERSATION: [&str; 7] = [
+    "x-claude-code-session-id",
+    "session-id",
+    "session_id",
+    "x-session-id",
+    "x-litellm-session-id",
+    "x-dynamo-session-id",
+    "agent-session-id",
+];
+const AGENT: [&str; 2] = ["x-claude-code-agent-id", "thread-id"];
+/// A subagent of OpenCode has a session of its own, under this one.
+const PARENT_SESSION: &str = "x-parent-session-id";
+pub(crate) const TOOL_DURATIONS: &str = "x-claude-code-prev-tool-durations";
+const BAGGAGE: [&str; 2] = ["gen_ai.conversation.id", "session.id"];
+const MAX_ID_BYTES: usize = 256;
+
+/// Turns are joined only if all of this is the same.
+#[derive(Hash)]
+pub(crate) struct Client<'a> {
+    credentials: Option<&'a str>,
+    pub(crate) conversation: Option<String>,
+    agent: Option<&'a str>,
+}
+
+pub(crate) fn needs() -> Vec<Need> {
+    let headers =
+        CONVERSATION
+            .into_iter()
+            .chain(AGENT)
+            .chain([PARENT_SESSION, TOOL_DURATIONS, CLIENT_ID]);
+    let baggage = BAGGAGE.map(|key| Need::Baggage(key.into()));
+    headers
+        .map(|name| Need::RequestHeader(name.into()))
+        .chain(baggage)
+        .collect()
+}
+
+pub(crate) fn header<'a>(facts: TableView<'a>, name: &str) -> Option<&'a str> {
+    prefixed(facts, HEADER, name)
+}
+
+fn prefixed<'a>(facts: TableView<'a>, prefix: &str, name: &str) -> Option<&'a str> {
+    let fact = facts
+        .iter()
+        .find(|fact| fact.key.as_str().strip_prefix(prefix) == Some(name))?;
+    fact.value.as_text().filter(|text| !text.is_empty())
+}
+
+impl<'a> Client<'a> {
+    pub(crate) fn of(facts: TableView<'a>) -> Self {
+        let first = |prefix, names: &[&str]| {
+            let mut values = names
+                .iter()
+                .filter_map(|name| prefixed(facts, prefix, name));
+            values.find(|id| id.len() <= MAX_ID_BYTES)
+        };
+        let own = first(HEADER, &CONVERSATION)
+            .or_else(|| facts.text(key!("turn.conversation_id")))
+            .or_else(|| first("exchange.baggage.", &BAGGAGE));
+        let parent = first(HEADER, &[PARENT_SESSION]);
+        Self {
+            credentials: header(facts, CLIENT_ID),
+            conversation: parent.or(own).map(String::from),
+            agent: first(HEADER, &AGENT).or(parent.and(own)),
+        }
+    }
+
+    pub(crate) fn describe(&self, span: u32, batch: &mut Batch<'_>) {
+        if let Some(id) = &self.conversation {
+            batch.set_attribute(span, key!("gen_ai.conversation.id"), id);
+        }
+        if let Some(id) = self.agent {
+            batch.set_attribute(span, key!("gen_ai.agent.id"), id);
+        }
+    }
+}
