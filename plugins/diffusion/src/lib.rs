@@ -4,6 +4,7 @@
 mod account;
 mod request;
 mod role;
+mod sglang;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -58,9 +59,7 @@ impl Enrich for Diffusion {
                 _ if request::is_marked(span) => {
                     requests.entry(span.index()).or_insert((span, Vec::new()));
                 }
-                // SGLang's name has the host and the process in it, and so do its attributes.
-                Role::Thread(label) => batch.set_name(span.index(), label),
-                Role::Other => {}
+                Role::Other => sglang::rename(span, &mut batch),
             }
         }
         for (span, stages) in requests.into_values() {

@@ -11,8 +11,6 @@ pub(crate) enum Role<'a> {
         request: Option<SpanView<'a>>,
         depth: u32,
     },
-    /// The span that SGLang makes for each thread, with its label.
-    Thread(&'a str),
     Other,
 }
 
@@ -59,7 +57,8 @@ impl<'a> Roles<'a> {
                 request: ancestry.requests.into_iter().flatten().next(),
                 depth: ancestry.depth,
             },
-            Some(label) => Role::Thread(label),
+            // The span that SGLang makes for each thread is no request.
+            Some(_) => Role::Other,
             None => {
                 let [marked, server, any] = &mut ancestry.requests;
                 *marked = marked.or_else(|| is_marked(span).then_some(span));

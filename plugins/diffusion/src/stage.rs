@@ -10,9 +10,10 @@ pub(crate) const CLOCK: &str = "diffusion.clock";
 const STEP: &str = "denoising_step";
 
 /// SGLang's names, and ours.
-const KNOWN: [(&str, &str); 11] = [
+const KNOWN: [(&str, &str); 12] = [
     ("scheduler_dispatch", "scheduler_dispatch"),
     ("gpu_forward", "gpu_forward"),
+    ("DiffusersExecutionStage", "pipeline"),
     ("InputValidationStage", "input_validation"),
     ("TextEncodingStage", "text_encoding"),
     ("ImageEncodingStage", "image_encoding"),

@@ -1,8 +1,8 @@
 //! Which attribute each fact becomes.
 
-use spanloom_plugin::{Batch, Key, SpanView, ValueRef, key};
+use spanloom_plugin::{Batch, Key, SpanView, TableView, ValueRef, key};
 
-use crate::{Genai, provider};
+use crate::{Options, provider};
 
 /// There is one if the span is a request's.
 pub(crate) fn operation(span: SpanView<'_>) -> Option<&str> {
@@ -13,7 +13,7 @@ pub(crate) fn operation(span: SpanView<'_>) -> Option<&str> {
 }
 
 /// What every request's span has, whatever else is known.
-pub(crate) fn of_request(span: SpanView<'_>, options: &Genai, batch: &mut Batch<'_>) {
+pub(crate) fn of_request(span: SpanView<'_>, options: &Options, batch: &mut Batch<'_>) {
     let Some(operation) = operation(span) else {
         return;
     };
@@ -30,6 +30,9 @@ pub(crate) fn of_request(span: SpanView<'_>, options: &Genai, batch: &mut Batch<
     }
     if span.attributes().get(key!("spanloom.unfinished")).is_none() {
         batch.set_attribute(index, key!("gen_ai.latency.e2e"), span.seconds());
+        if let Some(seconds) = wait(span) {
+            batch.set_attribute(index, key!("gen_ai.latency.time_in_wait"), seconds);
+        }
     }
     // Where the engine does not report its first token, the first chunk on the wire stands in.
     if let Some(seconds) = facts.get(key!("llm.time.first_chunk"))
@@ -39,40 +42,110 @@ pub(crate) fn of_request(span: SpanView<'_>, options: &Genai, batch: &mut Batch<
     }
 }
 
-/// Copies the facts whose value is an attribute's as it stands. Says whether usage was among them.
-pub(crate) fn renamed(
-    span: SpanView<'_>,
-    usage: bool,
-    options: &Genai,
-    batch: &mut Batch<'_>,
-) -> bool {
-    let mut has_written_usage = false;
+/// The time before the first token that the engine counts to none of the phases that it reports.
+fn wait(span: SpanView<'_>) -> Option<f64> {
+    let facts = span.facts();
+    facts
+        .get(key!("llm.time.prefill"))
+        .or(facts.get(key!("llm.time.queue")))?;
+    let attribute = |wanted: &str| {
+        let mut times = facts
+            .iter()
+            .filter(|fact| fact.key.as_str().starts_with("llm.time."));
+        let becomes_it = |key: &str| {
+            key.strip_prefix("llm.")
+                .and_then(name)
+                .is_some_and(|name| name.as_str() == wanted)
+        };
+        times
+            .find(|fact| becomes_it(fact.key.as_str()))?
+            .value
+            .as_double()
+    };
+    let phases = latency::phases(span.seconds(), attribute);
+    Some(
+        phases
+            .iter()
+            .find(|phase| phase.name == latency::WAIT)?
+            .seconds,
+    )
+}
+
+/// Copies the facts whose value is an attribute's as it stands, apart from usage.
+pub(crate) fn renamed(span: SpanView<'_>, options: &Options, batch: &mut Batch<'_>) {
     for fact in span.facts().iter() {
-        let Some(key) = fact.key.as_str().strip_prefix("llm.") else {
+        let Some(key) = fact
+            .key
+            .as_str()
+            .strip_prefix("llm.")
+            .filter(|_| options.content || !fact.sensitive)
+        else {
             continue;
         };
-        let is_usage = key.starts_with("usage.");
-        if (is_usage && !usage) || (fact.sensitive && !options.content) {
-            continue;
-        }
-        if options.legacy_names
-            && let Some(legacy) = legacy_name(key)
-        {
-            batch.set_attribute(span.index(), legacy, fact.value);
-        }
-        // The conventions leave these two out when they have their usual value.
-        if matches!(
-            (fact.value, key),
-            (ValueRef::Int(1), "request.choices") | (ValueRef::Boolean(false), "request.stream")
-        ) {
-            continue;
-        }
-        if let Some(name) = name(key) {
+        let name = match (key, fact.value) {
+            ("request.choices", count) => {
+                if options.legacy_names {
+                    batch.set_attribute(span.index(), key!("gen_ai.request.n"), count);
+                }
+                // The conventions leave this and the next out when they have their usual value.
+                Some(key!("gen_ai.request.choice.count")).filter(|_| count != ValueRef::Int(1))
+            }
+            ("request.stream", ValueRef::Boolean(false)) => None,
+            ("response.service_tier", _) => Some(service_tier(span.facts())),
+            _ => name(key),
+        };
+        if let Some(name) = name {
             batch.set_attribute_with_sensitivity(span.index(), name, fact.value, fact.sensitive);
-            has_written_usage |= is_usage;
         }
     }
-    has_written_usage
+}
+
+/// The conventions have a name for it only in OpenAI's APIs.
+fn service_tier(facts: TableView<'_>) -> Key<'static> {
+    match facts.text(key!("llm.api")) {
+        Some("chat_completions" | "completions" | "responses" | "batches") => {
+            key!("openai.response.service_tier")
+        }
+        _ => key!("gen_ai.response.service_tier"),
+    }
+}
+
+/// The attributes of usage that these facts make.
+pub(crate) fn amounts(facts: TableView<'_>, legacy_names: bool) -> Vec<(Key<'_>, ValueRef<'_>)> {
+    let mut amounts = Vec::new();
+    for fact in facts.iter() {
+        if let Some(name) = fact.key.as_str().strip_prefix("llm.usage.")
+            && fact.value.as_double().is_none_or(|amount| amount >= 0.0)
+        {
+            let keys = [usage_name(name), legacy_name(name).filter(|_| legacy_names)];
+            amounts.extend(keys.into_iter().flatten().map(|key| (key, fact.value)));
+        }
+    }
+    amounts
+}
+
+fn usage_name(fact: &str) -> Option<Key<'static>> {
+    Some(match fact {
+        "input_tokens" => key!("gen_ai.usage.input_tokens"),
+        "output_tokens" => key!("gen_ai.usage.output_tokens"),
+        "cache_read_tokens" => key!("gen_ai.usage.cache_read.input_tokens"),
+        "cache_write_tokens" => key!("gen_ai.usage.cache_creation.input_tokens"),
+        "cache_write_1h_tokens" => key!("gen_ai.usage.cache_creation_1h.input_tokens"),
+        "reasoning_tokens" => key!("gen_ai.usage.reasoning.output_tokens"),
+        "total_tokens" => key!("gen_ai.usage.total_tokens"),
+        "audio_input_tokens" => key!("gen_ai.usage.audio.input_tokens"),
+        "audio_cache_read_tokens" => key!("gen_ai.usage.audio.cache_read.input_tokens"),
+        "audio_output_tokens" => key!("gen_ai.usage.audio.output_tokens"),
+        "image_input_tokens" => key!("gen_ai.usage.image.input_tokens"),
+        "image_output_tokens" => key!("gen_ai.usage.image.output_tokens"),
+        "video_input_tokens" => key!("gen_ai.usage.video.input_tokens"),
+        "audio_seconds" => key!("gen_ai.usage.audio_seconds"),
+        "web_searches" => key!("gen_ai.usage.web_searches"),
+        "other_tool_calls" => key!("gen_ai.usage.other_tool_calls"),
+        "reported_cost" => key!("gen_ai.usage.reported_cost"),
+        "by_model" => key!("gen_ai.usage.by_model"),
+        _ => return None,
+    })
 }
 
 fn name(fact: &str) -> Option<Key<'static>> {
@@ -86,7 +159,6 @@ fn name(fact: &str) -> Option<Key<'static>> {
         "request.frequency_penalty" => key!("gen_ai.request.frequency_penalty"),
         "request.presence_penalty" => key!("gen_ai.request.presence_penalty"),
         "request.seed" => key!("gen_ai.request.seed"),
-        "request.choices" => key!("gen_ai.request.choice.count"),
         "request.stream" => key!("gen_ai.request.stream"),
         "request.stop" => key!("gen_ai.request.stop_sequences"),
         "request.encodings" => key!("gen_ai.request.encoding_formats"),
@@ -95,13 +167,6 @@ fn name(fact: &str) -> Option<Key<'static>> {
         "response.model" => key!("gen_ai.response.model"),
         "response.finish_reasons" => key!("gen_ai.response.finish_reasons"),
         "response.dimensions" => key!("gen_ai.embeddings.dimension.count"),
-        "usage.input_tokens" => key!("gen_ai.usage.input_tokens"),
-        "usage.output_tokens" => key!("gen_ai.usage.output_tokens"),
-        "usage.cache_read_tokens" => key!("gen_ai.usage.cache_read.input_tokens"),
-        "usage.cache_write_tokens" => key!("gen_ai.usage.cache_creation.input_tokens"),
-        "usage.reasoning_tokens" => key!("gen_ai.usage.reasoning.output_tokens"),
-        "usage.total_tokens" => key!("gen_ai.usage.total_tokens"),
-        "usage.audio_seconds" => key!("gen_ai.usage.audio_seconds"),
         "time.load" => key!("gen_ai.latency.time_in_model_load"),
         "time.first_chunk" => key!("gen_ai.response.time_to_first_chunk"),
         "time.first_token" => key!("gen_ai.latency.time_to_first_token"),
@@ -122,9 +187,8 @@ fn name(fact: &str) -> Option<Key<'static>> {
 
 fn legacy_name(fact: &str) -> Option<Key<'static>> {
     Some(match fact {
-        "usage.input_tokens" => key!("gen_ai.usage.prompt_tokens"),
-        "usage.output_tokens" => key!("gen_ai.usage.completion_tokens"),
-        "request.choices" => key!("gen_ai.request.n"),
+        "input_tokens" => key!("gen_ai.usage.prompt_tokens"),
+        "output_tokens" => key!("gen_ai.usage.completion_tokens"),
         _ => return None,
     })
 }

@@ -1,127 +1,58 @@
 //! Brings the spans that vLLM, TensorRT-LLM and SGLang emit up to date. Each change removes its
 //! own cause, so a second run changes nothing.
 
-use spanloom_plugin::{Batch, Key, Snapshot, SpanKind, SpanView, Value, ValueRef, key};
+use spanloom_plugin::{Key, SpanView, Value, ValueRef, key};
 
+use crate::Options;
+use crate::edited::Attributes;
+use crate::parts::Part;
 use crate::provider::SELF_HOSTED;
-use crate::{Genai, OPERATIONS};
 
 /// What an engine's span learns from the spans above it.
 #[derive(Clone, Copy, Default)]
-struct Outer<'a> {
-    has_usage: bool,
-    model: Option<&'a str>,
-    operation: Option<&'a str>,
+pub(crate) struct Outer<'a> {
+    pub(crate) model: Option<&'a str>,
+    pub(crate) operation: Option<&'a str>,
     /// The index of the nearest server's span that has a provider, and that provider. A client
     /// only knows whose API it speaks.
-    server: Option<(u32, &'a str)>,
+    pub(crate) server: Option<(u32, &'a str)>,
 }
 
-/// A span's attributes as they are with the edits so far, which a snapshot does not show.
-struct Attributes<'a, 'b, 't> {
-    span: u32,
-    entries: Vec<(Key<'a>, ValueRef<'a>)>,
-    batch: &'b mut Batch<'t>,
-}
-
-/// Whether another tracer has given the span attributes of the conventions.
-pub(crate) fn is_collected(span: SpanView<'_>) -> bool {
-    span.attributes().has_prefix("gen_ai.")
-}
-
-/// `before` shows which spans are collected ones, and `now` has this plugin's own attributes too.
-/// Those are on spans that were selected for their facts, so both have the same spans.
-pub(crate) fn update_all<'a>(
-    before: &Snapshot<'_>,
-    now: &'a Snapshot<'_>,
-    further_choices: &[bool],
-    options: &'a Genai,
-    batch: &mut Batch<'_>,
+pub(crate) fn update<'a>(
+    attributes: &mut Attributes<'a, '_, '_>,
+    engine: &'static str,
+    part: Part,
+    options: &'a Options,
+    outer: Outer<'a>,
 ) {
-    // What each span hands down.
-    let mut handed: Vec<Outer<'a>> = Vec::with_capacity(now.spans().len());
-    for (was, span) in before.spans().zip(now.spans()) {
-        let outer = span
-            .ancestor()
-            .map_or(Outer::default(), |above| handed[above.position()]);
-        let mut attributes = Attributes::new(span, batch);
-        let is_further_choice = further_choices[span.position()];
-        if let Some(engine) = engine(span).filter(|_| is_collected(was)) {
-            if is_further_choice {
-                forget_the_prompt(&mut attributes);
-            }
-            clean(&mut attributes, options, outer);
-            complete(&mut attributes, engine, options, outer);
-        }
-        if is_collected(was) && span.facts().get(key!("llm.operation")).is_none() {
-            tell_the_filters(&mut attributes);
-            if is_further_choice || repeats(outer, engine(span).is_some(), &attributes) {
-                attributes
-                    .batch
-                    .set_fact(span.index(), key!("request.is_repeat"), true);
-            }
-        }
-        let provider = attributes.text(key!("gen_ai.provider.name"));
-        handed.push(Outer {
-            has_usage: outer.has_usage || attributes.entries.iter().any(|entry| is_count(entry.0)),
-            model: attributes
-                .text(key!("gen_ai.request.model"))
-                .or(outer.model),
-            operation: attributes
-                .text(key!("gen_ai.operation.name"))
-                .or(outer.operation),
-            server: (provider.filter(|_| span.kind() == SpanKind::Server))
-                .map(|provider| (span.index(), provider))
-                .or(outer.server),
-        });
+    if part != Part::First {
+        set_to_zero(
+            attributes,
+            [
+                key!("gen_ai.usage.prompt_tokens"),
+                key!("gen_ai.usage.input_tokens"),
+            ],
+        );
+        attributes.remove_where(|key, _| key.as_str().starts_with("gen_ai.usage.cache"));
     }
+    if part == Part::Preparation {
+        set_to_zero(
+            attributes,
+            [
+                key!("gen_ai.usage.completion_tokens"),
+                key!("gen_ai.usage.output_tokens"),
+            ],
+        );
+    }
+    clean(attributes, options);
+    complete(attributes, engine, options, outer);
 }
 
-/// Whether a span is another view of the request above it.
-fn repeats(outer: Outer<'_>, is_engines: bool, attributes: &Attributes<'_, '_, '_>) -> bool {
-    // An engine may know the model by another name.
-    outer
-        .operation
-        .is_some_and(|name| OPERATIONS.contains(&name))
-        && attributes.text(key!("gen_ai.operation.name")) == outer.operation
-        && (is_engines || attributes.text(key!("gen_ai.request.model")) == outer.model)
-}
-
-/// A count of 0 stays, so that the output still has a cost.
-fn forget_the_prompt(attributes: &mut Attributes<'_, '_, '_>) {
-    for key in [
-        key!("gen_ai.usage.prompt_tokens"),
-        key!("gen_ai.usage.input_tokens"),
-    ] {
+/// A count of 0 stays, so that the rest still has a cost.
+fn set_to_zero(attributes: &mut Attributes<'_, '_, '_>, keys: [Key<'static>; 2]) {
+    for key in keys {
         if attributes.get(key).is_some() {
-            attributes.remove(key);
-            attributes.fill(key, Some(0));
-        }
-    }
-    attributes.remove_where(|key, _| key.as_str().starts_with("gen_ai.usage.cache"));
-}
-
-/// The host's filters know no convention's names, so they are given facts.
-fn tell_the_filters(attributes: &mut Attributes<'_, '_, '_>) {
-    for (fact, first, second) in [
-        (
-            key!("request.model"),
-            key!("gen_ai.request.model"),
-            key!("gen_ai.response.model"),
-        ),
-        (
-            key!("request.id"),
-            key!("gen_ai.request.id"),
-            key!("gen_ai.response.id"),
-        ),
-        (
-            key!("request.time_to_first_token"),
-            key!("gen_ai.latency.time_to_first_token"),
-            key!("gen_ai.response.time_to_first_chunk"),
-        ),
-    ] {
-        if let Some(value) = attributes.get(first).or_else(|| attributes.get(second)) {
-            attributes.batch.set_fact(attributes.span, fact, value);
+            attributes.set(key, 0);
         }
     }
 }
@@ -132,15 +63,6 @@ fn finish_reasons() -> Key<'static> {
 
 fn kv_time() -> Key<'static> {
     key!("gen_ai.latency.kv_cache_transfer_time")
-}
-
-fn is_usage(key: Key<'_>) -> bool {
-    key.as_str().starts_with("gen_ai.usage.")
-}
-
-/// A total alone says less than the counts under it.
-fn is_count(key: Key<'_>) -> bool {
-    is_usage(key) && key != key!("gen_ai.usage.total_tokens")
 }
 
 /// The engine that made a request's span, if one did.
@@ -165,7 +87,7 @@ pub(crate) fn engine(span: SpanView<'_>) -> Option<&'static str> {
 }
 
 /// Mends the attributes that the engine wrote.
-fn clean(attributes: &mut Attributes<'_, '_, '_>, options: &Genai, outer: Outer<'_>) {
+fn clean(attributes: &mut Attributes<'_, '_, '_>, options: &Options) {
     attributes.remove_where(|key, value| {
         let is_negative = value.as_double().is_some_and(|number| number < 0.0);
         let may_be_negative = || {
@@ -216,16 +138,13 @@ fn clean(attributes: &mut Attributes<'_, '_, '_>, options: &Genai, outer: Outer<
             .batch
             .set_attribute(span, finish_reasons(), &reasons);
     }
-    if outer.has_usage {
-        attributes.remove_where(|key, _| is_usage(key));
-    }
 }
 
 /// Adds what the engine left out, and names the span.
 fn complete<'a>(
     attributes: &mut Attributes<'a, '_, '_>,
     engine: &'static str,
-    options: &'a Genai,
+    options: &'a Options,
     outer: Outer<'a>,
 ) {
     let (model_key, operation_key) = (key!("gen_ai.request.model"), key!("gen_ai.operation.name"));
@@ -270,52 +189,5 @@ fn operation_of_id(attributes: &Attributes<'_, '_, '_>) -> Option<&'static str> 
         "cmpl" => Some("text_completion"),
         "embd" => Some("embeddings"),
         _ => None,
-    }
-}
-
-impl<'a, 'b, 't> Attributes<'a, 'b, 't> {
-    fn new(span: SpanView<'a>, batch: &'b mut Batch<'t>) -> Self {
-        // There is room for all that `complete` and `clean` add.
-        let mut entries = Vec::with_capacity(span.attributes().iter().len() + 8);
-        entries.extend(
-            span.attributes()
-                .iter()
-                .map(|entry| (entry.key, entry.value)),
-        );
-        Self {
-            span: span.index(),
-            entries,
-            batch,
-        }
-    }
-
-    fn get(&self, key: Key<'_>) -> Option<ValueRef<'a>> {
-        let entry = self.entries.iter().find(|entry| entry.0 == key)?;
-        Some(entry.1)
-    }
-
-    fn text(&self, key: Key<'_>) -> Option<&'a str> {
-        self.get(key)?.as_text()
-    }
-
-    /// Sets `key` unless it is set.
-    fn fill(&mut self, key: Key<'a>, value: Option<impl Into<ValueRef<'a>>>) {
-        if let Some(value) = value.filter(|_| self.get(key).is_none()).map(Into::into) {
-            self.entries.push((key, value));
-            self.batch.set_attribute(self.span, key, value);
-        }
-    }
-
-    fn remove(&mut self, key: Key<'_>) {
-        self.remove_where(|found, _| found == key);
-    }
-
-    fn remove_where(&mut self, is_unwanted: impl Fn(Key<'_>, ValueRef<'_>) -> bool) {
-        for (key, _) in self
-            .entries
-            .extract_if(.., |entry| is_unwanted(entry.0, entry.1))
-        {
-            self.batch.remove_attribute(self.span, key);
-        }
     }
 }

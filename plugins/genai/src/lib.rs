@@ -1,23 +1,43 @@
 //! The OpenTelemetry GenAI semantic conventions (v1.41), from the host's `llm.*` facts.
 
 mod attributes;
-mod choices;
+mod call;
+mod collected;
+mod counting;
+mod earlier;
+mod edited;
 mod engines;
 mod errors;
+mod estimate;
 mod events;
 mod messages;
 mod metrics;
+mod other_names;
+mod parts;
 mod provider;
+mod served;
+mod sglang;
 mod tools;
 
 use serde::Deserialize;
-use spanloom_plugin::{
-    Batch, Enrich, Result, Selection, Snapshot, SpanView, TraceMut, export, key,
-};
+use spanloom_plugin::{Batch, Enrich, Result, Selection, SpanView, TraceMut, export, key};
+
+use crate::call::Call;
+use crate::earlier::Earlier;
+
+#[derive(Default, Deserialize)]
+#[serde(transparent)]
+struct Genai {
+    options: Options,
+    #[serde(skip)]
+    estimator: estimate::Estimator,
+    #[serde(skip)]
+    served: served::ServedModels,
+}
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Genai {
+struct Options {
     /// `gen_ai.provider.name`, for spans that do not name their provider.
     provider: Option<String>,
     /// `gen_ai.request.model`, for an engine's spans that do not name their model.
@@ -28,30 +48,30 @@ struct Genai {
     content: bool,
     /// Whether to add the older names that TensorRT-LLM and vLLM use.
     legacy_names: bool,
-    #[serde(skip)]
-    seen: choices::Seen,
 }
-
-/// Those of a request to a model. An agent or a tool has another.
-const OPERATIONS: [&str; 7] = [
-    "chat",
-    "text_completion",
-    "embeddings",
-    "generate_content",
-    "rerank",
-    "transcription",
-    "speech",
-];
 
 /// What the host's facts and the engines' spans have that is read here.
 static SELECTION: Selection = Selection::new(
-    &["llm.", "upstream."],
-    &["gen_ai.", "spanloom.unfinished", "module", "rid"],
+    &["llm.", "upstream.", "image.operation", "request.is_repeat"],
+    &[
+        "gen_ai.",
+        "spanloom.unfinished",
+        "spanloom.cost.",
+        "module",
+        "rid",
+        "openinference.span.kind",
+        "llm.token_count.",
+        "llm.usage.total_tokens",
+        "llm.model_name",
+        "llm.provider",
+        "llm.system",
+        "embedding.model_name",
+    ],
 );
 
-export!(Genai: Enrich; prefixes = ["llm.", "gen_ai."]);
+export!(Genai: Enrich; prefixes = ["llm.", "gen_ai.", "image.operation", "openinference."]);
 
-impl Default for Genai {
+impl Default for Options {
     fn default() -> Self {
         Self {
             provider: None,
@@ -59,7 +79,6 @@ impl Default for Genai {
             usage: true,
             content: true,
             legacy_names: false,
-            seen: choices::Seen::default(),
         }
     }
 }
@@ -68,24 +87,53 @@ impl Enrich for Genai {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         let snapshot = trace.snapshot(&SELECTION);
         let mut batch = trace.batch();
-        let has_described = self.describe_requests(trace, &snapshot, &mut batch);
-        // For each span, whether it is a further choice. It is empty if none is collected.
-        let mut further_choices = Vec::new();
-        if snapshot.spans().any(engines::is_collected) {
-            further_choices.extend(snapshot.spans().map(|span| {
-                engines::engine(span) == Some("vllm")
-                    && (self.seen).is_further_choice(span, trace.unix_nanos(span.start()))
-            }));
+        let mut has_described = false;
+        let mut calls = Vec::with_capacity(snapshot.spans().len());
+        for span in snapshot.spans() {
+            has_described |= self.options.describe(trace, span, &mut batch);
+            let mut call = Call::of_facts(
+                span,
+                provider::cloud(span.facts(), self.options.provider.as_deref()),
+                self.options.legacy_names,
+            );
+            self.estimator.visit(span, &mut call);
+            calls.push(call);
+        }
+        let described;
+        let has_collected = snapshot.spans().any(collected::is_collected);
+        if has_collected {
             // An engine's span takes after the spans above it, as they are now.
             batch.flush();
-            let described = has_described.then(|| trace.snapshot(&SELECTION));
-            engines::update_all(
+            described = has_described.then(|| trace.snapshot(&SELECTION));
+            let now = described.as_ref().unwrap_or(&snapshot);
+            let parts = parts::of_all(*trace, &snapshot);
+            collected::update_all(
+                *trace,
                 &snapshot,
-                described.as_ref().unwrap_or(&snapshot),
-                &further_choices,
-                self,
+                now,
+                &parts,
+                &self.options,
+                &mut calls,
                 &mut batch,
             );
+        }
+        let earlier = (has_collected || trace.partial().is_some())
+            .then(|| Earlier::recall(*trace, &snapshot, &mut calls));
+        let verdicts = counting::decide(&snapshot, &calls);
+        if let Some(earlier) = earlier {
+            earlier.remember(&snapshot, &calls, &verdicts);
+        }
+        counting::apply(
+            &snapshot,
+            &mut calls,
+            &verdicts,
+            self.options.usage,
+            &mut batch,
+        );
+        for call in calls.iter().filter(|call| !call.amounts.is_empty()) {
+            if let Some(cloud) = call.cloud {
+                batch.set_fact(call.span, key!("usage.cloud"), cloud);
+            }
         }
         for span in snapshot.spans() {
             if let Some(operation) = attributes::operation(span) {
@@ -93,10 +141,13 @@ impl Enrich for Genai {
                 batch.set_name(span.index(), &span_name(operation, model));
             }
         }
-        metrics::measure(&snapshot, &further_choices, &mut batch);
+        metrics::measure(&snapshot, &calls, &verdicts, &mut self.served, &mut batch);
         drop(batch);
-        if !self.content {
-            for span in snapshot.spans().filter(|&span| engines::is_collected(span)) {
+        if !self.options.content {
+            for span in snapshot
+                .spans()
+                .filter(|&span| collected::is_collected(span))
+            {
                 errors::remove_status_text(trace.edit(span.live()));
             }
             trace.spans().for_each(errors::remove_content);
@@ -112,40 +163,19 @@ fn span_name(operation: &str, model: Option<&str>) -> String {
     }
 }
 
-fn has_usage(span: SpanView<'_>) -> bool {
-    span.attributes().has_prefix("gen_ai.usage.")
-}
-
-impl Genai {
-    /// Turns `llm.*` facts into attributes and events, and says whether there were any.
-    fn describe_requests(
-        &self,
-        trace: TraceMut<'_>,
-        snapshot: &Snapshot<'_>,
-        batch: &mut Batch<'_>,
-    ) -> bool {
-        let mut any = false;
-        // Back ends add up usage over nested spans, so the outermost that has it speaks for the
-        // rest. This says for each span whether it or one above it has usage.
-        let mut counted: Vec<bool> = Vec::with_capacity(snapshot.spans().len());
-        for span in snapshot.spans() {
-            let is_counted_above = span
-                .ancestor()
-                .is_some_and(|above| counted[above.position()]);
-            let mut has_written_usage = false;
-            if span.facts().has_prefix("llm.") {
-                any = true;
-                events::add(trace.edit(span.live()), span.facts());
-                attributes::of_request(span, self, batch);
-                if self.content {
-                    messages::write(span, batch);
-                }
-                let usage = self.usage && !is_counted_above;
-                has_written_usage = attributes::renamed(span, usage, self, batch);
-            }
-            counted.push(is_counted_above || has_written_usage || has_usage(span));
+impl Options {
+    /// Turns a span's `llm.*` facts, but for its usage, into attributes and events. Says whether it had any.
+    fn describe(&self, trace: TraceMut<'_>, span: SpanView<'_>, batch: &mut Batch<'_>) -> bool {
+        if !span.facts().has_prefix("llm.") {
+            return false;
         }
-        any
+        events::add(trace.edit(span.live()), span.facts());
+        attributes::of_request(span, self, batch);
+        if self.content {
+            messages::write(span, batch);
+        }
+        attributes::renamed(span, self, batch);
+        true
     }
 }
 

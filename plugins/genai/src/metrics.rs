@@ -1,19 +1,25 @@
-//! The conventions' four histograms. A request counts once, and so do its tokens.
+//! The conventions' four histograms, and a counter of the tokens that were only estimated.
 
 use spanloom_plugin::{Batch, Instrument, Snapshot, SpanView, StatusCode, key};
 
-use crate::{OPERATIONS, engines};
+use crate::call::Call;
+use crate::counting::Verdict;
+use crate::served::ServedModels;
 
-const LABELS_AND_ERROR: [&str; 7] = [
+const LABELS_OF_FAILURE: [&str; 8] = [
+    // Each server has its own words for `error.type`, and only this tells a client's mistake in all.
+    "http.response.status_code",
     "error.type",
     "gen_ai.operation.name",
     "gen_ai.provider.name",
-    "gen_ai.request.model",
-    "gen_ai.response.model",
     "server.address",
     "server.port",
+    "gen_ai.request.model",
+    "gen_ai.response.model",
 ];
-const LABELS: &[&str] = LABELS_AND_ERROR.split_at(1).1;
+const LABELS_AND_ERROR: &[&str] = LABELS_OF_FAILURE.split_at(1).1;
+const LABELS: &[&str] = LABELS_OF_FAILURE.split_at(2).1;
+const LABELS_WITHOUT_MODEL: &[&str] = LABELS_OF_FAILURE.split_at(6).0;
 
 const fn duration() -> Instrument {
     const BUCKETS: &[f64] = &[
@@ -21,7 +27,7 @@ const fn duration() -> Instrument {
     ];
     Instrument::histogram("gen_ai.server.request.duration", "s", BUCKETS)
         .description("The time from a request's start to its last byte.")
-        .labels(&LABELS_AND_ERROR)
+        .labels(LABELS_AND_ERROR)
 }
 
 const fn tokens(kind: &'static [(&str, &str)]) -> Instrument {
@@ -49,7 +55,13 @@ const fn tokens(kind: &'static [(&str, &str)]) -> Instrument {
 
 static DURATION: Instrument = duration();
 /// Another tracer's failed span may not say what kind of error it had.
-static FAILED_DURATION: Instrument = duration().fixed_labels(&[("error.type", "_OTHER")]);
+static FAILED_DURATION: Instrument = duration()
+    .labels(&LABELS_OF_FAILURE)
+    .fixed_labels(&[("error.type", "_OTHER")]);
+/// Any client can make up a model's name, and each would take a series.
+static REFUSED_DURATION: Instrument = duration()
+    .labels(LABELS_WITHOUT_MODEL)
+    .fixed_labels(&[("error.type", "_OTHER")]);
 static INPUT_TOKENS: Instrument = tokens(&[("gen_ai.token.type", "input")]);
 static OUTPUT_TOKENS: Instrument = tokens(&[("gen_ai.token.type", "output")]);
 static FIRST_TOKEN: Instrument = Instrument::histogram(
@@ -57,9 +69,10 @@ static FIRST_TOKEN: Instrument = Instrument::histogram(
     "s",
     &[
         0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
+        20.0, 40.0, 80.0, 160.0,
     ],
 )
-.description("The time to the first token of a request that succeeded.")
+.description("The time to the first token of a request that got one.")
 .labels(LABELS);
 static PER_TOKEN: Instrument = Instrument::histogram(
     "gen_ai.server.time_per_output_token",
@@ -71,100 +84,85 @@ static PER_TOKEN: Instrument = Instrument::histogram(
 .description("The time for each token after the first, of a request that succeeded.")
 .labels(LABELS);
 
-/// What a request's span says, in the host's facts or in another tracer's attributes.
-struct Request {
-    first_token: Option<f64>,
-    input: Option<f64>,
-    output: Option<f64>,
-    choices: Option<f64>,
+const fn estimates(kind: &'static [(&str, &str)]) -> Instrument {
+    Instrument::counter("gen_ai.estimated.tokens", "{token}")
+        .description("The estimated tokens of the streams that gave no usage.")
+        .labels(LABELS)
+        .fixed_labels(kind)
 }
 
-/// Whether a span, or one above it, has been counted.
-#[derive(Clone, Copy, Default)]
-struct Counted {
-    request: bool,
-    tokens: bool,
-}
+static ESTIMATED_INPUT: Instrument = estimates(&[("gen_ai.token.type", "input")]);
+static ESTIMATED_OUTPUT: Instrument = estimates(&[("gen_ai.token.type", "output")]);
 
-pub(crate) fn measure(snapshot: &Snapshot<'_>, further_choices: &[bool], batch: &mut Batch<'_>) {
+pub(crate) fn measure(
+    snapshot: &Snapshot<'_>,
+    calls: &[Call<'_>],
+    verdicts: &[Verdict],
+    served: &mut ServedModels,
+    batch: &mut Batch<'_>,
+) {
     if !DURATION.is_on() {
         return;
     }
-    let mut counted: Vec<Counted> = Vec::with_capacity(snapshot.spans().len());
-    for span in snapshot.spans() {
-        let mut done = span
-            .ancestor()
-            .map_or(Counted::default(), |above| counted[above.position()]);
-        if let Some(mut request) = Request::of(span) {
-            if further_choices.get(span.position()) == Some(&true) {
-                done.request = true;
-                request.input = None;
-            }
-            if !done.request {
-                request.measure_times(span, batch);
-                done.request = true;
-            }
-            if !done.tokens {
-                for (instrument, count) in [
-                    (&INPUT_TOKENS, request.input),
-                    (&OUTPUT_TOKENS, request.output),
-                ] {
-                    if let Some(count) = count {
-                        batch.measure(span.index(), instrument, count);
-                        done.tokens = true;
-                    }
-                }
+    for ((span, call), verdict) in snapshot.spans().zip(calls).zip(verdicts) {
+        if verdict.is_request {
+            call.measure_times(span, served, batch);
+        }
+        for (counts, instrument, key) in [
+            (
+                verdict.counts_usage,
+                &INPUT_TOKENS,
+                key!("gen_ai.usage.input_tokens"),
+            ),
+            (
+                verdict.counts_usage,
+                &OUTPUT_TOKENS,
+                key!("gen_ai.usage.output_tokens"),
+            ),
+            (
+                verdict.counts_estimate,
+                &ESTIMATED_INPUT,
+                key!("gen_ai.estimated.input_tokens"),
+            ),
+            (
+                verdict.counts_estimate,
+                &ESTIMATED_OUTPUT,
+                key!("gen_ai.estimated.output_tokens"),
+            ),
+        ] {
+            if let Some(tokens) = call.amount(key).filter(|_| counts) {
+                batch.measure(span.index(), instrument, tokens);
             }
         }
-        counted.push(done);
     }
 }
 
-impl Request {
-    fn of(span: SpanView<'_>) -> Option<Self> {
-        let (facts, attributes) = (span.facts(), span.attributes());
-        if facts.get(key!("llm.operation")).is_some() {
-            return Some(Self {
-                first_token: (facts.double(key!("llm.time.first_token")))
-                    .or_else(|| facts.double(key!("llm.time.first_chunk"))),
-                input: facts.double(key!("llm.usage.input_tokens")),
-                output: facts.double(key!("llm.usage.output_tokens")),
-                choices: facts.double(key!("llm.request.choices")),
-            });
-        }
-        // An agent's or a tool's span is no request to a model.
-        let is_request = match attributes.text(key!("gen_ai.operation.name")) {
-            Some(operation) => OPERATIONS.contains(&operation),
-            None => engines::is_collected(span) && engines::engine(span).is_some(),
-        };
-        // Engines write -1 for what they do not know.
-        let known = |key| attributes.double(key).filter(|&number| number >= 0.0);
-        is_request.then(|| Self {
-            first_token: known(key!("gen_ai.latency.time_to_first_token")),
-            input: known(key!("gen_ai.usage.input_tokens"))
-                .or_else(|| known(key!("gen_ai.usage.prompt_tokens"))),
-            output: known(key!("gen_ai.usage.output_tokens"))
-                .or_else(|| known(key!("gen_ai.usage.completion_tokens"))),
-            choices: known(key!("gen_ai.request.choice.count"))
-                .or_else(|| known(key!("gen_ai.request.n"))),
-        })
-    }
-
-    fn measure_times(&self, span: SpanView<'_>, batch: &mut Batch<'_>) {
+impl Call<'_> {
+    fn measure_times(&self, span: SpanView<'_>, served: &mut ServedModels, batch: &mut Batch<'_>) {
         let (index, seconds) = (span.index(), span.seconds());
+        // Clients give up on the slowest streams, so leaving those out would hide the tail.
+        if let Some(first_token) = self.first_token {
+            batch.measure(index, &FIRST_TOKEN, first_token);
+        }
         if span.attributes().get(key!("spanloom.unfinished")).is_some() {
             return;
         }
         if span.status() == StatusCode::Error {
-            return batch.measure(index, &FAILED_DURATION, seconds);
+            let is_refused = self.first_token.is_none() && served.was_refused(span);
+            let instrument = if is_refused {
+                &REFUSED_DURATION
+            } else {
+                &FAILED_DURATION
+            };
+            return batch.measure(index, instrument, seconds);
         }
+        served.note(span);
         batch.measure(index, &DURATION, seconds);
         let Some(first_token) = self.first_token else {
             return;
         };
-        batch.measure(index, &FIRST_TOKEN, first_token);
         // The count is the sum of the choices, which are made side by side.
-        let tokens = self.output.unwrap_or(0.0) / self.choices.unwrap_or(1.0).max(1.0);
+        let tokens = self.output().unwrap_or(0.0) / self.choices.unwrap_or(1.0).max(1.0);
         if tokens >= 2.0 {
             batch.measure(index, &PER_TOKEN, (seconds - first_token) / (tokens - 1.0));
         }

@@ -6,7 +6,7 @@ use spanloom_plugin::{TableView, key};
 pub(crate) const SELF_HOSTED: &str = "self_hosted";
 
 /// The end of a host's name, and the conventions' value for it.
-const HOSTS: [(&str, &str); 16] = [
+const HOSTS: [(&str, &str); 26] = [
     ("api.openai.com", "openai"),
     ("api.anthropic.com", "anthropic"),
     ("openai.azure.com", "azure.ai.openai"),
@@ -23,13 +23,77 @@ const HOSTS: [(&str, &str); 16] = [
     ("api.perplexity.ai", "perplexity"),
     ("api.x.ai", "x_ai"),
     ("ml.cloud.ibm.com", "ibm.watsonx.ai"),
+    // The conventions have no value for these.
+    ("api.cerebras.ai", "cerebras"),
+    ("api.fireworks.ai", "fireworks"),
+    ("api.minimax.io", "minimax"),
+    ("api.moonshot.ai", "moonshotai"),
+    ("api.novita.ai", "novita"),
+    ("api.together.xyz", "together"),
+    ("api.voyageai.com", "voyageai"),
+    ("api.z.ai", "zai"),
+    ("inference.baseten.co", "baseten"),
+    ("openrouter.ai", "openrouter"),
 ];
 
 pub(crate) fn of_request<'a>(facts: TableView<'a>, setting: Option<&'a str>) -> &'a str {
     (facts.text(key!("llm.provider")).or(setting))
         .or_else(|| of_host(facts.text(key!("upstream.address"))?))
+        .or_else(|| of_host(facts.text(key!("upstream.host"))?))
         .or_else(|| facts.text(key!("llm.response.server")))
         .unwrap_or(SELF_HOSTED)
+}
+
+/// The same, if it is surely a cloud's.
+pub(crate) fn cloud<'a>(facts: TableView<'a>, setting: Option<&'a str>) -> Option<&'a str> {
+    let provider = of_request(facts, setting);
+    let is_guessed = || {
+        let hosts = [key!("upstream.address"), key!("upstream.host")]
+            .map(|key| facts.text(key).and_then(of_host));
+        facts.get(key!("llm.response.is_server_guessed")).is_some()
+            && facts.text(key!("llm.provider")).or(setting).is_none()
+            && hosts == [None; 2]
+    };
+    Some(provider).filter(|provider| is_cloud(provider) && !is_guessed())
+}
+
+/// A client's tracer names the maker of its SDK wherever that is pointed, so an address decides.
+pub(crate) fn cloud_of_client(named: &str, address: Option<String>) -> Option<&str> {
+    if let Some(address) = address {
+        return of_host(&address);
+    }
+    // Vercel's AI SDK adds the API, as in `openai.chat`.
+    let maker = named.split('.').next().unwrap_or(named);
+    let older_names = [
+        ("google", "gcp.gemini"),
+        ("gemini", "gcp.gemini"),
+        ("vertex_ai", "gcp.vertex_ai"),
+        ("aws", "aws.bedrock"),
+        ("azure", "azure.ai.openai"),
+        ("az.ai.openai", "azure.ai.openai"),
+        ("mistralai", "mistral_ai"),
+        ("xai", "x_ai"),
+    ];
+    let names = older_names
+        .into_iter()
+        .chain(clouds().map(|name| (name, name)));
+    let find = |wanted: &str| {
+        names
+            .clone()
+            .find(|(known, _)| known.eq_ignore_ascii_case(wanted))
+    };
+    find(named).or_else(|| find(maker)).map(|(_, name)| name)
+}
+
+fn clouds() -> impl Iterator<Item = &'static str> + Clone {
+    HOSTS
+        .into_iter()
+        .map(|(_, name)| name)
+        .chain(["aws.bedrock", "gcp.gen_ai"])
+}
+
+fn is_cloud(provider: &str) -> bool {
+    provider != SELF_HOSTED && clouds().any(|name| name == provider)
 }
 
 fn of_host(host: &str) -> Option<&'static str> {

@@ -25,7 +25,11 @@ pub(crate) fn model(span: SpanView<'_>) -> Option<&str> {
         .filter(|_| !is_request(span))
 }
 
-pub(crate) fn complete_all(trace: TraceMut<'_>, batch: &mut Batch<'_>) {
+pub(crate) fn complete_all(
+    trace: TraceMut<'_>,
+    meter: &mut metrics::RequestMeter,
+    batch: &mut Batch<'_>,
+) {
     let snapshot = trace.snapshot(&SELECTION);
     let compute_spans: BTreeMap<_, _> = (snapshot.spans().filter(|span| span.name() == "compute"))
         .filter_map(|span| Some((span.parent_index()?, span)))
@@ -42,7 +46,7 @@ pub(crate) fn complete_all(trace: TraceMut<'_>, batch: &mut Batch<'_>) {
         if proxy.is_some_and(|proxy| models.contains(&(proxy, name))) {
             batch.set_fact(span.index(), key!("request.is_repeat"), true);
         } else {
-            metrics::measure_request(span, batch);
+            meter.measure(span, batch);
         }
         let activities = Activities(span, compute_spans.get(&span.index()).copied());
         spans::set_durations(activities, batch);

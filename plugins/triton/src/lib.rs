@@ -19,29 +19,41 @@ use spanloom_plugin::{
 struct Triton {
     #[serde(skip)]
     ids: ids::Ids,
+    #[serde(skip)]
+    meter: metrics::RequestMeter,
 }
 
 /// The name of the span above a request's first model.
 const FRONT_END: &str = "InferRequest";
 
 static REQUESTS: Selection = Selection::new(
-    &["inference.", "request.number", "llm.operation"],
+    &[
+        "inference.",
+        "request.number",
+        "llm.operation",
+        "tensor.has_",
+    ],
     &["triton.model_name", "spanloom.unfinished"],
 )
 .events(&[""]);
 
-export!(Triton: Enrich, Format; prefixes = ["inference.", "triton.model_name"]);
+export!(Triton: Enrich, Format; prefixes = ["inference.", "triton.model_name", "tensor.has_"]);
 
 impl Enrich for Triton {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         let snapshot = trace.snapshot(&REQUESTS);
         let requests = snapshot.spans().filter(|&span| is_request(span));
-        non_finite::mark(trace, requests.clone());
+        let with_faults = snapshot
+            .spans()
+            .filter(|span| span.facts().has_prefix("tensor.has_"));
+        if with_faults.clone().next().is_some() {
+            non_finite::mark(trace, requests.clone(), with_faults);
+        }
         let parents = parent_numbers(&snapshot);
         let mut batch = trace.batch();
         for span in requests.clone() {
             spans::describe(span, parents[span.position()], &mut batch);
-            metrics::measure_request(span, &mut batch);
+            self.meter.measure(span, &mut batch);
             metrics::measure_phases(spans::Activities(span, None), &mut batch);
             spans::add_activities(trace, span, &mut batch);
         }
@@ -49,7 +61,7 @@ impl Enrich for Triton {
             .spans()
             .any(|span| collected::model(span).is_some())
         {
-            collected::complete_all(trace, &mut batch);
+            collected::complete_all(trace, &mut self.meter, &mut batch);
         }
 
         // An LLM's span has the name that the GenAI conventions give it.

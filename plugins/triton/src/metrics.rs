@@ -1,6 +1,8 @@
 //! A model's request, queue and compute times.
 
-use spanloom_plugin::{Batch, Instrument, SpanView};
+use std::collections::BTreeSet;
+
+use spanloom_plugin::{Batch, Instrument, SpanView, StatusCode, key};
 
 use crate::spans::Activities;
 
@@ -10,9 +12,20 @@ const BUCKETS: &[f64] = &[
 ];
 const LABELS: &[&str] = &["triton.model_name", "triton.model_version"];
 
-static REQUEST: Instrument = Instrument::histogram("triton.request.duration", "s", BUCKETS)
-    .description("The time that a model has a request.")
-    .labels(&["triton.model_name", "triton.model_version", "error.type"]);
+/// The values of `error.type` with which a server may refuse a model or a version that it lacks.
+const REFUSALS: [&str; 6] = ["400", "401", "403", "404", "NOT_FOUND", "UNAVAILABLE"];
+const MAX_SERVED_MODELS: usize = 4096;
+
+const fn request_duration(labels: &'static [&'static str]) -> Instrument {
+    Instrument::histogram("triton.request.duration", "s", BUCKETS)
+        .description("The time that a model has a request.")
+        .labels(labels)
+}
+
+static REQUEST: Instrument =
+    request_duration(&["triton.model_name", "triton.model_version", "error.type"]);
+/// Any client can make up a model's name, and each would take a series.
+static REFUSED_REQUEST: Instrument = request_duration(&["error.type"]);
 static QUEUE: Instrument = Instrument::histogram("triton.queue.duration", "s", BUCKETS)
     .description("The time that a request waits for a model.")
     .labels(LABELS);
@@ -20,9 +33,33 @@ static COMPUTE: Instrument = Instrument::histogram("triton.compute.duration", "s
     .description("The time that a model computes a request, with its inputs and outputs.")
     .labels(LABELS);
 
-pub(crate) fn measure_request(span: SpanView<'_>, batch: &mut Batch<'_>) {
-    if REQUEST.is_on() && span.attributes().get("spanloom.unfinished").is_none() {
-        batch.measure(span.index(), &REQUEST, span.seconds());
+/// Measures requests, and remembers the names and versions that have been served.
+#[derive(Default)]
+pub(crate) struct RequestMeter(BTreeSet<(String, Option<i64>)>);
+
+impl RequestMeter {
+    pub(crate) fn measure(&mut self, span: SpanView<'_>, batch: &mut Batch<'_>) {
+        if !REQUEST.is_on() || span.attributes().get("spanloom.unfinished").is_some() {
+            return;
+        }
+        let name = (span.facts().text(key!("inference.model")))
+            .or_else(|| span.attributes().text(key!("triton.model_name")))
+            .unwrap_or_default();
+        // A request that names no version gets one only if it is served.
+        let version = span.facts().int(key!("inference.version"));
+        let mut instrument = &REQUEST;
+        if span.status() != StatusCode::Error {
+            if self.0.len() >= MAX_SERVED_MODELS {
+                self.0.clear();
+            }
+            self.0.extend([(name.into(), None), (name.into(), version)]);
+        } else if !self.0.contains(&(name.into(), version))
+            && (span.live().attributes().text("error.type"))
+                .is_some_and(|kind| REFUSALS.contains(&&*kind))
+        {
+            instrument = &REFUSED_REQUEST;
+        }
+        batch.measure(span.index(), instrument, span.seconds());
     }
 }
 

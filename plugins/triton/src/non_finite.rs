@@ -1,25 +1,117 @@
-//! Finds the step that first made a NaN or an infinity.
+//! Finds the step that first made a NaN, or if none did, an infinity.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use spanloom_plugin::{Entry, Inherited, Span, SpanView, Tensor, TraceMut, Value};
+use spanloom_plugin::{Entry, Inherited, Span, SpanView, Tensor, TraceMut, Value, store};
 
-/// A model's request, and what its tensors tell.
+const OUTPUT: &str = "backend_output";
+const PARTS_APART: Duration = Duration::from_secs(30 * 60);
+
+/// What a verdict is about. An infinity is often meant, as in a mask, so a NaN outranks it.
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Nan,
+    Infinity,
+}
+
+/// A span with tensors, or a model's request.
 struct Step<'a> {
     span: Span<'a>,
+    fault: Fault,
     /// An ensemble does not, and only passes on what one of its steps made.
     computes: bool,
     inputs: Vec<Tensor<'a>>,
     outputs: Vec<Tensor<'a>>,
 }
 
-pub(crate) fn mark<'a>(trace: TraceMut<'_>, requests: impl Iterator<Item = SpanView<'a>>) {
-    let steps: Vec<_> = requests.map(Step::new).collect();
-    let sources = steps.iter().filter(|step| step.bad_output().is_some());
-    let callers = callers_of(sources.clone());
-    let innermost = (sources.filter(|step| !callers.contains(&step.span.index())))
-        .filter_map(|step| Some((step, step.bad_output()?)));
-    let Some((source, tensor)) = innermost.min_by_key(|(_, tensor)| tensor.time) else {
+/// Writes the verdict on the first span, and Triton's too if there are `requests` of models.
+pub(crate) fn mark<'a>(
+    trace: TraceMut<'_>,
+    requests: impl Iterator<Item = SpanView<'a>>,
+    with_faults: impl Iterator<Item = SpanView<'a>> + Clone,
+) {
+    let has_nan = with_faults
+        .clone()
+        .any(|span| span.facts().get("tensor.has_nan").is_some());
+    let fault = if has_nan { Fault::Nan } else { Fault::Infinity };
+    let steps = Vec::from_iter(requests.map(|span| Step::new(span, fault)));
+    mark_request(trace, &steps);
+
+    let steps = Vec::from_iter(with_faults.map(|span| Step::new(span, fault)));
+    let inputs = steps
+        .iter()
+        .flat_map(|step| step.inputs.iter().map(move |input| (step, input)));
+    let given = inputs
+        .filter(|(step, input)| has_nan && step.is_clean(input) == Some(false))
+        .min_by_key(|(_, input)| input.time);
+    // A step that gives a NaN to one beneath it has made that NaN.
+    let is_under = |inner: &Step<'_>, outer: &Step<'_>| {
+        inner
+            .span
+            .ancestors()
+            .any(|above| above.index() == outer.span.index())
+    };
+    let first = match (first_source(&steps, Step::made), given) {
+        (Some(made), Some(given)) if given.1.time < made.1.time && !is_under(given.0, made.0) => {
+            Some(given)
+        }
+        (made, given) => made.or(given),
+    };
+    let Some((step, tensor)) = first else {
+        return;
+    };
+    let name = step.span.facts().text("inference.model");
+    let mut verdict = [
+        if has_nan { "nan" } else { "infinity" }.into(),
+        name.unwrap_or_else(|| step.span.name()),
+        format!("{:016x}", step.span.id()),
+        tensor.name.clone(),
+        if tensor.role == OUTPUT {
+            "output"
+        } else {
+            "input"
+        }
+        .into(),
+    ];
+    // In a later part of a long trace, the same NaN only comes by again.
+    if trace.partial().is_some() {
+        let id = trace.id();
+        let key = format!("{:x} {:x} {has_nan}", id.high, id.low);
+        store::insert(
+            &key,
+            serde_json::to_vec(&verdict).unwrap_or_default(),
+            PARTS_APART,
+        );
+        let earliest = store::get(&key).and_then(|stored| serde_json::from_slice(&stored).ok());
+        verdict = earliest.unwrap_or(verdict);
+    }
+    for (key, value) in ["kind", "span", "span_id", "tensor", "role"]
+        .into_iter()
+        .zip(verdict)
+    {
+        trace
+            .root()
+            .set_attribute(&format!("tensor.first_non_finite.{key}"), value);
+    }
+}
+
+/// Of the innermost steps for which `bad_output` finds one, the earliest.
+fn first_source<'s, 'a>(
+    steps: &'s [Step<'a>],
+    bad_output: fn(&'s Step<'a>) -> Option<&'s Tensor<'a>>,
+) -> Option<(&'s Step<'a>, &'s Tensor<'a>)> {
+    let sources = steps
+        .iter()
+        .filter_map(|step| Some((step, bad_output(step)?)));
+    let callers = callers_of(sources.clone().map(|(step, _)| step));
+    sources
+        .filter(|(step, _)| !callers.contains(&step.span.index()))
+        .min_by_key(|(_, tensor)| tensor.time)
+}
+
+fn mark_request(trace: TraceMut<'_>, steps: &[Step<'_>]) {
+    let Some((source, tensor)) = first_source(steps, Step::bad_output) else {
         return;
     };
 
@@ -46,7 +138,7 @@ pub(crate) fn mark<'a>(trace: TraceMut<'_>, requests: impl Iterator<Item = SpanV
     let tensors = suspects
         .iter()
         .flat_map(|step| step.inputs.iter().chain(&step.outputs));
-    let unread: BTreeSet<_> = (tensors.filter(|tensor| is_finite(tensor).is_none()))
+    let unread: BTreeSet<_> = (tensors.filter(|tensor| source.is_clean(tensor).is_none()))
         .map(|tensor| tensor.dtype.clone())
         .collect();
     let models = suspects.iter().map(|step| step.model()).collect();
@@ -60,7 +152,7 @@ pub(crate) fn mark<'a>(trace: TraceMut<'_>, requests: impl Iterator<Item = SpanV
 }
 
 /// The indices of all spans above these.
-fn callers_of<'a>(steps: impl Iterator<Item = &'a Step<'a>>) -> BTreeSet<u32> {
+fn callers_of<'s, 'a: 's>(steps: impl Iterator<Item = &'s Step<'a>>) -> BTreeSet<u32> {
     let mut callers = BTreeSet::new();
     for step in steps {
         // Above a caller that is known, all are.
@@ -73,11 +165,12 @@ fn callers_of<'a>(steps: impl Iterator<Item = &'a Step<'a>>) -> BTreeSet<u32> {
 }
 
 impl<'a> Step<'a> {
-    fn new(view: SpanView<'a>) -> Self {
+    fn new(view: SpanView<'a>, fault: Fault) -> Self {
         let tensors = view.live().tensors().into_iter();
-        let (outputs, inputs) = tensors.partition(|tensor| tensor.role == "backend_output");
+        let (outputs, inputs) = tensors.partition(|tensor| tensor.role == OUTPUT);
         Self {
             span: view.live(),
+            fault,
             computes: view.events().any(|event| event.name == "COMPUTE_START"),
             inputs,
             outputs,
@@ -91,33 +184,38 @@ impl<'a> Step<'a> {
             .unwrap_or_default()
     }
 
-    /// An output that is not finite, if every input is known to be.
+    /// An output that has the fault, unless an input is known to have it too.
+    fn made(&self) -> Option<&Tensor<'a>> {
+        let has_fault = |tensor: &&Tensor<'_>| self.is_clean(tensor) == Some(false);
+        (self.outputs.iter().find(has_fault))
+            .filter(|_| !self.inputs.iter().any(|input| has_fault(&input)))
+    }
+
+    /// The same, if every input is known to be free of it.
     fn bad_output(&self) -> Option<&Tensor<'a>> {
-        let bad = self
-            .outputs
-            .iter()
-            .find(|output| is_finite(output) == Some(false));
-        bad.filter(|_| are_known_finite(&self.inputs))
+        self.made().filter(|_| self.are_known_clean(&self.inputs))
     }
 
     fn may_be_source(&self) -> bool {
-        !are_known_finite(&self.outputs)
-            && self
-                .inputs
-                .iter()
-                .all(|input| is_finite(input) != Some(false))
+        !self.are_known_clean(&self.outputs)
+            && (self.inputs.iter()).all(|input| self.is_clean(input) != Some(false))
     }
-}
 
-fn are_known_finite(tensors: &[Tensor<'_>]) -> bool {
-    !tensors.is_empty() && tensors.iter().all(|tensor| is_finite(tensor) == Some(true))
-}
+    fn are_known_clean(&self, tensors: &[Tensor<'_>]) -> bool {
+        !tensors.is_empty()
+            && tensors
+                .iter()
+                .all(|tensor| self.is_clean(tensor) == Some(true))
+    }
 
-fn is_finite(tensor: &Tensor<'_>) -> Option<bool> {
-    match &*tensor.dtype {
-        "FP16" | "BF16" | "FP32" | "FP64" => tensor
-            .stats()
-            .map(|stats| stats.nan_count + stats.infinity_count == 0),
-        _ => Some(true),
+    /// Whether a tensor is free of the fault, if that is known.
+    fn is_clean(&self, tensor: &Tensor<'_>) -> Option<bool> {
+        match &*tensor.dtype {
+            "FP16" | "BF16" | "FP32" | "FP64" => tensor.stats().map(|stats| match self.fault {
+                Fault::Nan => stats.nan_count == 0,
+                Fault::Infinity => stats.infinity_count == 0,
+            }),
+            _ => Some(true),
+        }
     }
 }

@@ -1,0 +1,148 @@
+//! The spans that other tracers have made: engines, clients' instrumentations, and other hosts.
+
+use spanloom_plugin::{Batch, Snapshot, SpanKind, SpanView, Trace, key};
+
+use crate::call::{Author, Call, ESTIMATE_PREFIX, Role, USAGE_PREFIX};
+use crate::edited::Attributes;
+use crate::engines::{self, Outer};
+use crate::parts::Part;
+use crate::{Options, other_names, provider, sglang};
+
+/// Whether another tracer has described a call or an agent on the span.
+pub(crate) fn is_collected(span: SpanView<'_>) -> bool {
+    span.attributes().has_prefix("gen_ai.") || span.attributes().has_prefix("openinference.")
+}
+
+/// Brings them up to date, and replaces their entries in `calls`.
+///
+/// `before` shows which spans are collected ones, and `now` has this plugin's own attributes too.
+/// Those are on spans that were selected for their facts, so both have the same spans.
+pub(crate) fn update_all<'a>(
+    trace: Trace<'_>,
+    before: &Snapshot<'_>,
+    now: &'a Snapshot<'_>,
+    parts: &[Part],
+    options: &'a Options,
+    calls: &mut [Call<'a>],
+    batch: &mut Batch<'_>,
+) {
+    // What each span hands down.
+    let mut handed: Vec<Outer<'a>> = Vec::with_capacity(now.spans().len());
+    for ((was, span), call) in before.spans().zip(now.spans()).zip(calls) {
+        let outer = span
+            .ancestor()
+            .map_or(Outer::default(), |above| handed[above.position()]);
+        let mut attributes = Attributes::new(span, batch);
+        if is_collected(was) && call.role == Role::Other {
+            let (engine, part) = (engines::engine(span), parts[span.position()]);
+            match engine {
+                Some(engine) => engines::update(&mut attributes, engine, part, options, outer),
+                None => other_names::translate(&mut attributes),
+            }
+            if engine == Some("sglang") {
+                sglang::mend_first_token(trace, span, &mut attributes);
+            }
+            tell_the_filters(&mut attributes);
+            *call = Call {
+                is_part: part != Part::First,
+                ..describe(span, &attributes, engine.is_some())
+            };
+        } else if is_collected(was) {
+            // Another host has exported its facts too.
+            call.author = Author::OtherTracer;
+            call.amounts = describe(span, &attributes, false).amounts;
+        }
+        let provider = attributes.text(key!("gen_ai.provider.name"));
+        handed.push(Outer {
+            model: attributes
+                .text(key!("gen_ai.request.model"))
+                .or(outer.model),
+            operation: attributes
+                .text(key!("gen_ai.operation.name"))
+                .or(outer.operation),
+            server: (provider.filter(|_| span.kind() == SpanKind::Server))
+                .map(|provider| (span.index(), provider))
+                .or(outer.server),
+        });
+    }
+}
+
+fn describe<'a>(
+    span: SpanView<'a>,
+    attributes: &Attributes<'a, '_, '_>,
+    is_engines: bool,
+) -> Call<'a> {
+    let is_amount = |key: &str| {
+        [USAGE_PREFIX, ESTIMATE_PREFIX, "spanloom.cost."]
+            .iter()
+            .any(|prefix| key.starts_with(prefix))
+    };
+    let amounts = Vec::from_iter(
+        attributes
+            .entries
+            .iter()
+            .copied()
+            .filter(|(key, _)| is_amount(key.as_str())),
+    );
+    let models = [key!("gen_ai.request.model"), key!("gen_ai.response.model")]
+        .map(|key| attributes.text(key));
+    let role = match attributes.text(key!("gen_ai.operation.name")) {
+        Some(operation) => Role::of_operation(operation),
+        None if is_engines => Role::Model(None),
+        None if other_names::is_agent(attributes) => Role::Agent,
+        None if amounts.is_empty() => Role::Other,
+        None if models == [None; 2] => Role::Agent,
+        // The older conventions did not name the operation.
+        None => Role::Model(None),
+    };
+    let cloud = other_names::provider(attributes).filter(|_| !is_engines && !amounts.is_empty());
+    let number = |key| {
+        attributes
+            .get(key)?
+            .as_double()
+            .filter(|&number| number >= 0.0)
+    };
+    Call {
+        span: span.index(),
+        role,
+        author: if is_engines {
+            Author::Engine
+        } else {
+            Author::OtherTracer
+        },
+        models,
+        cloud: cloud.and_then(|named| {
+            provider::cloud_of_client(named, span.live().attributes().text("server.address"))
+        }),
+        amounts,
+        first_token: number(key!("gen_ai.latency.time_to_first_token")),
+        choices: number(key!("gen_ai.request.choice.count")).or(number(key!("gen_ai.request.n"))),
+        is_part: false,
+        counted_before: None,
+    }
+}
+
+/// The host's filters know no convention's names, so they are given facts.
+fn tell_the_filters(attributes: &mut Attributes<'_, '_, '_>) {
+    for (fact, first, second) in [
+        (
+            key!("request.model"),
+            key!("gen_ai.request.model"),
+            key!("gen_ai.response.model"),
+        ),
+        (
+            key!("request.id"),
+            key!("gen_ai.request.id"),
+            key!("gen_ai.response.id"),
+        ),
+        (
+            key!("request.time_to_first_token"),
+            key!("gen_ai.latency.time_to_first_token"),
+            key!("gen_ai.response.time_to_first_chunk"),
+        ),
+    ] {
+        if let Some(value) = attributes.get(first).or_else(|| attributes.get(second)) {
+            attributes.batch.set_fact(attributes.span, fact, value);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! An engine makes several spans for one request, and each has the whole prompt: one for each choice,
+//! and one each on a prefill and a decode server. Without a parent they are traces of their own, so
+//! the first of each request is remembered in the store.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use spanloom_plugin::{Snapshot, SpanView, Trace, key, store};
+
+use crate::engines;
+
+/// The choices of one request end within this time of each other.
+const LIFETIME: Duration = Duration::from_secs(10 * 60);
+/// They start together, apart from the error of reading two clocks.
+const CHOICE_NANOS: u64 = 1_000_000;
+/// A decode server takes a request up within this time of its prefill.
+const HANDOVER_NANOS: u64 = 60_000_000_000;
+const MAX_ID_BYTES: usize = 512;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Part {
+    /// It has the request's prompt.
+    First,
+    /// Only its output is its own.
+    Further,
+    /// Another span has all of its tokens.
+    Preparation,
+}
+
+/// One for each span of `snapshot`.
+pub(crate) fn of_all(trace: Trace<'_>, snapshot: &Snapshot<'_>) -> Vec<Part> {
+    let is_decoding =
+        |span: &SpanView<'_>| engines::engine(*span) == Some("vllm") && !asks_for_one_token(*span);
+    let decoded = BTreeSet::from_iter(snapshot.spans().filter(is_decoding).filter_map(request_id));
+    let part = |span: SpanView<'_>| match (engines::engine(span), prompt_tokens(span)) {
+        (None, _) | (_, None) => Part::First,
+        // No prompt is empty, so this is the work of an earlier run.
+        (_, Some(0)) => Part::Further,
+        (Some("vllm"), _)
+            if asks_for_one_token(span)
+                && request_id(span).is_some_and(|id| decoded.contains(id)) =>
+        {
+            Part::Preparation
+        }
+        (Some("vllm"), Some(prompt)) => {
+            request_id(span).map_or(Part::First, |id| claim(trace, span, id, prompt))
+        }
+        (Some("sglang"), Some(prompt)) => of_sglang(trace, span, prompt),
+        _ => Part::First,
+    };
+    snapshot.spans().map(part).collect()
+}
+
+/// Each choice has an id of its own, and they share only their start.
+fn of_sglang(trace: Trace<'_>, span: SpanView<'_>, prompt: i64) -> Part {
+    let attributes = span.attributes();
+    let choices = (attributes.int(key!("gen_ai.request.n")))
+        .or(attributes.int(key!("gen_ai.request.choice.count")));
+    if span.name().starts_with("prefill ") {
+        Part::Preparation
+    } else if choices.is_none_or(|choices| choices < 2) {
+        Part::First
+    } else if attributes.int(key!("gen_ai.usage.completion_tokens")) == Some(0) {
+        // It first fills the cache with a request that has no output.
+        Part::Preparation
+    } else {
+        claim(
+            trace,
+            span,
+            &trace.unix_nanos(span.start()).to_string(),
+            prompt,
+        )
+    }
+}
+
+/// The first span with this id and prompt takes the request, on whichever worker it is.
+fn claim(trace: Trace<'_>, span: SpanView<'_>, id: &str, prompt: i64) -> Part {
+    // No other key of this plugin's begins like this and has such a length.
+    let key = format!(
+        "first part of {prompt:020} {}",
+        &id[..id.floor_char_boundary(MAX_ID_BYTES)]
+    );
+    let (start, span_id) = (trace.unix_nanos(span.start()), span.live().id());
+    let own = [start, span_id, asks_for_one_token(span).into()]
+        .map(u64::to_le_bytes)
+        .concat();
+    if store::insert(&key, &own, LIFETIME) {
+        return Part::First;
+    }
+    if let Some(stored) = store::get(&key)
+        && let &[first_start, first_span, was_prefill] = stored.as_chunks().0
+    {
+        let [first_start, first_span, was_prefill] =
+            [first_start, first_span, was_prefill].map(u64::from_le_bytes);
+        let apart = first_start.abs_diff(start);
+        let follows_prefill =
+            was_prefill == 1 && !asks_for_one_token(span) && apart < HANDOVER_NANOS;
+        if first_span != span_id && (apart < CHOICE_NANOS || follows_prefill) {
+            return Part::Further;
+        }
+    }
+    // A client can choose the id, and use it again.
+    store::set(&key, &own, LIFETIME);
+    Part::First
+}
+
+fn request_id(span: SpanView<'_>) -> Option<&str> {
+    span.attributes().text(key!("gen_ai.request.id"))
+}
+
+fn prompt_tokens(span: SpanView<'_>) -> Option<i64> {
+    let attributes = span.attributes();
+    (attributes.int(key!("gen_ai.usage.input_tokens")))
+        .or_else(|| attributes.int(key!("gen_ai.usage.prompt_tokens")))
+}
+
+/// That is how a router asks vLLM for a prefill.
+fn asks_for_one_token(span: SpanView<'_>) -> bool {
+    span.attributes().int(key!("gen_ai.request.max_tokens")) == Some(1)
+}
