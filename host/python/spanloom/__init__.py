@@ -8,11 +8,13 @@ with host.request("generate") as span:
 
 from ._host import Host
 from ._native import DeviceTimer, Error, Span, SpanContext, __version__, current_span, label_thread
+from ._report import Report
 
 __all__ = [
     "DeviceTimer",
     "Error",
     "Host",
+    "Report",
     "Span",
     "SpanContext",
     "__version__",

@@ -1,16 +1,20 @@
 """The `spanloom` command. All but `run` is the native one."""
 
 import argparse
-import json
-import os
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
-from . import _native
-from ._host import Host, absolute
-from ._launch import VARIABLE
+from . import _launcher, _native
+
+# They go to the host as they are.
+FLAGS = {
+    "config": ("FILE", "read settings from a TOML file"),
+    "output": ("KIND=TARGET", "where traces go, as in otlp-grpc=http://localhost:4317"),
+    "plugin": ("FILE", "load a plugin, after the built-in ones"),
+    "set": ("KEY=VALUE", "change one setting, as in sampling.rate=100"),
+    "admin": ("ADDR", "where to serve health checks, /metrics and the trace settings"),
+}
 
 
 def main() -> NoReturn:
@@ -20,49 +24,15 @@ def main() -> NoReturn:
     sys.exit(_native.run_command(["spanloom", *sys.argv[1:]]))
 
 
-def pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} has no `=`")
-    return key, value
-
-
 def run(arguments: list[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
         "spanloom run",
-        description="Start a command whose Python processes record their spans on Spanloom."
+        description="Start a command whose Python processes record their spans on one host."
         " An engine still needs its own flag for tracing.",
     )
-    parser.add_argument("--config", metavar="FILE", type=os.path.abspath, help="a settings file")
-    parser.add_argument("--output", metavar="KIND=TARGET", type=pair, action="append", default=[])
-    parser.add_argument(
-        "--plugin", metavar="FILE", type=os.path.abspath, action="append", default=[]
-    )
-    parser.add_argument("--set", metavar="KEY=VALUE", type=pair, action="append", default=[])
+    for flag, (value, about) in FLAGS.items():
+        parser.add_argument(f"--{flag}", metavar=value, help=about, action="append", default=[])
     parser.add_argument("command", nargs="+", metavar="-- COMMAND")
     given = parser.parse_args(arguments)
-    outputs = [(kind, absolute(target)) for kind, target in given.output]
-    host = {
-        "config": given.config,
-        "outputs": outputs,
-        "settings": dict(given.set),
-        "plugins": given.plugin,
-    }
-    try:
-        # This also compiles the plugins, so that no worker has to.
-        Host(**host).shutdown()
-    except _native.Error as error:
-        sys.exit(f"error: {error}")
-
-    paths = [str(Path(__file__).with_name("_site")), os.environ.get("PYTHONPATH")]
-    env = os.environ | {
-        VARIABLE: json.dumps(host),
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-    }
-    # With it, SGLang sets ids through the SDK's own generator.
-    env.pop("SGLANG_TRACE_ASYNC", None)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
-        os.execvpe(given.command[0], given.command, env)
-    except OSError as error:
-        sys.exit(f"error: cannot run {given.command[0]}: {error.strerror}")
+    flags = [f"--{flag}={value}" for flag in FLAGS for value in getattr(given, flag)]
+    _launcher.run(given.command, flags)

@@ -12,12 +12,11 @@ from typing import Any, Literal, TypeVar
 
 from . import _log, _native
 from ._decorator import wrap
+from ._report import Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Kind = Literal["internal", "server", "client", "producer", "consumer"]
 PathLike = str | os.PathLike[str]
-
-EXIT_TIMEOUT = 5.0
 
 _running: set[Host] = set()
 
@@ -36,8 +35,11 @@ class Host(_native.Host):
         admin: The setting `admin.listen`. With a listener, metrics are on by default.
 
     Raises:
-        Error: A setting, a plugin or an output is wrong. The message names it.
+        Error: A setting, a plugin or an output is wrong. The message names it. A file or a port
+            that is not available is only logged, and tried again.
     """
+
+    _exit_timeout = 5.0
 
     def __new__(
         cls,
@@ -54,6 +56,7 @@ class Host(_native.Host):
             "process.multiprocess": "true",
             # `faulthandler` would take a plugin's trap for a crash.
             "process.signal_traps": "false",
+            "recent.enabled": "true",
         }
         given = dict(settings or {})
         if admin is not None:
@@ -66,15 +69,20 @@ class Host(_native.Host):
                 config and os.path.abspath(config),
                 list(trace_config),
                 [os.path.abspath(path) for path in plugins],
-                [(kind, absolute(target)) for kind, target in targets],
+                [(kind, _absolute(target)) for kind, target in targets],
                 [(key, _setting(value)) for key, value in given.items()],
+                None,
             )
         finally:
             _log.drain()
-        _running.add(host)
-        host._shut_down_with_worker()
-        multiprocessing.util.register_after_fork(host, Host._shut_down_with_worker)
+        host._shut_down_with_process()
         return host
+
+    def _shut_down_with_process(self) -> None:
+        _running.add(self)
+        self._flush_at_sigterm()
+        self._shut_down_with_worker()
+        multiprocessing.util.register_after_fork(self, Host._shut_down_with_worker)
 
     def _shut_down_with_worker(self) -> None:
         """A process of `multiprocessing` runs these finalizers, and may not run `atexit`."""
@@ -92,7 +100,7 @@ class Host(_native.Host):
         def shut_down() -> None:
             for thread in others:
                 thread.join()
-            self.shutdown(EXIT_TIMEOUT)
+            self.shutdown(self._exit_timeout)
 
         if others:
             threading.Thread(target=shut_down, name="spanloom-exit").start()
@@ -123,6 +131,12 @@ class Host(_native.Host):
         finally:
             _log.drain()
 
+    def report(self) -> Report:
+        """The recent traces as a page, with every request that has ended by now."""
+        # An output that is stalled must not hold up a notebook.
+        self.flush(timeout=5.0)
+        return Report(self._report())
+
     def shutdown(self, timeout: float = 30.0) -> bool:
         """Stops recording and closes the outputs. Says whether every trace left in time."""
         _running.discard(self)
@@ -138,13 +152,38 @@ class Host(_native.Host):
         self.shutdown()
 
 
+class EngineClient(Host):
+    """Under `spanloom run`: it samples and records, and hands its spans to that command's host."""
+
+    # It only writes to a socket.
+    _exit_timeout = 2.0
+
+    def __new__(cls, folder: str, resource: Mapping[str, object]) -> EngineClient:
+        _log.start()
+        table = "\n".join(f"{_toml(key)} = {_toml(value)}" for key, value in resource.items())
+        try:
+            host = _native.Host.__new__(cls, [], None, [], [], [], [], (folder, table))
+        finally:
+            _log.drain()
+        host._shut_down_with_process()
+        return host
+
+
 @atexit.register
 def _shut_down_all() -> None:
     for host in list(_running):
-        host.shutdown(EXIT_TIMEOUT)
+        host.shutdown(host._exit_timeout)
 
 
-def absolute(target: PathLike) -> str:
+def _watch_in_child() -> None:
+    if _running:
+        _native.flush_at_sigterm()
+
+
+os.register_at_fork(after_in_child=_watch_in_child)
+
+
+def _absolute(target: PathLike) -> str:
     """An output's target, for a worker that changes its folder."""
     text = os.fspath(target)
     return text if text in ("", "-") or "://" in text else os.path.abspath(text)

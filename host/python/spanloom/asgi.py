@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 from urllib.parse import quote
 
-from ._host import EXIT_TIMEOUT, Host
+from ._host import Host
 from ._native import Exchange
 
 __all__ = ["TraceMiddleware"]
@@ -71,7 +71,7 @@ class TraceMiddleware:
 
         async def flush_and_send(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown."):
-                await asyncio.to_thread(self.host.flush, EXIT_TIMEOUT)
+                await asyncio.to_thread(self.host.flush, self.host._exit_timeout)
             await send(message)
 
         return flush_and_send

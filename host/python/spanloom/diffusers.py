@@ -102,8 +102,9 @@ class _Call:
     """Denoising has no method of its own. A step runs from its first use of the denoiser until the
     scheduler has stepped."""
 
-    def __init__(self, pipeline: Any, request: Span) -> None:
+    def __init__(self, pipeline: Any, request: Span, levels: tuple[int, int] = (1, 1)) -> None:
         self.pipeline, self.request = pipeline, request
+        self.stage_level, self.step_level = levels
         self.denoising: Span | None = None
         self.step: Span | None = None
         self.steps = 0
@@ -155,7 +156,7 @@ class _Call:
         self.end_denoising()
         self.in_stage = True
         try:
-            with self.request.stage(name, module="diffusion") as span:
+            with self.request.stage(name, module="diffusion", level=self.stage_level) as span:
                 with self.timer(span):
                     result = run()
                 self.record(span, tensors, result)
@@ -169,10 +170,14 @@ class _Call:
 
     def open_step(self) -> Span:
         if self.denoising is None:
-            self.denoising = self.request.stage("DenoisingStage", module="diffusion")
+            self.denoising = self.request.stage(
+                "DenoisingStage", module="diffusion", level=self.stage_level
+            )
             self.denoising_timer = self.timer(self.denoising)
         if self.step is None:
-            self.step = self.denoising.stage(f"denoising_step_{self.steps}", module="diffusion")
+            self.step = self.denoising.stage(
+                f"denoising_step_{self.steps}", module="diffusion", level=self.step_level
+            )
             self.step_timer = self.timer(self.step)
             self.steps += 1
         return self.step

@@ -10,9 +10,11 @@ import functools
 import inspect
 import logging
 import threading
+import time
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
@@ -27,6 +29,12 @@ from ._host import Host
 __all__ = ["TracerProvider"]
 
 _KINDS = {kind: kind.name.lower() for kind in SpanKind}
+# The first is much quicker to test for.
+_MAPPINGS = (dict, Mapping)
+# The real one is the host's.
+_RESOURCE = SimpleNamespace(attributes=MappingProxyType({}), schema_url="")
+# Of the events and links that a span keeps to be read back, as in the SDK. All are exported.
+_MAX_READ_BACK = 128
 
 
 class TracerProvider(trace.TracerProvider):
@@ -34,6 +42,8 @@ class TracerProvider(trace.TracerProvider):
 
     `host` may be a function that makes one, which is called when the first span starts.
     """
+
+    resource = _RESOURCE
 
     def __init__(self, host: Host | Callable[[], Host]) -> None:
         self._host = host
@@ -79,10 +89,23 @@ def _tracer(provider: TracerProvider, *scope: str | None) -> _Tracer:
     return _Tracer(provider, scope)
 
 
+class _Scope(NamedTuple):
+    name: str | None = "spanloom"
+    version: str | None = None
+    schema_url: str | None = None
+
+
+class _Event(NamedTuple):
+    name: str
+    attributes: Mapping[str, Any]
+    timestamp: int
+
+
 class _Tracer(trace.Tracer):
     def __init__(self, provider: TracerProvider, scope: tuple[str | None, ...]) -> None:
         self._provider = provider
         self._names = [str(part or "") for part in scope]
+        self._scope = _Scope(*scope)
 
     @functools.cached_property
     def _start(self) -> Callable[..., _native.Span]:
@@ -101,9 +124,17 @@ class _Tracer(trace.Tracer):
         set_status_on_exception: bool = True,
         **_: Any,
     ) -> _Span:
-        parent = _ours(trace.get_current_span(context))
-        own = self._start(name, parent, _KINDS.get(kind, kind), start_time, attributes)
+        parent = _current() if context is None else trace.get_current_span(context)
+        ours = _ours(parent)
+        own = self._start(name, ours, _KINDS.get(kind, kind), start_time, attributes)
         span = _Span(own, record_exception, set_status_on_exception)
+        span._name, span.kind = name, kind
+        # Not the parent itself, or a chain of requests would keep all its attributes.
+        span._parent = ours if isinstance(ours, _native.Span) else parent
+        span.instrumentation_scope = self._scope
+        span.start_time = start_time or time.time_ns()
+        if isinstance(attributes, _MAPPINGS):
+            span._attributes.update(attributes)
         for link in links or ():
             span.add_link(link.context, link.attributes)
         return span
@@ -139,7 +170,7 @@ class _Block:
         return self.span
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        context_api.detach(self.token)
+        _leave(self.span, self.token)
         if error is not None:
             self.span.note(error)
         if self.ends:
@@ -162,13 +193,45 @@ _NOTHING = contextvars.Context().run(_native.current_span)
 
 
 class _Span(trace.Span):
+    """It keeps what is written on it, since instrumentations read the SDK's spans back."""
+
     _context: trace.SpanContext | None = None
-    _is_ok = False
+    _name = ""
+    _parent: trace.Span | _native.Span = trace.INVALID_SPAN
+    # Set if its block was left in another context: the span that was current before it.
+    _left_for: trace.Span | None = None
+    kind = SpanKind.INTERNAL
+    status = Status()
+    start_time: int | None = None
+    end_time: int | None = None
+    events: tuple[_Event, ...] = ()
+    links: tuple[trace.Link, ...] = ()
+    instrumentation_scope = _Scope()
+    resource = _RESOURCE
 
     def __init__(self, own: _native.Span, records: bool = True, sets_status: bool = True) -> None:
         # Once it has ended, it can still be a parent, and records nothing more.
         self.own = self._open = own
         self._records, self._sets_status = records, sets_status
+        self._attributes: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._attributes)
+
+    @property
+    def context(self) -> trace.SpanContext:
+        return self.get_span_context()
+
+    @property
+    def parent(self) -> trace.SpanContext | None:
+        parent = _Span(self._parent) if isinstance(self._parent, _native.Span) else self._parent
+        context = parent.get_span_context()
+        return context if context.is_valid else None
 
     def get_span_context(self) -> trace.SpanContext:
         if self._context is None:
@@ -191,26 +254,37 @@ class _Span(trace.Span):
 
     def set_attribute(self, key: str, value: Any) -> None:
         self._open.set_attribute(key, value)
+        if self.end_time is None and isinstance(key, str):
+            self._attributes[key] = value
 
     def set_attributes(self, attributes: Any) -> None:
         self._open.set_attributes(attributes)
+        if self.end_time is None and isinstance(attributes, _MAPPINGS):
+            self._attributes.update(attributes)
 
     def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
         self._open.add_event(name, attributes, timestamp)
+        if self.end_time is None and len(self.events) < _MAX_READ_BACK:
+            self.events += (_Event(name, attributes or {}, timestamp or time.time_ns()),)
 
     def add_link(self, context: trace.SpanContext, attributes: Any = None) -> None:
         if self._open.is_recording and (headers := _headers(context)):
             self._open.add_link(headers, attributes)
+            if len(self.links) < _MAX_READ_BACK:
+                self.links += (trace.Link(context, attributes),)
 
     def update_name(self, name: str) -> None:
         self._open.set_name(name)
+        self._name = name
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         if isinstance(status, Status):
             description, status = status.description, status.status_code
-        if status in (StatusCode.OK, StatusCode.ERROR) and not self._is_ok:
-            self._is_ok = status is StatusCode.OK
-            self._open._set_status(not self._is_ok, description)
+        is_final = self.status.status_code is StatusCode.OK or self.end_time is not None
+        if status in (StatusCode.OK, StatusCode.ERROR) and not is_final:
+            is_error = status is StatusCode.ERROR
+            self._open._set_status(is_error, description)
+            self.status = Status(status, description if is_error else None)
 
     def record_exception(
         self,
@@ -229,11 +303,12 @@ class _Span(trace.Span):
             "exception.stacktrace": "".join(traceback.format_exception(exception)),
             "exception.escaped": str(escaped),
         }
-        self._open.add_event("exception", {**described, **(attributes or {})}, timestamp)
+        self.add_event("exception", {**described, **(attributes or {})}, timestamp)
 
     def end(self, end_time: int | None = None) -> None:
         self._open.end(end_time)
         self._open = _NOTHING
+        self.end_time = self.end_time or end_time or time.time_ns()
 
     def note(self, error: BaseException) -> None:
         """An exception has left its block. As in the SDK, a cancellation or an exit is no error."""
@@ -249,25 +324,73 @@ class _Span(trace.Span):
         self.end()
 
 
+class _OwnSpan(_Span):
+    """A span of Spanloom's own API, which becomes foreign when an instrumentation writes on it."""
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        self._open._mark_foreign()
+        super().set_attribute(key, value)
+
+    def set_attributes(self, attributes: Any) -> None:
+        self._open._mark_foreign()
+        super().set_attributes(attributes)
+
+    def add_event(self, name: str, attributes: Any = None, timestamp: int | None = None) -> None:
+        if attributes:
+            self._open._mark_foreign()
+        super().add_event(name, attributes, timestamp)
+
+    def add_link(self, context: trace.SpanContext, attributes: Any = None) -> None:
+        if attributes:
+            self._open._mark_foreign()
+        super().add_link(context, attributes)
+
+
 class _CurrentSpan:
     """OpenTelemetry's context, with the methods of a context variable that holds our spans."""
 
     @staticmethod
     def get(_default: None) -> object:
-        return _ours(trace.get_current_span())
+        return _ours(_current())
 
     @staticmethod
-    def set(span: _native.Span) -> object:
-        return context_api.attach(trace.set_span_in_context(_Span(span)))
+    def set(own: _native.Span) -> tuple[_Span, object]:
+        span = _OwnSpan(own)
+        return span, context_api.attach(trace.set_span_in_context(span))
 
     @staticmethod
-    def reset(token: Any) -> None:
+    def reset(token: tuple[_Span, object]) -> None:
+        _leave(*token)
+
+
+def _current() -> trace.Span:
+    span = trace.get_current_span()
+    while (outer := getattr(span, "_left_for", None)) is not None:
+        span = outer
+    return span
+
+
+def _leave(span: _Span, token: Any) -> None:
+    """Makes the span before this one current again.
+
+    That cannot be done from another context, as when a task closes another's generator. The span
+    then stays in its own context, and stands there for the one before it.
+    """
+    if not isinstance(token, contextvars.Token):
         context_api.detach(token)
+        return
+    try:
+        token.var.reset(token)
+    except ValueError:
+        before = token.old_value
+        span._left_for = trace.get_current_span(
+            before if isinstance(before, Context) else Context()
+        )
 
 
 def _ours(span: trace.Span) -> _native.Span | dict[str, str] | None:
     """A span of ours, or the headers that name another."""
-    if type(span) is _Span:
+    if type(span) is _Span or type(span) is _OwnSpan:
         return span.own
     return None if span is trace.INVALID_SPAN else _headers(span.get_span_context())
 

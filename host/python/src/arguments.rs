@@ -10,16 +10,17 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PySequence, P
 use spanloom::{SpanKind, Timestamp, Value};
 
 use crate::interrupt;
+use crate::panics::contained;
 
 pub(crate) type Any<'py> = Bound<'py, PyAny>;
 
 /// Hashes of what has been reported. It has no lock, so that it survives a fork.
 static REPORTED: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; 256];
 
-/// Runs a part of `call`, and gives nothing if it fails.
+/// Runs a part of `call`, and gives nothing if it fails or panics.
 #[inline]
 pub(crate) fn guarded<T>(call: &str, work: impl FnOnce() -> PyResult<T>) -> Option<T> {
-    work().map_err(|error| report(call, &error)).ok()
+    contained(|| work().map_err(|error| report(call, &error)).ok())
 }
 
 #[cold]

@@ -46,7 +46,15 @@ pub(crate) fn own_variable(py: Python<'_>) -> PyResult<Any<'_>> {
 
 /// A span, or the context of another tracer's, or `None`.
 pub(crate) fn get(py: Python<'_>) -> PyResult<Any<'_>> {
-    Variable::in_use(py)?.get.bind(py).call1((py.None(),))
+    let mut current = Variable::in_use(py)?.get.bind(py).call1((py.None(),))?;
+    while let Some(outer) = current
+        .cast::<Span>()
+        .ok()
+        .and_then(|span| span.get().left_for.get())
+    {
+        current = outer.bind(py).clone();
+    }
+    Ok(current)
 }
 
 pub(crate) fn set(span: &Bound<'_, Span>) -> PyResult<Token> {
@@ -55,10 +63,23 @@ pub(crate) fn set(span: &Bound<'_, Span>) -> PyResult<Token> {
 }
 
 impl Token {
-    /// That fails in another context than the one that set it, as when a generator is collected.
-    pub(crate) fn reset(self, py: Python<'_>) {
-        if let Err(error) = self.0.reset.call1(py, (self.1,)) {
-            crate::interrupt::raise_later(py, &error);
+    /// That fails in another context than the one that set it, as when a generator is collected. The
+    /// span then stays in that context, and must stand there for the one before it.
+    pub(crate) fn reset(self, py: Python<'_>, span: &Span) {
+        if let Err(error) = self.0.reset.call1(py, (&self.1,))
+            && !crate::interrupt::raise_later(py, &error)
+        {
+            let outer = self.1.bind(py).getattr("old_value").ok();
+            // No span may come to stand for itself.
+            let is_other = |outer: &Any<'_>| {
+                outer.cast::<Span>().is_ok_and(|outer| {
+                    !std::ptr::eq(outer.get(), span) && outer.get().left_for.get().is_none()
+                })
+            };
+            drop(
+                span.left_for
+                    .set(outer.filter(is_other).map_or(py.None(), Bound::unbind)),
+            );
         }
     }
 }

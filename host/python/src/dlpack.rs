@@ -19,6 +19,8 @@ const HOST_DEVICES: [i32; 2] = [1, 3];
 const CUDA_DEVICES: [i32; 2] = [2, 13];
 /// As the `stream` of `__dlpack__`, this asks the producer not to order anything.
 const NO_STREAM: i64 = -1;
+/// A broadcast view can be of any size. Beyond this, its statistics count each stored element once.
+const MAX_BROADCAST_BYTES: usize = 256 << 20;
 
 #[repr(C)]
 struct DlTensor {
@@ -185,10 +187,19 @@ impl<'py> View<'py> {
 
     /// Asks PyTorch's allocator not to reuse the memory before the stream has got this far. Unlike
     /// keeping the tensor, that costs no memory on the stream that allocated it.
+    ///
+    /// It fails for memory that PyTorch has only borrowed, from DLPack or CUDA IPC, where
+    /// `record_stream` would succeed and do nothing. Such a storage is never resizable.
     pub(crate) fn defer_reuse(&self) -> bool {
-        self.of_pytorch.as_ref().is_some_and(|(tensor, stream)| {
-            (tensor.call_method1(intern!(tensor.py(), "record_stream"), (stream,))).is_ok()
-        })
+        let Some((tensor, stream)) = &self.of_pytorch else {
+            return false;
+        };
+        let py = tensor.py();
+        let is_allocators = tensor
+            .call_method0(intern!(py, "untyped_storage"))
+            .and_then(|storage| storage.call_method0(intern!(py, "resizable"))?.is_truthy());
+        is_allocators.unwrap_or(false)
+            && (tensor.call_method1(intern!(py, "record_stream"), (stream,))).is_ok()
     }
 
     /// PyTorch also lends a view whose storage is fake, or has been freed as FSDP does it.
@@ -233,45 +244,54 @@ impl<'py> View<'py> {
         })
     }
 
-    /// Appends its elements in row-major order, if they are in host memory.
-    pub(crate) fn gather(&self, into: &mut Vec<u8>) {
+    /// Gives `take` its elements, if they are in host memory: `in_order`, which is row-major, or else
+    /// as they lie there, which is faster.
+    pub(crate) fn gather(&self, in_order: bool, take: &mut dyn FnMut(&[u8])) {
         if self.bytes() == 0 || self.stream.is_some() {
             return;
         }
-        // The innermost dimensions that lie together are one run.
-        let (mut outer, mut run) = (self.shape.len(), 1);
-        let strides = self.strides.as_deref().unwrap_or_default();
-        while outer > 0
-            && (self.shape[outer - 1] == 1
-                || strides.get(outer - 1).is_none_or(|&stride| stride == run))
-        {
-            outer -= 1;
-            run *= self.shape[outer];
+        let Some(strides) = &self.strides else {
+            // SAFETY: the producer vouches for these bytes.
+            return unsafe { read_runs(self.start, &[], self.bytes(), take) };
+        };
+        let byte_strides = strides
+            .iter()
+            .map(|stride| stride * self.element_bytes as i64);
+        let mut axes = Vec::from_iter(self.shape.iter().copied().zip(byte_strides));
+        if !in_order {
+            axes.retain(|&(_, stride)| stride != 0 || self.bytes() <= MAX_BROADCAST_BYTES);
+            axes.sort_by_key(|&(_, stride)| (stride != 0, -stride.abs()));
         }
-        let axes = Vec::from_iter(
-            (self.shape[..outer].iter().zip(strides))
-                .map(|(&size, &stride)| (size, stride * self.element_bytes as i64)),
-        );
+        // The innermost dimensions that lie together are one run.
+        let mut run = self.element_bytes as i64;
+        while let Some((size, _)) = axes.pop_if(|&mut (size, stride)| size == 1 || stride == run) {
+            run *= size;
+        }
         // SAFETY: the producer vouches for every element that the shape and the strides reach.
-        unsafe { copy_runs(self.start, &axes, run as usize * self.element_bytes, into) };
+        unsafe { read_runs(self.start, &axes, run as usize, take) };
     }
 }
 
 /// # Safety
 ///
 /// `run_bytes` can be read at each address that the sizes and byte strides of `axes` reach.
-unsafe fn copy_runs(start: *const u8, axes: &[(i64, i64)], run_bytes: usize, into: &mut Vec<u8>) {
+unsafe fn read_runs(
+    start: *const u8,
+    axes: &[(i64, i64)],
+    run_bytes: usize,
+    take: &mut dyn FnMut(&[u8]),
+) {
     // SAFETY: see above.
     unsafe {
         match axes {
-            [] => into.extend_from_slice(std::slice::from_raw_parts(start, run_bytes)),
+            [] => take(std::slice::from_raw_parts(start, run_bytes)),
             [(size, stride), inner @ ..] => {
                 for index in 0..*size {
-                    copy_runs(
+                    read_runs(
                         start.wrapping_offset((index * stride) as isize),
                         inner,
                         run_bytes,
-                        into,
+                        take,
                     );
                 }
             }

@@ -7,6 +7,7 @@ use spanloom::http::TraceLayer;
 
 use crate::arguments::{Any, guarded};
 use crate::host::Host;
+use crate::panics::contained;
 use crate::span::Span;
 use crate::{context, current, error};
 
@@ -54,7 +55,7 @@ impl Exchange {
     }
 
     fn with<T>(&mut self, call: impl FnOnce(&mut spanloom::http::Exchange) -> T) -> Option<T> {
-        self.inner.get_mut().ok()?.as_mut().map(call)
+        contained(|| self.inner.get_mut().ok()?.as_mut().map(call))
     }
 }
 
@@ -131,7 +132,7 @@ impl Exchange {
 
     /// If the response has not ended, the client has left.
     fn close(&mut self) {
-        self.inner = None.into();
+        contained(|| self.inner = None.into());
     }
 }
 

@@ -2,9 +2,14 @@
 
 #![allow(unsafe_code, reason = "streams and device memory are raw handles")]
 
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 use spanloom::SpanHandle;
 use spanloom::gpu::{DeviceData, GpuCapture};
 use spanloom::inference::TensorRole;
@@ -13,6 +18,7 @@ use crate::arguments::Any;
 use crate::dlpack::View;
 use crate::error;
 use crate::host::Host;
+use crate::panics::contained;
 use crate::stream::{Framework, Stream};
 
 /// A host's capture, which starts with its first use in each process.
@@ -27,6 +33,34 @@ struct Running {
     _timer: spanloom::gpu::DeviceTimer,
     /// Dropped after the timer, whose end is recorded on it.
     _stream: Py<PyAny>,
+}
+
+/// Keeps a tensor's memory. It is dropped on a thread that never takes the GIL.
+struct KeptCapsule(Option<Py<PyCapsule>>);
+
+/// The interpreter has room for few pending calls, and one releases every capsule.
+static IS_RELEASE_PENDING: AtomicBool = AtomicBool::new(false);
+
+impl Drop for KeptCapsule {
+    /// PyO3 puts off the release until a thread next enters this module, which may be never. So the
+    /// main thread is asked to.
+    fn drop(&mut self) {
+        extern "C" fn release(_: *mut c_void) -> c_int {
+            IS_RELEASE_PENDING.store(false, SeqCst);
+            Python::try_attach(|_| ());
+            0
+        }
+
+        self.0 = None;
+        if !IS_RELEASE_PENDING.swap(true, SeqCst) {
+            // SAFETY: neither call needs the GIL, and `release` ignores its argument.
+            let is_queued = unsafe {
+                ffi::Py_IsInitialized() != 0
+                    && ffi::Py_AddPendingCall(Some(release), null_mut()) == 0
+            };
+            IS_RELEASE_PENDING.fetch_and(is_queued, SeqCst);
+        }
+    }
 }
 
 impl Gpu {
@@ -68,8 +102,7 @@ pub(crate) fn add_tensor(
 ) -> PyResult<()> {
     let (gpu, extent) = (host.gpu()?, view.extent()?);
     // SAFETY: the producer vouches for the memory while its capsule lives or its reuse is
-    // deferred, and the caller for the
-    // stream. A framework keeps its context for good.
+    // deferred, and the caller for the stream. A framework keeps its context for good.
     let mut data =
         unsafe { DeviceData::new(extent.address as u64, extent.bytes, stream.pointer()) };
     if let Some(device) = stream.device {
@@ -79,8 +112,7 @@ pub(crate) fn add_tensor(
         data = data.strided(extent.offset, strides);
     }
     if !view.defer_reuse() {
-        // On a thread without the GIL, PyO3 puts off releasing it until the next call of this module.
-        data = data.keep_alive(view.capsule.clone().unbind());
+        data = data.keep_alive(KeptCapsule(Some(view.capsule.clone().unbind())));
     }
     gpu.add_tensor(span, role, name, view.dtype, &view.shape, data);
     Ok(())
@@ -127,6 +159,6 @@ impl DeviceTimer {
 
     fn end(&self) {
         let running = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        drop(running);
+        contained(|| drop(running));
     }
 }

@@ -15,9 +15,10 @@ use spanloom::{Level, SpanKind, TraceSettings, TraceUpdate, Tracer};
 use crate::arguments::{self, Any, guarded};
 use crate::exchange::Exchange;
 use crate::gpu::Gpu;
+use crate::panics::{as_error, contained};
 use crate::span::{Span, Start};
 use crate::waiting::interruptible;
-use crate::{context, current, error, stats};
+use crate::{context, current, error, stats, termination};
 
 #[pyclass(module = "spanloom._native", frozen, subclass)]
 pub(crate) struct Host {
@@ -35,8 +36,13 @@ type Pairs = Vec<(String, String)>;
 
 #[pymethods]
 impl Host {
-    /// The file replaces the defaults, and the settings replace all else.
+    /// The file replaces the defaults, and the settings replace all else. With `engine`, which is the
+    /// folder of `spanloom run` and the engine's resource, all settings are that command's.
     #[new]
+    #[allow(
+        clippy::too_many_arguments,
+        reason = "`spanloom.Host` has them as keywords"
+    )]
     fn new(
         py: Python<'_>,
         defaults: Pairs,
@@ -45,12 +51,13 @@ impl Host {
         plugins: Vec<PathBuf>,
         outputs: Pairs,
         settings: Pairs,
+        engine: Option<(PathBuf, String)>,
     ) -> PyResult<Self> {
         let set =
             |builder: spanloom::Builder, (key, value): &(String, String)| builder.set(key, value);
         let builder = defaults
             .iter()
-            .fold(spanloom::Host::builder().user_cache(), set);
+            .fold(spanloom::Host::builder().guest().user_cache(), set);
         let builder = config.iter().fold(builder, spanloom::Builder::config_file);
         let builder = trace_config
             .iter()
@@ -61,7 +68,13 @@ impl Host {
         });
         let builder = settings.iter().fold(builder, set);
 
-        let (host, admin) = interruptible(py, || Listener::build(builder))?.map_err(error)?;
+        let start = || match engine {
+            Some((folder, resource)) => {
+                Ok((spanloom::cli::engine_client(folder, &resource)?, None))
+            }
+            None => Listener::build(builder),
+        };
+        let (host, admin) = interruptible(py, start)?.map_err(error)?;
         Ok(Self {
             tracer: host.tracer(),
             layer: TraceLayer::new(&host),
@@ -83,15 +96,18 @@ impl Host {
         attributes: Option<&Any<'_>>,
         new_trace: Option<&Any<'_>>,
     ) -> Span {
-        const CALL: &str = "request";
-        let start = Start::new(CALL, name, kind, SpanKind::Server, start_time);
-        let model = guarded(CALL, || model.map(arguments::text).transpose()).flatten();
-        let is_root = new_trace.is_some_and(|flag| flag.is_truthy().unwrap_or(false));
-        let current = || guarded(CALL, || current::get(this.py())).filter(|span| !span.is_none());
-        let parent = parent.cloned().or_else(current).filter(|_| !is_root);
-        let span = Self::start(this, &start, parent.as_ref(), model.as_deref());
-        span.set_attributes(attributes);
-        span
+        contained(|| {
+            const CALL: &str = "request";
+            let start = Start::new(CALL, name, kind, SpanKind::Server, start_time);
+            let model = guarded(CALL, || model.map(arguments::text).transpose()).flatten();
+            let is_root = new_trace.is_some_and(|flag| flag.is_truthy().unwrap_or(false));
+            let current =
+                || guarded(CALL, || current::get(this.py())).filter(|span| !span.is_none());
+            let parent = parent.cloned().or_else(current).filter(|_| !is_root);
+            let span = Self::start(this, &start, parent.as_ref(), model.as_deref());
+            span.set_attributes(attributes);
+            span
+        })
     }
 
     /// For `spanloom.otel`, where the parent is always given.
@@ -104,11 +120,17 @@ impl Host {
         start_time: Option<&Any<'_>>,
         attributes: Option<&Any<'_>>,
     ) -> Span {
-        let start = Start::new("start_span", name, kind, SpanKind::Internal, start_time);
-        let span = Self::start(this, &start, parent, None);
-        span.handle.set_scope(&scope.0);
-        span.set_attributes(attributes);
-        span
+        contained(|| {
+            let start = Start::new("start_span", name, kind, SpanKind::Internal, start_time);
+            let span = Self::start(this, &start, parent, None);
+            span.handle.set_scope(&scope.0);
+            span.set_attributes(attributes);
+            span
+        })
+    }
+
+    fn _flush_at_sigterm(&self) {
+        termination::add(std::ptr::from_ref(self).addr(), self.host.clone());
     }
 
     fn _scope(&self, name: &str, version: &str, schema_url: &str) -> Scope {
@@ -142,13 +164,15 @@ impl Host {
             admin.stop();
         }
         let (gpu, began) = (self.gpu.take(), Instant::now());
-        interruptible(py, move || {
+        let result = interruptible(py, move || {
             // A device that hangs must leave the outputs their time.
             drop(gpu.map(|gpu| gpu.shutdown(timeout / 2)));
             host.shutdown(timeout.saturating_sub(began.elapsed()))
                 .inspect_err(|left| log::warn!("{left}"))
                 .is_ok()
-        })
+        });
+        termination::remove(std::ptr::from_ref(self).addr());
+        result
     }
 
     #[pyo3(signature = (device = 0))]
@@ -163,11 +187,16 @@ impl Host {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        stats::to_dict(py, &py.detach(|| self.host.stats()))
+        as_error(|| stats::to_dict(py, &py.detach(|| self.host.stats())))
     }
 
-    fn prometheus_metrics(&self, py: Python<'_>) -> String {
-        py.detach(|| self.host.prometheus_metrics())
+    fn prometheus_metrics(&self, py: Python<'_>) -> PyResult<String> {
+        as_error(|| Ok(py.detach(|| self.host.prometheus_metrics())))
+    }
+
+    fn _report(&self, py: Python<'_>) -> PyResult<String> {
+        let host = self.host.clone();
+        interruptible(py, move || host.report())?.map_err(error)
     }
 
     #[getter]
@@ -191,7 +220,7 @@ impl Host {
         py: Python<'py>,
         model: Option<&str>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        settings_dict(py, &self.host.trace_settings(model))
+        as_error(|| settings_dict(py, &self.host.trace_settings(model)))
     }
 
     #[pyo3(signature = (model = None, **changes))]
@@ -201,32 +230,34 @@ impl Host {
         model: Option<&str>,
         changes: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let mut update = TraceUpdate::new();
-        for (key, value) in changes.into_iter().flatten() {
-            update = match &*arguments::text(&key)? {
-                "level" => {
-                    let level = value
-                        .extract::<Option<String>>()?
-                        .map(|name| name.parse::<Level>());
-                    update.level(level.transpose().map_err(error)?)
-                }
-                "rate" => update.rate(value.extract::<Option<u32>>()?),
-                "count" => update.count(value.extract::<Option<i64>>()?),
-                "log_frequency" => update.log_frequency(value.extract::<Option<u32>>()?),
-                other => {
-                    return Err(PyTypeError::new_err(format!(
-                        "there is no setting {other:?}; use level, rate, count or log_frequency"
-                    )));
-                }
-            };
-        }
-        settings_dict(
-            py,
-            &self
-                .host
-                .update_trace_settings(model, &update)
-                .map_err(error)?,
-        )
+        as_error(|| {
+            let mut update = TraceUpdate::new();
+            for (key, value) in changes.into_iter().flatten() {
+                update = match &*arguments::text(&key)? {
+                    "level" => {
+                        let level = value
+                            .extract::<Option<String>>()?
+                            .map(|name| name.parse::<Level>());
+                        update.level(level.transpose().map_err(error)?)
+                    }
+                    "rate" => update.rate(value.extract::<Option<u32>>()?),
+                    "count" => update.count(value.extract::<Option<i64>>()?),
+                    "log_frequency" => update.log_frequency(value.extract::<Option<u32>>()?),
+                    other => {
+                        return Err(PyTypeError::new_err(format!(
+                            "there is no setting {other:?}; use level, rate, count or log_frequency"
+                        )));
+                    }
+                };
+            }
+            settings_dict(
+                py,
+                &self
+                    .host
+                    .update_trace_settings(model, &update)
+                    .map_err(error)?,
+            )
+        })
     }
 }
 

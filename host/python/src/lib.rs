@@ -11,10 +11,12 @@ mod gpu;
 mod host;
 mod interrupt;
 mod logger;
+mod panics;
 mod span;
 mod stats;
 mod stream;
 mod tensor;
+mod termination;
 mod waiting;
 
 use std::ffi::OsString;
@@ -59,6 +61,7 @@ fn label_thread(label: &Bound<'_, PyAny>, ranks: Option<&Bound<'_, pyo3::types::
 #[pymodule]
 #[pyo3(name = "_native")]
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    panics::log_them();
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<context::SpanContext>()?;
@@ -72,5 +75,6 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CURRENT_SPAN", current::own_variable(module.py())?)?;
     module.add_function(wrap_pyfunction!(label_thread, module)?)?;
     module.add_function(wrap_pyfunction!(logger::log_to, module)?)?;
+    module.add_function(wrap_pyfunction!(termination::flush_at_sigterm, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }

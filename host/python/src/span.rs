@@ -1,7 +1,7 @@
 //! A span, as a context manager.
 
 use std::borrow::Cow;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pyo3::exceptions::PyGeneratorExit;
 use pyo3::intern;
@@ -14,6 +14,7 @@ use crate::context::{self, SpanContext};
 use crate::current::{self, Token};
 use crate::gpu::DeviceTimer;
 use crate::host::Host;
+use crate::panics::contained;
 use crate::{facts, tensor};
 
 /// As in OTLP that Spanloom reads.
@@ -24,6 +25,8 @@ const FACT_PREFIX: &str = "spanloom.fact.";
 pub(crate) struct Span {
     pub(crate) handle: SpanHandle,
     pub(crate) host: Option<Py<Host>>,
+    /// Set if its block was left in another context: the span that was current before it, or `None`.
+    pub(crate) left_for: OnceLock<Py<PyAny>>,
     /// No Python runs while it is locked.
     state: Mutex<State>,
 }
@@ -88,6 +91,7 @@ impl Span {
         Self {
             handle: span.handle(),
             host,
+            left_for: OnceLock::new(),
             state: Mutex::new(State {
                 open: Some(span),
                 tokens: Vec::new(),
@@ -100,7 +104,7 @@ impl Span {
         Self {
             handle,
             host: Some(host),
-            state: Mutex::default(),
+            ..Self::default()
         }
     }
 
@@ -165,18 +169,22 @@ impl Span {
 
     /// Makes the earlier span current again, and leaves this one open.
     fn _leave(&self, py: Python<'_>) {
-        let token = self.state().tokens.pop();
-        if let Some(token) = token {
-            token.reset(py);
-        }
+        contained(|| {
+            let token = self.state().tokens.pop();
+            if let Some(token) = token {
+                token.reset(py, self);
+            }
+        })
     }
 
     #[pyo3(signature = (end_time = None))]
     fn end(&self, end_time: Option<&Any<'_>>) {
-        let open = self.state().open.take();
-        if let Some((span, time)) = open.zip(given_time("end", end_time)) {
-            span.end_at(time);
-        }
+        contained(|| {
+            let open = self.state().open.take();
+            if let Some((span, time)) = open.zip(given_time("end", end_time)) {
+                span.end_at(time);
+            }
+        })
     }
 
     #[pyo3(signature = (name, *, kind = None, start_time = None, attributes = None))]
@@ -187,12 +195,14 @@ impl Span {
         start_time: Option<&Any<'_>>,
         attributes: Option<&Any<'_>>,
     ) -> Self {
-        let child = self.start_child(
-            name.py(),
-            &Start::new("child", name, kind, SpanKind::Internal, start_time),
-        );
-        child.set_attributes(attributes);
-        child
+        contained(|| {
+            let child = self.start_child(
+                name.py(),
+                &Start::new("child", name, kind, SpanKind::Internal, start_time),
+            );
+            child.set_attributes(attributes);
+            child
+        })
     }
 
     #[pyo3(signature = (name, *, module = None, level = None, start_time = None, attributes = None))]
@@ -204,28 +214,30 @@ impl Span {
         start_time: Option<&Any<'_>>,
         attributes: Option<&Any<'_>>,
     ) -> Self {
-        const CALL: &str = "stage";
-        let start = Start::new(CALL, name, None, SpanKind::Internal, start_time);
-        let module = module.and_then(|module| guarded(CALL, || text(module)));
-        let level = level.and_then(|level| guarded(CALL, || level.extract()));
-        // It ends here, and its trace stays open for the stage.
-        let continued = self.continuation().map(|tracer| {
-            let start = Start {
-                name: "continued".into(),
-                ..start
-            };
-            start.request(tracer, self.handle.context().cloned(), None)
-        });
-        let parent = continued.as_deref().unwrap_or(&self.handle);
-        let stage = parent.stage_at(
-            module.as_deref().unwrap_or("request"),
-            &start.name,
-            level.unwrap_or(1),
-            start.time.unwrap_or_else(Timestamp::now),
-        );
-        let stage = Self::of(self.own_host(name.py()), stage);
-        stage.set_attributes(attributes);
-        stage
+        contained(|| {
+            const CALL: &str = "stage";
+            let start = Start::new(CALL, name, None, SpanKind::Internal, start_time);
+            let module = module.and_then(|module| guarded(CALL, || text(module)));
+            let level = level.and_then(|level| guarded(CALL, || level.extract()));
+            // It ends here, and its trace stays open for the stage.
+            let continued = self.continuation().map(|tracer| {
+                let start = Start {
+                    name: "continued".into(),
+                    ..start
+                };
+                start.request(tracer, self.handle.context().cloned(), None)
+            });
+            let parent = continued.as_deref().unwrap_or(&self.handle);
+            let stage = parent.stage_at(
+                module.as_deref().unwrap_or("request"),
+                &start.name,
+                level.unwrap_or(1),
+                start.time.unwrap_or_else(Timestamp::now),
+            );
+            let stage = Self::of(self.own_host(name.py()), stage);
+            stage.set_attributes(attributes);
+            stage
+        })
     }
 
     #[getter]
@@ -249,7 +261,7 @@ impl Span {
     }
 
     fn handoff(&self) -> Option<SpanContext> {
-        self.handle.handoff().map(SpanContext)
+        contained(|| self.handle.handoff().map(SpanContext))
     }
 
     fn headers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -373,47 +385,61 @@ impl Span {
         });
     }
 
+    fn _mark_foreign(&self) {
+        contained(|| {
+            self.handle.mark_foreign();
+        })
+    }
+
     fn _set_status(&self, is_error: bool, message: &Any<'_>) {
-        match is_error {
+        contained(|| match is_error {
             true => self
                 .handle
                 .set_status(Err(&text(message).unwrap_or_default())),
             false => self.handle.set_status(Ok(())),
-        }
+        })
     }
 
     #[pyo3(signature = (operation = None, **facts))]
     fn llm_request(&self, operation: Option<&Any<'_>>, facts: Option<&Bound<'_, PyDict>>) {
-        let operation = guarded("llm_request", || facts::operation(operation));
-        let request = operation.map(|operation| self.handle.llm_request(operation));
-        facts::set(
-            &self.handle,
-            request,
-            "llm_request",
-            facts::LLM_REQUEST,
-            facts.filter(|_| request.is_some()),
-        );
+        contained(|| {
+            let operation = guarded("llm_request", || facts::operation(operation));
+            let request = operation.map(|operation| self.handle.llm_request(operation));
+            facts::set(
+                &self.handle,
+                request,
+                "llm_request",
+                facts::LLM_REQUEST,
+                facts.filter(|_| request.is_some()),
+            );
+        })
     }
 
     #[pyo3(signature = (**facts))]
     fn llm_response(&self, facts: Option<&Bound<'_, PyDict>>) {
-        facts::set(
-            &self.handle,
-            None,
-            "llm_response",
-            facts::LLM_RESPONSE,
-            facts,
-        );
+        contained(|| {
+            facts::set(
+                &self.handle,
+                None,
+                "llm_response",
+                facts::LLM_RESPONSE,
+                facts,
+            );
+        })
     }
 
     #[pyo3(signature = (**facts))]
     fn llm_usage(&self, facts: Option<&Bound<'_, PyDict>>) {
-        facts::set(&self.handle, None, "llm_usage", facts::LLM_USAGE, facts);
+        contained(|| {
+            facts::set(&self.handle, None, "llm_usage", facts::LLM_USAGE, facts);
+        })
     }
 
     #[pyo3(signature = (**facts))]
     fn llm_timing(&self, facts: Option<&Bound<'_, PyDict>>) {
-        facts::set(&self.handle, None, "llm_timing", facts::LLM_TIMING, facts);
+        contained(|| {
+            facts::set(&self.handle, None, "llm_timing", facts::LLM_TIMING, facts);
+        })
     }
 
     #[pyo3(signature = (start_time, end_time, size = None))]
@@ -443,20 +469,24 @@ impl Span {
 
     #[pyo3(signature = (**facts))]
     fn image_request(&self, facts: Option<&Bound<'_, PyDict>>) {
-        self.handle.image_request();
-        facts::set(
-            &self.handle,
-            None,
-            "image_request",
-            facts::IMAGE_REQUEST,
-            facts,
-        );
+        contained(|| {
+            self.handle.image_request();
+            facts::set(
+                &self.handle,
+                None,
+                "image_request",
+                facts::IMAGE_REQUEST,
+                facts,
+            );
+        })
     }
 
     #[pyo3(signature = (model, **facts))]
     fn inference(&self, model: &Any<'_>, facts: Option<&Bound<'_, PyDict>>) {
-        self.record("inference", |span| Ok(_ = span.inference(&text(model)?)));
-        facts::set(&self.handle, None, "inference", facts::INFERENCE, facts);
+        contained(|| {
+            self.record("inference", |span| Ok(_ = span.inference(&text(model)?)));
+            facts::set(&self.handle, None, "inference", facts::INFERENCE, facts);
+        })
     }
 
     #[pyo3(signature = (name, tensor, *, role = None, stream = None))]
@@ -473,6 +503,23 @@ impl Span {
                 tensor::add(host.get(), &self.handle, label, tensor, stream)
             });
         }
+    }
+
+    /// For `spanloom.torch`: a tensor's statistics alone, at any level.
+    fn _statistics(&self, name: &Any<'_>, tensor: &Any<'_>, role: &Any<'_>) {
+        let span = self.handle.statistics_only();
+        if let Some(host) = self.host.as_ref().filter(|_| span.records_tensors()) {
+            guarded("instrument", || {
+                let label = (&*text(name)?, tensor::role(Some(role))?);
+                tensor::add(host.get(), &span, label, tensor, None)
+            });
+        }
+    }
+
+    /// Whether it is sampled, or a keep rule may keep it.
+    #[getter]
+    fn _may_be_traced(&self) -> bool {
+        self.handle.statistics_only().records_tensors()
     }
 
     #[pyo3(signature = (stream = None))]

@@ -37,8 +37,8 @@ pub(crate) fn add(
             if let Some(stream) = view.stream {
                 return gpu::add_tensor(host, span, (name, role), view, stream);
             }
-            span.add_tensor_with(role, name, view.dtype, &view.shape, view.bytes(), |into| {
-                view.gather(into);
+            span.add_tensor_in_pieces(role, name, view.dtype, &view.shape, view.bytes(), |take| {
+                view.gather(span.copies_tensor_of(view.bytes()), take);
                 true
             });
             return Ok(());
@@ -54,8 +54,8 @@ pub(crate) fn add(
             buffer.getattr("shape")?.extract()?,
             buffer.getattr("nbytes")?.extract()?,
         );
-        let fill = |into: &mut Vec<u8>| {
-            into.extend_from_slice(
+        let fill = |take: &mut dyn FnMut(&[u8])| {
+            take(
                 buffer
                     .call_method0("tobytes")?
                     .cast::<PyBytes>()?
@@ -63,11 +63,11 @@ pub(crate) fn add(
             );
             PyResult::Ok(())
         };
-        span.add_tensor_with(role, name, dtype, &shape, bytes, |into| fill(into).is_ok());
+        span.add_tensor_in_pieces(role, name, dtype, &shape, bytes, |take| fill(take).is_ok());
     } else if let Ok(strings) = strings_of(tensor) {
         span.add_tensor(role, name, DataType::Bytes, &shape, &strings);
     } else {
-        span.add_tensor_with(
+        span.add_tensor_in_pieces(
             role,
             name,
             named_type(tensor).unwrap_or(DataType::Bytes),

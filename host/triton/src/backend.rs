@@ -6,7 +6,7 @@
 use std::hash::Hash;
 use std::sync::{Arc, LazyLock};
 
-use crate::api::{self, Error, Factory, Request, Response, get};
+use crate::api::{self, ErrorRef, Factory, Request, Response, get};
 use crate::failure::Failure;
 use crate::request::LiveRequest;
 use crate::step::Step;
@@ -19,7 +19,7 @@ interpose! {
     fn TRITONBACKEND_ResponseFactoryNew(factory: *mut Factory, request: Request) -> Error {
         let error = api::factory_new(factory, request);
         if error.is_null() {
-            contain(|| note(&FACTORIES, *factory, arrive(LiveRequest::new(request))));
+            contain(|| note(&FACTORIES, *factory, arrive(&LiveRequest::new(request))));
         }
         error
     }
@@ -32,7 +32,7 @@ interpose! {
     fn TRITONBACKEND_ResponseNew(response: *mut Response, request: Request) -> Error {
         let error = api::response_new(response, request);
         if error.is_null() {
-            contain(|| note(&RESPONSES, *response, arrive(LiveRequest::new(request))));
+            contain(|| note(&RESPONSES, *response, arrive(&LiveRequest::new(request))));
         }
         error
     }
@@ -50,7 +50,7 @@ interpose! {
         api::response_delete(response)
     }
 
-    fn TRITONBACKEND_ResponseSend(response: Response, flags: u32, error: Error) -> Error {
+    fn TRITONBACKEND_ResponseSend(response: Response, flags: u32, error: ErrorRef) -> Error {
         contain(|| {
             let (_, step) = RESPONSES.remove(&response)?;
             step.extend_to_now();
@@ -68,7 +68,7 @@ interpose! {
 }
 
 /// The request's step, if it is recorded.
-fn arrive(request: LiveRequest) -> Option<Arc<Step>> {
+fn arrive(request: &LiveRequest) -> Option<Arc<Step>> {
     server::running().as_ref()?;
     // SAFETY: the request is live, and holds its trace.
     let (id, _) = unsafe {

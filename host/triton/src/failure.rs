@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ptr::null;
 
-use crate::api::{self, Error, Response};
+use crate::api::{self, ErrorRef, Response};
 use crate::contain;
 
 /// By `TRITONSERVER_Error_Code`, in gRPC's words as the proxy has them.
@@ -40,7 +40,7 @@ interpose! {
     fn TRITONSERVER_InferenceResponseError(response: Response) -> Error {
         let error = api::response_error(response);
         contain(|| {
-            let failure = Failure::of(error)?;
+            let failure = Failure::of(error.as_ref())?;
             let (mut model, mut version) = (null(), 0);
             api::response_model(response, &mut model, &mut version).succeeded();
             let model = api::text(model).into();
@@ -54,7 +54,7 @@ impl Failure {
     /// # Safety
     ///
     /// `error` is null or live. It stays the caller's.
-    pub(crate) unsafe fn of(error: Error) -> Option<Self> {
+    pub(crate) unsafe fn of(error: ErrorRef) -> Option<Self> {
         // SAFETY: see above.
         (!error.is_null()).then(|| unsafe {
             Self {
@@ -73,7 +73,7 @@ impl Failure {
         // SAFETY: see above.
         unsafe {
             let error = api::response_error(response);
-            let failure = Self::of(error);
+            let failure = Self::of(error.as_ref());
             error.succeeded();
             failure
         }

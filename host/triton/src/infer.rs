@@ -1,11 +1,14 @@
 //! Requests, from their creation to their last response.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
-use spanloom::Timestamp;
+use spanloom::{Span, Timestamp};
 
-use crate::api::{self, Allocator, Error, Request, Response, ResponseFn, Server, Trace, UserData};
+use crate::api::{
+    self, Allocator, ErrorRef, Request, Response, ResponseFn, Server, Trace, UserData,
+};
 use crate::failure::Failure;
 use crate::request::LiveRequest;
 use crate::server::{self, Running};
@@ -14,6 +17,8 @@ use crate::{Registry, contain, trace};
 
 /// The API has no way to ask a request for these.
 static REQUESTS: Registry<Request, Created> = LazyLock::new(Default::default);
+/// Keys for the requests that have no trace, far above the ids that Triton gives.
+static NEXT_UNRECORDED_KEY: AtomicU64 = AtomicU64::new(1 << 62);
 /// By the trace's id, which is the `userp` of [`on_response`], until the last response. A pointer
 /// would not do, since an ensemble whose branches fail together can send two last responses.
 static AWAITED: Registry<u64, Awaited> = LazyLock::new(Default::default);
@@ -38,8 +43,18 @@ struct Callback {
 
 #[derive(Clone)]
 struct Awaited {
-    open: OpenStep,
+    /// Absent for a request that is not recorded.
+    open: Option<OpenStep>,
+    /// Such a request counts as in flight for as long as this is held.
+    _unrecorded: Option<Arc<Span>>,
     callback: Callback,
+}
+
+/// A request whose responses pass through [`on_response`].
+enum Watched {
+    Recorded(Submission),
+    /// With its key in [`AWAITED`].
+    Unrecorded(u64),
 }
 
 /// A request that is recorded, on its way into Triton.
@@ -84,23 +99,29 @@ interpose! {
     }
 
     fn TRITONSERVER_ServerInferAsync(server: Server, request: Request, trace: Trace) -> Error {
-        let live = LiveRequest::new(request);
-        let Some(submission) = contain(|| Submission::new(live, trace)).flatten() else {
-            return api::infer_async(server, request, trace);
+        let submission = match contain(|| Watched::new(&LiveRequest::new(request), trace)).flatten() {
+            Some(Watched::Recorded(submission)) => submission,
+            other => {
+                let error = api::infer_async(server, request, trace);
+                if let Some(Watched::Unrecorded(key)) = other.filter(|_| !error.is_null()) {
+                    contain(|| AWAITED.remove(&key));
+                }
+                return error;
+            }
         };
-        let error = trace::submitting(submission.trace_id, live, || {
+        let error = trace::submitting(submission.trace_id, request, || {
             api::infer_async(server, request, submission.trace)
         });
-        contain(|| submission.finish(live, error));
+        contain(|| submission.finish(request, error.as_ref()));
         error
     }
 }
 
-impl Submission {
+impl Watched {
     /// # Safety
     ///
     /// `given` is null or live.
-    unsafe fn new(request: LiveRequest, given: Trace) -> Option<Self> {
+    unsafe fn new(request: &LiveRequest, given: Trace) -> Option<Self> {
         let (created, callback) = {
             let mut entry = REQUESTS.get_mut(&request.handle())?;
             let (created, callback) = (entry.clone(), entry.callback?);
@@ -118,7 +139,15 @@ impl Submission {
             // Like Triton, we trace a BLS call only as a part of its caller's trace. Sampled on their
             // own, such calls would upset the rate.
             _ if is_in_backend(callback.function) => return None,
-            _ => sample(running.as_ref()?, request, &created.model)?,
+            _ => {
+                let front_end = sample(running.as_ref()?, request, &created.model);
+                if !front_end.is_recording() {
+                    return front_end
+                        .is_in_flight()
+                        .then(|| Self::unrecorded(request, callback, front_end));
+                }
+                OpenStep::first(front_end)
+            }
         };
         let trace = match given.is_null() {
             true => trace::create(open.records_tensors())?,
@@ -128,36 +157,53 @@ impl Submission {
         let (trace_id, _) = unsafe { trace::ids(trace) };
         trace::expect(trace_id, open.clone());
 
-        AWAITED.insert(
-            trace_id,
-            Awaited {
-                open: open.clone(),
-                callback,
-            },
-        );
-        callback.set_on(
-            request,
-            on_response,
-            UserData(std::ptr::without_provenance_mut(trace_id as usize)),
-        );
-        if let Some(mut entry) = REQUESTS.get_mut(&request.handle()) {
-            entry.is_wrapped = true;
-        }
+        let awaited = Awaited {
+            open: Some(open.clone()),
+            _unrecorded: None,
+            callback,
+        };
+        awaited.watch(request, trace_id);
         let owns_trace = given.is_null();
-        Some(Self {
+        Some(Self::Recorded(Submission {
             open,
             created,
             trace,
             trace_id,
             owns_trace,
-        })
+        }))
     }
 
+    fn unrecorded(request: &LiveRequest, callback: Callback, span: Span) -> Self {
+        let key = NEXT_UNRECORDED_KEY.fetch_add(1, Relaxed);
+        let awaited = Awaited {
+            open: None,
+            _unrecorded: Some(span.into()),
+            callback,
+        };
+        awaited.watch(request, key);
+        Self::Unrecorded(key)
+    }
+}
+
+impl Awaited {
+    /// Has the request's responses pass through [`on_response`].
+    fn watch(self, request: &LiveRequest, key: u64) {
+        let callback = self.callback;
+        AWAITED.insert(key, self);
+        let data = UserData(std::ptr::without_provenance_mut(key as usize));
+        callback.set_on(request, on_response, data);
+        if let Some(mut entry) = REQUESTS.get_mut(&request.handle()) {
+            entry.is_wrapped = true;
+        }
+    }
+}
+
+impl Submission {
     /// # Safety
     ///
     /// `error` is what `TRITONSERVER_ServerInferAsync` has returned. Unless it is null, `request` is
     /// still live.
-    unsafe fn finish(self, request: LiveRequest, error: Error) {
+    unsafe fn finish(self, request: Request, error: ErrorRef) {
         let has_begun = self.open.step.span().is_some();
         // Triton refuses a bad shape before it looks at the trace, and never releases that.
         let is_untouched = !has_begun && trace::forget(self.trace_id);
@@ -165,6 +211,8 @@ impl Submission {
         let Some(failure) = (unsafe { Failure::of(error) }) else {
             return;
         };
+        // SAFETY: Triton has refused it, so it is still the caller's.
+        let request = unsafe { LiveRequest::new(request) };
         let names = Names {
             model: &self.created.model,
             version: self.created.version,
@@ -182,14 +230,13 @@ impl Submission {
     }
 }
 
-fn sample(running: &Running, request: LiveRequest, model: &str) -> Option<OpenStep> {
+fn sample(running: &Running, request: &LiveRequest, model: &str) -> Span {
     let builder = running.tracer.request("request").parent(request.parent());
-    let front_end = builder.model(model).start();
-    front_end.is_recording().then(|| OpenStep::first(front_end))
+    builder.model(model).start()
 }
 
 impl Callback {
-    fn set_on(self, request: LiveRequest, function: ResponseFn, data: UserData) {
+    fn set_on(self, request: &LiveRequest, function: ResponseFn, data: UserData) {
         // SAFETY: the request is live, and has not been submitted.
         unsafe {
             api::request_set_response_callback(
@@ -206,18 +253,24 @@ impl Callback {
 
 unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: UserData) {
     let (id, is_last) = (data.0.addr() as u64, flags & api::RESPONSE_FINAL != 0);
-    let awaited = match is_last {
-        true => AWAITED.remove(&id).map(|(_, awaited)| awaited),
-        false => AWAITED.get(&id).map(|awaited| awaited.clone()),
-    };
+    let awaited = contain(|| {
+        if is_last {
+            AWAITED.remove(&id).map(|(_, awaited)| awaited)
+        } else {
+            AWAITED.get(&id).map(|awaited| awaited.clone())
+        }
+    });
     // SAFETY: the response is live and ours, until the program's callback has it.
     unsafe {
-        let Some(Awaited { open, callback }) = awaited else {
+        let Some((open, callback)) = awaited.flatten().map(|own| (own.open, own.callback)) else {
             // The program has had its last response, and has freed its `userp`.
             if !response.is_null() {
                 api::inference_response_delete(response).succeeded();
             }
             return;
+        };
+        let Some(open) = open else {
+            return (callback.function)(response, flags, callback.data);
         };
         contain(|| match response.is_null() {
             true => _ = open.step.extend_to_now(),

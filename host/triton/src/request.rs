@@ -9,8 +9,8 @@ use crate::api::{self, Request, get};
 
 const SEQUENCE_FLAGS: [(&str, u32); 2] = [("sequence_start", 1), ("sequence_end", 2)];
 
-/// A request that Triton does not free or change meanwhile.
-#[derive(Clone, Copy)]
+/// A request that Triton does not free or change while this exists. It is only ever lent, so it
+/// cannot outlive the call that made it.
 pub(crate) struct LiveRequest(Request);
 
 enum Parameter<'a> {
@@ -21,12 +21,12 @@ enum Parameter<'a> {
 impl LiveRequest {
     /// # Safety
     ///
-    /// `request` stays live and unchanged for as long as this is used.
+    /// `request` stays live and unchanged for as long as this exists.
     pub(crate) unsafe fn new(request: Request) -> Self {
         Self(request)
     }
 
-    pub(crate) fn handle(self) -> Request {
+    pub(crate) fn handle(&self) -> Request {
         self.0
     }
 

@@ -36,9 +36,15 @@ pub(crate) fn running() -> Guard<Option<Arc<Running>>> {
 interpose! {
     fn TRITONSERVER_ServerNew(server: *mut Server, options: Options) -> Error {
         let mut servers = SERVERS.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(Err(problem)) = contain(start) {
-            let message = logger::c_string(&format!("spanloom: {problem}"));
-            return api::error_new(INVALID_ARGUMENT, message.as_ptr());
+        match contain(start) {
+            Some(Err(problem @ spanloom::Error::System { .. })) => {
+                log::error!("Spanloom is off: {problem}");
+            }
+            Some(Err(problem)) => {
+                let message = logger::c_string(&format!("spanloom: {problem}"));
+                return api::error_new(INVALID_ARGUMENT, message.as_ptr());
+            }
+            Some(Ok(())) | None => {}
         }
         let error = api::server_new(server, options);
         if error.is_null() {
@@ -87,9 +93,6 @@ fn start() -> Result<(), spanloom::Error> {
     }
     let (host, admin) = Listener::build(settings())?;
     log::info!("Spanloom {} traces this server", env!("CARGO_PKG_VERSION"));
-    if let Some(admin) = &admin {
-        log::info!("the admin routes are on {}", admin.url());
-    }
     RUNNING.store(Some(Arc::new(Running {
         tracer: host.tracer(),
         gpu: GpuCapture::new(&host)?,
@@ -123,6 +126,7 @@ fn unknown_api() -> Option<String> {
 fn settings() -> Builder {
     // Triton has handlers of its own for the signals that a plugin's trap would raise.
     let mut builder = Host::builder()
+        .guest()
         .user_cache()
         .set("process.signal_traps", false);
     let is_named = var("OTEL_SERVICE_NAME").is_ok_and(|name| !name.is_empty())

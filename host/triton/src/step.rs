@@ -164,8 +164,8 @@ impl Tree {
         self.steps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The ensemble's step of this model that no backend has seen. Of two, neither, and none if a
-    /// backend has told of that model's failure itself.
+    /// The ensemble's step of this model that no backend has seen. `None` if several match, or if a
+    /// backend has reported that model's failure itself.
     fn only_waiting_step_of(&self, model: &str) -> Option<Arc<Step>> {
         let steps = self.steps();
         let of_model = steps.iter().map(|(_, step)| step).filter(|step| {
@@ -283,7 +283,7 @@ impl Step {
     }
 
     /// Records them at the first sight of the request.
-    pub(crate) fn record_parameters(&self, request: LiveRequest) {
+    pub(crate) fn record_parameters(&self, request: &LiveRequest) {
         if let Some(Begun { span, model, .. }) = self.begun.get()
             && span.records_tensors()
             && !self.has_parameters.swap(true, Relaxed)

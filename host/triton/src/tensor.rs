@@ -59,25 +59,25 @@ pub(crate) unsafe fn record(
     ] = buffers
         && let Some(running) = &*server::running()
     {
-        // SAFETY: Triton's GPU memory is of the primary context. It comes from a pool that stays
-        // mapped, or is freed by `cudaFree`.
+        // SAFETY: Triton's GPU memory is of the primary context, and is lent until the capture
+        // returns.
         let data = unsafe { DeviceData::new(buffer.data.addr() as u64, buffer.bytes, null_mut()) };
         let data = data.on_device(buffer.device as u32);
         return (running.gpu).add_tensor_blocking(span, role, &name, dtype, shape, data);
     }
     let bytes = buffers.iter().map(|buffer| buffer.bytes).sum();
-    span.add_tensor_with(role, &name, dtype, shape, bytes, |into| {
+    span.add_tensor_in_pieces(role, &name, dtype, shape, bytes, |take| {
         let is_readable = buffers.iter().all(|buffer| buffer.memory != GPU_MEMORY);
         for buffer in buffers.iter().filter(|_| is_readable) {
             // SAFETY: see above.
-            into.extend_from_slice(unsafe { api::slice(buffer.data, buffer.bytes) });
+            take(unsafe { api::slice(buffer.data, buffer.bytes) });
         }
         is_readable
     });
 }
 
 /// Records the inputs as a backend gets them.
-pub(crate) fn record_inputs(span: &SpanHandle, request: LiveRequest) {
+pub(crate) fn record_inputs(span: &SpanHandle, request: &LiveRequest) {
     let request = request.handle();
     // SAFETY: the request is live, and owns its inputs.
     unsafe {

@@ -9,14 +9,20 @@ from types import ModuleType
 from typing import Any
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+DIFFUSION = "sglang.multimodal_gen"
 
 
 class AfterImport:
-    """Calls a function of `spanloom._launch` with each of these modules, once it has run."""
+    """Calls a function of Spanloom's with each of these modules, once it has run."""
 
     hooks = {
-        "opentelemetry.trace": "set_provider",
-        "tensorrt_llm.llmapi.tracing": "replace_init_tracer",
+        "opentelemetry.trace": ("_in_engine", "set_provider"),
+        "tensorrt_llm.llmapi.tracing": ("_in_engine", "replace_init_tracer"),
+        DIFFUSION: ("_sglang", "check_layout"),
+        f"{DIFFUSION}.runtime.entrypoints.utils": ("_sglang", "describe_requests"),
+        f"{DIFFUSION}.runtime.utils.trace_wrapper": ("_sglang", "follow_slices"),
+        f"{DIFFUSION}.runtime.utils.perf_logger": ("_sglang", "trace_stages"),
+        f"{DIFFUSION}.runtime.pipelines.diffusers_pipeline": ("_sglang", "trace_diffusers"),
     }
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -39,8 +45,8 @@ class AfterImport:
 
     def hook(self, module: ModuleType) -> None:
         try:
-            launch = importlib.import_module("spanloom._launch")
-            getattr(launch, self.hooks[module.__name__])(module)
+            ours, function = self.hooks[module.__name__]
+            getattr(importlib.import_module(f"spanloom.{ours}"), function)(module)
         except Exception as error:
             print(f"spanloom: {sys.executable} is not traced: {error!r}", file=sys.stderr)
 

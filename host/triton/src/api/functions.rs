@@ -64,8 +64,8 @@ functions! {
     log_message = c"TRITONSERVER_LogMessage"(level: u32, file: Text, line: c_int, message: Text) -> Error;
     error_new = c"TRITONSERVER_ErrorNew"(code: u32, message: Text) -> Error;
     error_delete = c"TRITONSERVER_ErrorDelete"(error: Error) -> ();
-    error_code = c"TRITONSERVER_ErrorCode"(error: Error) -> u32;
-    error_message = c"TRITONSERVER_ErrorMessage"(error: Error) -> Text;
+    error_code = c"TRITONSERVER_ErrorCode"(error: ErrorRef) -> u32;
+    error_message = c"TRITONSERVER_ErrorMessage"(error: ErrorRef) -> Text;
 
     server_new = c"TRITONSERVER_ServerNew"(server: *mut Server, options: Options) -> Error;
     server_stop = c"TRITONSERVER_ServerStop"(server: Server) -> Error;
@@ -102,7 +102,7 @@ functions! {
 
     response_new = c"TRITONBACKEND_ResponseNew"(response: *mut Response, request: Request) -> Error;
     response_from_factory = c"TRITONBACKEND_ResponseNewFromFactory"(response: *mut Response, factory: Factory) -> Error;
-    response_send = c"TRITONBACKEND_ResponseSend"(response: Response, flags: u32, error: Error) -> Error;
+    response_send = c"TRITONBACKEND_ResponseSend"(response: Response, flags: u32, error: ErrorRef) -> Error;
     response_delete = c"TRITONBACKEND_ResponseDelete"(response: Response) -> Error;
     factory_new = c"TRITONBACKEND_ResponseFactoryNew"(factory: *mut Factory, request: Request) -> Error;
     factory_delete = c"TRITONBACKEND_ResponseFactoryDelete"(factory: Factory) -> Error;

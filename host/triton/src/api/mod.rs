@@ -26,7 +26,13 @@ macro_rules! handles {
     )*};
 }
 
-handles!(Allocator Error Factory Input Options Request Response Server Trace);
+handles!(Allocator ErrorRef Factory Input Options Request Response Server Trace);
+
+/// The result of a call: null, or an error that is ours to free or to pass on. Only Triton makes
+/// these, and they cannot be copied, so each is freed at most once.
+#[must_use]
+#[repr(transparent)]
+pub(crate) struct Error(ErrorRef);
 
 /// The `userp` of a callback.
 #[derive(Clone, Copy)]
@@ -60,13 +66,23 @@ pub(crate) const LEVEL_TENSORS: u32 = 8;
 pub(crate) const RESPONSE_FINAL: u32 = 1;
 
 impl Error {
+    pub(crate) fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    /// For reading it. That is valid for as long as this is.
+    pub(crate) fn as_ref(&self) -> ErrorRef {
+        self.0
+    }
+
     /// Says whether the call that returned it succeeded, and frees it if not.
     pub(crate) fn succeeded(self) -> bool {
-        if !self.is_null() {
-            // SAFETY: an error is ours to delete, and this takes it.
+        let succeeded = self.is_null();
+        if !succeeded {
+            // SAFETY: this is the only owner of the error.
             unsafe { error_delete(self) };
         }
-        self.is_null()
+        succeeded
     }
 }
 

@@ -33,7 +33,7 @@ static STEPS: Registry<u64, OpenStep> = LazyLock::new(Default::default);
 
 thread_local! {
     /// The request that this thread is handing to Triton, and its trace's id.
-    static SUBMITTING: Cell<Option<(u64, LiveRequest)>> = const { Cell::new(None) };
+    static SUBMITTING: Cell<Option<(u64, api::Request)>> = const { Cell::new(None) };
 }
 
 /// A trace that reports to us alone.
@@ -97,7 +97,15 @@ pub(crate) fn forget(id: u64) -> bool {
 }
 
 /// Lends `request` to the `REQUEST_START` that `submit` causes on this thread.
-pub(crate) fn submitting<T>(id: u64, request: LiveRequest, submit: impl FnOnce() -> T) -> T {
+///
+/// # Safety
+///
+/// `request` is live until that activity has returned.
+pub(crate) unsafe fn submitting<T>(
+    id: u64,
+    request: api::Request,
+    submit: impl FnOnce() -> T,
+) -> T {
     SUBMITTING.set(Some((id, request)));
     let result = submit();
     SUBMITTING.set(None);
@@ -152,7 +160,7 @@ unsafe fn begin(trace: Trace, time: Timestamp) -> Option<OpenStep> {
         };
         open.begin(time, &names);
         if let Some((_, request)) = SUBMITTING.take().filter(|submitted| submitted.0 == id) {
-            open.step.record_parameters(request);
+            open.step.record_parameters(&LiveRequest::new(request));
         }
         set_context(trace, open.step.span()?);
         Some(open)
