@@ -53,9 +53,25 @@ impl Client {
                 length = value.trim().parse().ok();
             }
         }
-        self.body.resize(length.unwrap(), 0);
-        self.stream.read_exact(&mut self.body).unwrap();
-        &self.body
+        self.body.clear();
+        if let Some(length) = length {
+            self.read_more(length);
+            return &self.body;
+        }
+        loop {
+            let length = usize::from_str_radix(self.line().trim(), 16).unwrap();
+            self.read_more(length);
+            self.line();
+            if length == 0 {
+                return &self.body;
+            }
+        }
+    }
+
+    fn read_more(&mut self, length: usize) {
+        let start = self.body.len();
+        self.body.resize(start + length, 0);
+        self.stream.read_exact(&mut self.body[start..]).unwrap();
     }
 
     fn line(&mut self) -> &str {

@@ -7,11 +7,13 @@
     reason = "a measurement that goes wrong ends the run, and the report is its output"
 )]
 
+mod calls;
 mod client;
 mod collect;
 mod envoy;
 mod export;
 mod footprint;
+mod forms;
 mod latency;
 mod process;
 mod recording;
@@ -21,7 +23,7 @@ mod streams;
 mod tracers;
 mod triton;
 
-const GROUPS: [(&str, fn()); 15] = [
+const GROUPS: [(&str, fn()); 16] = [
     ("record", recording::sampled),
     ("slow", recording::slow),
     ("threads", recording::threads),
@@ -31,6 +33,7 @@ const GROUPS: [(&str, fn()); 15] = [
     ("scale", scale::run),
     ("export", export::run),
     ("proxy", latency::chat),
+    ("calls", calls::run),
     ("stream", streams::run),
     ("envoy", envoy::run),
     ("collect", collect::run),

@@ -77,6 +77,13 @@ def ours_otel(url: str) -> Tracer:
     return through_the_api(spanloom.otel.TracerProvider(spanloom.Host(outputs={"otlp-http": url})))
 
 
+def ours_run(_url: str) -> Tracer:
+    """In a process under `spanloom run`, which has set the provider."""
+    from opentelemetry import trace
+
+    return through_the_api(trace.get_tracer_provider())
+
+
 def sdk(url: str) -> Tracer:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
@@ -105,7 +112,7 @@ def ddtrace(url: str) -> Tracer:
     return request, tracer.flush
 
 
-TRACERS = {tracer.__name__: tracer for tracer in (ours, ours_otel, sdk, ddtrace)}
+TRACERS = {tracer.__name__: tracer for tracer in (ours, ours_otel, ours_run, sdk, ddtrace)}
 
 
 def resident_mb() -> float:
@@ -116,8 +123,8 @@ def resident_mb() -> float:
 def measure(name: str, url: str) -> dict[str, float]:
     memory, began = resident_mb(), time.perf_counter()
     request, flush = TRACERS[name](url)
-    start = {"start_ms": (time.perf_counter() - began) * 1e3, "start_mb": resident_mb() - memory}
     request()
+    start = {"start_ms": (time.perf_counter() - began) * 1e3, "start_mb": resident_mb() - memory}
     flush()
     bursts, process = [], time.process_time()
     for _ in range(BURSTS):
@@ -131,6 +138,7 @@ def measure(name: str, url: str) -> dict[str, float]:
     return {
         "thread_us": statistics.median(bursts) / BURST * 1e6,
         "process_us": whole / BURST * 1e6,
+        "end_mb": resident_mb() - memory,
         **start,
     }
 
@@ -162,7 +170,17 @@ def main() -> None:
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in TRACERS}
     for name in list(TRACERS) * ROUNDS:
         Receiver.requests = 0
-        command = [sys.executable, __file__, name, f"http://127.0.0.1:{server.server_port}"]
+        url = f"http://127.0.0.1:{server.server_port}"
+        command = [sys.executable, __file__, name, url]
+        if name == "ours_run":
+            command[:0] = [
+                sys.executable,
+                "-m",
+                "spanloom",
+                "run",
+                f"--output=otlp-http={url}",
+                "--",
+            ]
         runs[name].append(json.loads(subprocess.check_output(command)))
         if Receiver.requests != BURSTS * BURST + 1:
             sys.exit(f"{name} delivered {Receiver.requests} requests of {BURSTS * BURST + 1}")

@@ -22,6 +22,8 @@ use prost::Message;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
+use crate::forms::{FORMS, Form};
+
 pub(crate) const FLAG: &str = "--be-the-server";
 
 pub(crate) static CHAT: LazyLock<Recording> =
@@ -29,9 +31,8 @@ pub(crate) static CHAT: LazyLock<Recording> =
 /// Its first chunk is replayed, and the stream then stays open.
 pub(crate) static STREAM: LazyLock<Recording> =
     LazyLock::new(|| Recording::read(include_str!("../../host/recordings/llm/chat_stream.json")));
-/// A request for the same stream with this header gets [`EVENTS`] tokens and the stream's end.
+/// A request with this header gets a whole stream, in the form that the header names.
 pub(crate) const PACED: &str = "x-paced";
-pub(crate) const EVENTS: usize = 100;
 const TOKEN_INTERVAL: Duration = Duration::from_millis(20);
 static SPANS: AtomicUsize = AtomicUsize::new(0);
 static GZIPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -86,9 +87,13 @@ impl Recording {
 
     /// The request, as HTTP/1.1 sends it.
     pub(crate) fn request(&self) -> String {
+        self.request_with(&self.body)
+    }
+
+    pub(crate) fn request_with(&self, body: &str) -> String {
         let line = |(name, value): &(_, _)| format!("{name}: {value}\r\n");
         let headers: String = self.headers.iter().map(line).collect();
-        crate::client::post_head(&self.path, &headers, self.body.len()) + &self.body
+        crate::client::post_head(&self.path, &headers, body.len()) + body
     }
 }
 
@@ -178,7 +183,10 @@ async fn respond(
             }
             ("application/x-protobuf", whole(Bytes::new()))
         }
-        _ if head.headers.contains_key(PACED) => ("text/event-stream", paced_stream()),
+        _ if head.headers.contains_key(PACED) => {
+            let form = FORMS.iter().find(|form| head.headers[PACED] == form.name);
+            ("text/event-stream", paced_stream(form.unwrap()))
+        }
         _ if body == STREAM.body => {
             let first = stream::iter([Ok(Frame::data(STREAM.chunks[0].clone()))]);
             let open = StreamBody::new(first.chain(stream::pending()));
@@ -201,13 +209,11 @@ fn gunzip(body: &[u8]) -> Bytes {
     plain.into()
 }
 
-/// One event in each write: a token again and again, and then the recording's last two.
-fn paced_stream() -> BoxBody<Bytes, Infallible> {
-    let tokens = std::iter::repeat_n(&STREAM.chunks[1], EVENTS - 2);
-    let events = tokens.chain(STREAM.chunks.last_chunk::<2>().unwrap());
-    let paced = stream::iter(events).then(async |event| {
+/// One event in each write.
+fn paced_stream(form: &Form) -> BoxBody<Bytes, Infallible> {
+    let paced = stream::iter(form.events()).then(async |event| {
         tokio::time::sleep(TOKEN_INTERVAL).await;
-        Ok(Frame::data(event.clone()))
+        Ok(Frame::data(event))
     });
     BoxBody::new(StreamBody::new(paced))
 }

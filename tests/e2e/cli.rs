@@ -9,12 +9,19 @@ use crate::support::{CHAT, PATIENCE, builder, chat, spans, traceparent};
 
 #[test]
 fn the_demo_needs_nothing_and_says_what_it_is() {
-    let ended = run(&["demo"], &[]);
+    let mut demo = Process::start(&["demo"], &[]);
+    let ended = demo.wait();
+    assert_eq!(
+        demo.folder.path().read_dir().unwrap().count(),
+        2,
+        "only stdout and stderr"
+    );
     let out = &ended.stdout;
     assert_eq!((ended.code, &*ended.stderr), (Some(0), ""));
     assert!(out.starts_with("This is a replay."), "{out}");
     assert!(
-        out.ends_with("spanloom proxy --upstream http://127.0.0.1:8080\n"),
+        out.contains("spanloom proxy --upstream http://127.0.0.1:8080\n")
+            && out.ends_with("--output report=report.html\n"),
         "{out}"
     );
     for part in [
@@ -22,6 +29,8 @@ fn the_demo_needs_nothing_and_says_what_it_is() {
         "tokens 41 in (40 cached), 8 out",
         "first token",
         "░█",
+        "▒█",
+        " · prefill 236.3 ms · decode ",
         "error: invalid_request_error: HTTP 400",
         "out OUT FP32[3]",
         "denoising_step 3",

@@ -44,7 +44,7 @@ pub(crate) async fn collected(rig: &Rig, bodies: &[Value]) -> Vec<Span> {
     }
     serving.abort();
     drop(serving.await);
-    Arc::into_inner(collector).unwrap().finish(PATIENCE);
+    Arc::into_inner(collector).unwrap().drain().await;
     rig.spans()
 }
 

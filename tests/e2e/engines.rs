@@ -173,11 +173,12 @@ fn the_engines_own_timings_become_latencies() {
         assert!(latencies.as_object_mut().unwrap().remove("e2e").is_some());
         latencies
     };
+    // These times are longer than the exchange took, so nothing is left for the wait.
     let metrics =
         json!({"queue_time_ms": 250, "time_to_first_token_ms": 500, "generation_time_ms": null});
     assert_eq!(
         latencies(whole(&rig, CHAT, json!({}), json!({"metrics": metrics}))),
-        json!({"time_in_queue": 0.25, "time_to_first_token": 0.75, "time_in_model_prefill": 0.5})
+        json!({"time_in_queue": 0.25, "time_to_first_token": 0.75, "time_in_model_prefill": 0.5, "time_in_wait": 0.0})
     );
     let mut timed = answer(200, "application/json", "{}");
     let header = "server_queue;dur=-1, server_ttft;dur=125, server_kv_transfer;dur=62.5";
@@ -373,4 +374,35 @@ fn long_messages_are_cut_and_stay_json() {
         }
         assert_eq!(span["spanloom.truncated"], true);
     }
+}
+
+#[test]
+fn sglangs_first_token_is_the_end_of_its_prefill_and_no_name_has_a_process() {
+    let rig = Rig::new(&[]);
+    let recording = std::fs::File::open(crate::support::repository("tests/fixtures/sglang/llm.pb"));
+    let mut converter = spanloom::convert::Converter::new(&rig.host);
+    converter.read(recording.unwrap()).unwrap();
+    converter.finish().unwrap();
+    let spans = rig.spans();
+    assert!(spans.iter().all(|span| !span.name.contains(['(', '['])));
+    let times = |trace: u32| {
+        let root = spans
+            .iter()
+            .find(|span| span.raw["traceId"] == format!("{trace:032}"));
+        [
+            "time_to_first_token",
+            "time_in_model_prefill",
+            "time_in_model_decode",
+        ]
+        .map(|key| {
+            (root.unwrap()[&format!("gen_ai.latency.{key}")]
+                .as_f64()
+                .unwrap()
+                * 10.0)
+                .round()
+                / 10.0
+        })
+    };
+    // It reported 5.5 s for the first, which was not streamed.
+    assert_eq!((times(1), times(2)), ([2.5, 2.5, 3.0], [0.9, 0.9, 2.0]));
 }

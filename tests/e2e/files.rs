@@ -2,13 +2,14 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use spanloom::Host;
 
 use crate::support::process::{Process, command, run};
-use crate::support::{PATIENCE, PROBE, Rig, builder, chat, repository};
+use crate::support::{CACHE, PATIENCE, PROBE, Rig, builder, chat, eventually, repository, spans};
 
 fn files_under(folder: &Path) -> Vec<PathBuf> {
     let paths = folder
@@ -193,5 +194,98 @@ fn an_input_is_no_output_however_that_is_named() {
             ended.stderr
         );
         assert_eq!(files_under(folder.path()), std::slice::from_ref(&input));
+    }
+}
+
+#[test]
+fn only_a_file_that_gets_no_content_is_open_to_others() {
+    let rig = Rig::with(|folder| {
+        // As an earlier release may have left it.
+        fs::write(folder.join("waterfall"), "").unwrap();
+        builder(&[
+            ("sampling.log_frequency", "1"),
+            ("outputs.usage.content", "false"),
+        ])
+        .output("waterfall", folder.join("waterfall").display())
+        .output("triton", folder.join("trace").display())
+        .output("tensors", folder.join("tensors").display())
+        .output("usage", folder.join("usage").display())
+    });
+    rig.chat("m");
+    rig.host.flush(PATIENCE).unwrap();
+    let mode = |name| rig.folder.path().join(name).metadata().unwrap().mode() & 0o777;
+    assert_eq!(
+        ["spans.jsonl", "waterfall", "trace.0", "tensors"].map(mode),
+        [0o600; 4]
+    );
+    fs::write(rig.folder.path().join("ordinary"), "").unwrap();
+    assert_eq!(mode("usage"), mode("ordinary"));
+}
+
+#[test]
+fn a_deleted_file_is_started_anew_with_or_without_traffic() {
+    let rig = Rig::new(&[]);
+    let path = rig.folder.path().join("spans.jsonl");
+    fs::remove_file(&path).unwrap();
+    rig.chat("first");
+    assert_eq!(rig.span().name, "chat first");
+
+    fs::remove_file(&path).unwrap();
+    eventually("it is there again", || path.exists());
+}
+
+#[test]
+fn emptying_a_file_under_load_leaves_no_hole() {
+    let rig = Rig::with(|folder| builder(&[]).output("triton", folder.join("trace").display()));
+    let [lines, array] = ["spans.jsonl", "trace"].map(|name| rig.folder.path().join(name));
+    let files = [&lines, &array].map(|path| OpenOptions::new().write(true).open(path).unwrap());
+    for _ in 0..200 {
+        (0..20).for_each(|_| rig.chat("m"));
+        // The last truncation of a round falls among its writes.
+        let delivered = || rig.host.stats().outputs[0].delivered;
+        let before = delivered();
+        std::thread::scope(|scope| {
+            scope.spawn(|| rig.host.flush(PATIENCE).unwrap());
+            while delivered() == before
+                && rig.host.stats().outputs[0].pending + rig.host.stats().queued > 0
+            {
+                for file in &files {
+                    let mut first = [1];
+                    fs::File::open(&lines)
+                        .unwrap()
+                        .read_at(&mut first, 0)
+                        .unwrap();
+                    assert_ne!(first, [0]);
+                    file.set_len(0).unwrap();
+                }
+            }
+        });
+        spans::from_json_lines(&rig.file("spans.jsonl"));
+        let document = rig.file("trace");
+        assert!(
+            document.is_empty() || document.parse::<serde_json::Value>().is_ok(),
+            "{document:?}"
+        );
+    }
+}
+
+#[test]
+fn convert_at_a_file_size_limit_leaves_whole_lines_and_says_so() {
+    let input = repository("host/recordings/samples.jsonl");
+    for output in ["--output=otlp-json=out", "--output=otlp-json=- >out"] {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!("ulimit -f 9; exec \"$0\" convert \"$1\" {output}");
+        let ended = std::process::Command::new("sh")
+            .args(["-c", &script, env!("CARGO_BIN_EXE_spanloom")])
+            .arg(&input)
+            .env("XDG_CACHE_HOME", CACHE)
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        let log = String::from_utf8(ended.stderr).unwrap();
+        assert_eq!(ended.status.code(), Some(1), "{log}");
+        assert!(log.contains("File too large"), "{log}");
+        let written = fs::read_to_string(folder.path().join("out")).unwrap();
+        assert!(written.ends_with('\n') && !spans::from_json_lines(&written).is_empty());
     }
 }

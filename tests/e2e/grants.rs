@@ -117,7 +117,7 @@ fn a_bad_source_or_a_credential_is_refused_by_the_settings_name() {
         (
             COPY,
             "{ a = { b = 'cookie:x' } }",
-            r#"copy."a.b" must be `header:NAME`"#,
+            r#"copy."a.b" must be `key-hash`, `header:NAME`"#,
         ),
         (
             COPY,

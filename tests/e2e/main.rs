@@ -8,10 +8,11 @@
 
 mod support;
 
+mod agents;
 mod apis;
+mod billing;
 mod cli;
 mod collect;
-mod counting;
 mod crossing;
 mod diffusion;
 mod embedding;
@@ -25,16 +26,22 @@ mod gateway;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod grants;
+mod in_flight;
 mod layer;
 mod layout;
 mod manual;
 mod metrics;
+mod non_finite;
+mod only;
 mod operating;
 mod otlp_peer;
 mod outcomes;
+mod parts;
 mod passthrough;
+mod perfetto;
 mod plugins;
 mod privacy;
+mod recent;
 mod recording;
 mod recordings;
 mod released;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::Response;
 use http_body_util::{BodyExt, Full};
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use parking_lot::Mutex;
 use prost::Message;
 use spanloom::llm::Operation;
@@ -14,8 +15,8 @@ use spanloom::{Host, SpanContext};
 
 use crate::support::process::{self, Process, passed_alone};
 use crate::support::{
-    CHAT, PATIENCE, PROBE, Rig, builder, chat, eventually, net, post, repository, tenants_chat,
-    traceparent,
+    CHAT, PATIENCE, PROBE, Rig, answer, builder, chat, eventually, net, post, repository,
+    tenants_chat, traceparent,
 };
 
 const ON: (&str, &str) = ("metrics.enabled", "true");
@@ -122,13 +123,6 @@ fn measured_requests_take_no_room_of_sampled_ones_and_those_without_room_are_cou
     assert!(rig.host.stats().dropped.is_empty());
 }
 
-#[test]
-fn level_off_measures_nothing() {
-    let rig = Rig::new(&[ON, ("sampling.level", "OFF")]);
-    rig.chat("m");
-    assert_eq!(total(&rig.host, REQUESTS, &[]), 0);
-}
-
 #[cfg(target_os = "linux")]
 #[test]
 fn a_hundred_thousand_names_leave_memory_flat_and_the_totals_right() {
@@ -180,6 +174,57 @@ fn a_clients_text_stays_one_label() {
     let labels = [r#"tenant_id="a\",b=\"c\\""#, r#"model="é\n} 9\nforged 1""#];
     assert_eq!(total(&rig.host, REQUESTS, &labels), 1);
     assert!(!rig.host.prometheus_metrics().contains("\nforged"));
+
+    // The second spells out what the first is escaped to.
+    for model in ["\x1b[2J\r\u{9b}", r"\u{1b}[2J\r\u{9b}"] {
+        tenants_chat(&rig, "a", model, "hi", false);
+    }
+    assert_eq!(
+        total(&rig.host, REQUESTS, &[r#"model="\\u{1b}[2J\\r\\u{9b}""#]),
+        2
+    );
+    let page = rig.host.prometheus_metrics();
+    assert!(!page.contains(|c: char| c.is_control() && c != '\n'));
+}
+
+#[test]
+fn a_model_that_was_refused_is_no_label_and_one_that_is_served_keeps_its_errors() {
+    let rig = Rig::new(&[ON, ("metrics.max_series", "8")]);
+    let call = |model: &str, status| {
+        for path in [CHAT.into(), format!("/v2/models/{model}/infer")] {
+            let request = post(&path, format!(r#"{{"model":"{model}"}}"#));
+            rig.pass(request, answer(status, "application/json", "{}"));
+        }
+    };
+    for number in 0..30 {
+        call(&format!("typo-{number}"), [400, 401, 404][number % 3]);
+    }
+    for (model, status) in [("m", 200), ("m", 400), ("busy", 429), ("broken", 500)] {
+        call(model, status);
+    }
+    for name in [REQUESTS, "triton_request_duration_seconds_count"] {
+        let counts = [r#"="m""#, "busy", "broken", "typo", "overflow", ""]
+            .map(|label| total(&rig.host, name, &[label]));
+        assert_eq!(counts, [2, 1, 1, 0, 0, 34], "{name}");
+    }
+}
+
+#[test]
+fn a_cancelled_stream_counts_its_first_token_in_a_bucket_that_fits() {
+    let rig = Rig::new(&[ON]);
+    let span = rig.host.tracer().request("request").start();
+    span.llm_request(Operation::Chat);
+    span.set_fact("llm.time.first_chunk", 100.0);
+    span.record_error("cancelled", "the client left");
+    span.end();
+    let below = |bound| {
+        total(
+            &rig.host,
+            "gen_ai_server_time_to_first_token_seconds_bucket",
+            &[bound],
+        )
+    };
+    assert_eq!([r#"le="80""#, r#"le="160""#].map(below), [0, 1]);
 }
 
 #[test]
@@ -259,7 +304,7 @@ fn the_traces_of_triton_diffusers_and_vllm_are_measured() {
     runtime.block_on(net::send(address, request));
     serving.abort();
     drop(runtime.block_on(serving));
-    Arc::into_inner(collector).unwrap().finish(PATIENCE);
+    runtime.block_on(Arc::into_inner(collector).unwrap().drain());
     let tokens = rig.span()["gen_ai.usage.input_tokens"].as_u64().unwrap();
     assert_eq!(
         total(&rig.host, TOKENS, &[r#"provider_name="vllm""#, "input"]),
@@ -457,4 +502,89 @@ async fn the_admin_listener_turns_them_on_unless_a_setting_says_no() {
             .unwrap();
         assert_eq!(has(REQUESTS).await, expected);
     }
+}
+
+/// A host with as many series as there is room for, each with long labels.
+fn with_two_thousand_tenants(settings: &[(&str, &str)]) -> Host {
+    let own = [
+        ON,
+        ("metrics.labels", "['tenant.id']"),
+        ("sampling.ratio", "0"),
+    ];
+    let host = builder(&[&own, settings].concat()).build().unwrap();
+    for tenant in 0..2000 {
+        let span = host.tracer().request("request").start();
+        let name = format!("{tenant:0128}");
+        span.set_attribute("tenant.id", &*name);
+        span.llm_request(Operation::Chat).model(&*name);
+        span.set_fact("llm.time.first_token", 0.0);
+        span.llm_usage().input_tokens(2).output_tokens(3);
+    }
+    host.flush(PATIENCE).unwrap();
+    host
+}
+
+#[tokio::test(flavor = "current_thread")]
+async fn a_scrape_leaves_its_runtime_free() {
+    let admin = spanloom::admin::Admin::new(&with_two_thousand_tenants(&[])).unwrap();
+    let request = http::Request::get("/metrics").body(Full::<Bytes>::default());
+    let mut scrape = std::pin::pin!(tower::ServiceExt::oneshot(admin, request.unwrap()));
+    assert!(futures_util::poll!(&mut scrape).is_pending());
+    let page = scrape.await.unwrap().collect().await.unwrap().to_bytes();
+    assert!(page.len() > 20 << 20);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_export_of_many_series_is_divided_to_fit_a_default_receiver() {
+    let (listener, address) = net::listener().await;
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let received = requests.clone();
+    tokio::spawn(net::serve(listener, None, move |request| {
+        let received = received.clone();
+        async move {
+            let body = request.collect().await.unwrap().to_bytes();
+            let mut response = Response::new(Full::<Bytes>::default());
+            // The other parts are sent all the same.
+            if received.lock().is_empty() {
+                *response.status_mut() = http::StatusCode::TOO_MANY_REQUESTS;
+            }
+            received.lock().push(body);
+            response
+        }
+    }));
+    let target = format!("http://{address}");
+    let export = move || {
+        with_two_thousand_tenants(&[
+            ("metrics.target", &target),
+            ("metrics.temporality", "delta"),
+        ])
+    };
+    let _host = tokio::task::spawn_blocking(export).await.unwrap();
+
+    let mut counts = std::collections::BTreeMap::<String, u64>::new();
+    for body in requests.lock().iter() {
+        assert!(body.len() < 4 << 20);
+        let mut export = ExportMetricsServiceRequest::decode(&**body).unwrap();
+        for metric in export
+            .resource_metrics
+            .remove(0)
+            .scope_metrics
+            .remove(0)
+            .metrics
+        {
+            let Some(Data::Histogram(histogram)) = metric.data else {
+                panic!("{}", metric.name)
+            };
+            *counts.entry(metric.name).or_default() += histogram
+                .data_points
+                .iter()
+                .map(|point| point.count)
+                .sum::<u64>();
+        }
+    }
+    assert_eq!(
+        Vec::from_iter(counts.into_values()),
+        [4000, 2000, 2000, 2000]
+    );
+    assert!(requests.lock().iter().map(Bytes::len).sum::<usize>() > 4 << 20);
 }

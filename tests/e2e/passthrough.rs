@@ -126,7 +126,9 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
     ]);
     let proxy = echo_behind(&rig).await;
     let padded = |bytes| format!(r#"{{"model":"m","pad":"{}"}}"#, "x".repeat(bytes)).into_bytes();
-    let numbers = format!(r#"{{"model":"m","a":[{}0]}}"#, "0,".repeat(400 << 10));
+    // Each member of a name that is declared stays in the outline.
+    let declared =
+        |bytes: usize| format!(r#"{{{}"a":0}}"#, r#""model":"m","#.repeat(bytes / 12)).into_bytes();
     let deep = format!(
         r#"{{"model":"m","a":{}{}}}"#,
         "[".repeat(100_000),
@@ -148,11 +150,11 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
         (encode(&padded(10), 3), None),
         (encode(&padded(10), 4), None),
         ((padded(10), "compress"), Some("unknown_encoding")),
-        ((padded(2 << 20), "identity"), Some("too_large")),
-        (encode(&padded(2 << 20), 0), Some("too_large")),
+        ((padded(2 << 20), "identity"), None),
+        (encode(&padded(2 << 20), 0), None),
         (encode(&padded(2 << 20), 3), Some("too_large")),
         (encode(&padded(2 << 20), 4), Some("too_large")),
-        ((numbers.into(), "identity"), Some("over_budget")),
+        ((declared(800 << 10), "identity"), Some("over_budget")),
     ] {
         let mut request = post(CHAT, body.clone());
         request
@@ -175,7 +177,7 @@ async fn a_body_that_cannot_be_read_passes_untouched_and_the_span_says_why() {
     let counts = [
         ("malformed", 2),
         ("over_budget", 1),
-        ("too_large", 4),
+        ("too_large", 2),
         ("unknown_encoding", 1),
     ];
     let stats = rig.host.stats();

@@ -29,6 +29,7 @@ fn each_fault_gives_one_error_with_the_file_the_cause_and_the_fix() {
         ("plugin/enrichment", "plugin/enrichmenx"),
         ("plugin/naming", "plugin/naminx"),
         ("plugin/formatting", "plugin/formattinx"),
+        ("plugin/reading", "plugin/readinx"),
     ]);
     let foreign =
         wat(r#"(component (import "wasi:http/types@0.2.0" (instance (export "f" (func)))))"#);
@@ -59,10 +60,10 @@ fn each_fault_gives_one_error_with_the_file_the_cause_and_the_fix() {
             "build or copy it again",
         ),
         (
-            altered(&[("@1.1.0", "@2.0.0")]),
+            altered(&[("@1.2.0", "@2.0.0")]),
             "",
             "built for spanloom:plugin at 2.0.0",
-            "build it against 1.1.0",
+            "build it against 1.2.0",
         ),
         (
             altered(&[("trace.span-count", "trace.span-total")]),
@@ -80,7 +81,7 @@ fn each_fault_gives_one_error_with_the_file_the_cause_and_the_fix() {
             no_hooks,
             "",
             "it has no hooks",
-            "export `enrichment`, `naming` or `formatting`",
+            "export `enrichment`, `naming`, `formatting` or `reading`",
         ),
         (
             probe.clone(),

@@ -174,7 +174,7 @@ fn typed_setters_give_all_that_tensorrt_llm_records() {
         "operation.name": "text_completion", "provider.name": "self_hosted", "request.id": "r",
         "request.n": 1, "request.max_tokens": 9, "response.finish_reasons": ["stop"],
         "usage.input_tokens": 5, "usage.prompt_tokens": 5, "usage.output_tokens": 0, "usage.completion_tokens": 0,
-        "latency.e2e": 2.0, "latency.time_in_queue": 0.25, "latency.time_to_first_token": 0.5,
+        "latency.e2e": 2.0, "latency.time_in_queue": 0.25, "latency.time_in_wait": 0.125, "latency.time_to_first_token": 0.5,
         "latency.kv_cache_transfer_time": 0.125,
     });
     assert_eq!(

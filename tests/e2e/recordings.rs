@@ -75,6 +75,11 @@ fn as_recorded(rig: &Rig, name: &str) -> Span {
 /// The `gen_ai.*` attributes, with what this run's clock gave replaced by `true`.
 fn gen_ai(span: &Span) -> Value {
     let mut attributes = span.under("gen_ai.");
+    let wait = (attributes.as_object_mut().unwrap()).remove("latency.time_in_wait");
+    assert_eq!(
+        wait.is_some(),
+        attributes.get("latency.time_in_model_prefill").is_some()
+    );
     for (key, value) in attributes.as_object_mut().unwrap() {
         if ["e2e", "time_to_first", "longest_gap", "per_output"]
             .iter()

@@ -11,7 +11,7 @@ use crate::support::spans::{self, Span};
 
 #[rustfmt::skip]
 #[allow(warnings, unsafe_code, clippy::all, clippy::restriction, reason = "it is never edited")]
-#[path = "../fixtures/release-aa8b4e4/program.rs"]
+#[path = "../fixtures/program.rs"]
 mod program;
 
 fn fixture(name: &str) -> PathBuf {
@@ -37,7 +37,7 @@ fn the_fixtures_are_as_they_were_released() {
     let sums = stored("SHA256SUMS");
     assert_eq!(
         format!("{:x}", Sha256::digest(&sums)),
-        "aeb30234e2b97da4b65e7957125f3958df64cf9d336a6c9ff5032a260992d1f0"
+        "07f1f216a3266907584bca6e70b3000dc484bd9e436176c95138df127375b435"
     );
     for line in sums.lines() {
         let (sum, name) = line.split_once("  ").unwrap();

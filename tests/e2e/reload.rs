@@ -8,7 +8,9 @@ use rustix::process::Signal;
 
 use crate::plugins::altered;
 use crate::support::process::Process;
-use crate::support::{CHAT, PATIENCE, PROBE, Rig, builder, eventually, net, post, spans};
+use crate::support::{
+    CHAT, PATIENCE, PROBE, Rig, builder, eventually, net, post, spans, tenants_chat,
+};
 
 /// The probe, with its label under another key.
 fn second_version() -> Vec<u8> {
@@ -219,4 +221,62 @@ fn a_reload_applies_sampling_names_what_needs_a_restart_and_reopens_a_renamed_fi
             .unwrap()
             .is_array()
     );
+}
+
+#[test]
+fn a_reload_never_pairs_new_plugins_with_old_outputs() {
+    const REMOVE_USAGE: &str = "plugins.attributes.config.remove = ['gen_ai.usage.*']";
+    const REMOVE_PROMPT: &str = "plugins.attributes.config.remove = ['gen_ai.input.*']";
+    const VENDOR: &str = "outputs.vendor = { kind = 'otlp-json', target = 'vendor' }";
+    const VENDOR_WITH_PLUGIN: &str =
+        "outputs.vendor = { kind = 'otlp-json', target = 'vendor', plugins = ['attributes'] }";
+    const CONTENT: &str = "record.content = true";
+    for (before, after, key) in [
+        (
+            &[VENDOR][..],
+            &[VENDOR_WITH_PLUGIN, REMOVE_USAGE][..],
+            "outputs.vendor.plugins",
+        ),
+        (
+            &[],
+            &[VENDOR_WITH_PLUGIN, REMOVE_USAGE],
+            "outputs.vendor.plugins",
+        ),
+        (&[CONTENT, REMOVE_PROMPT], &[], "record.content"),
+    ] {
+        let write = |folder: &Path, lines: &[&str]| {
+            std::fs::write(folder.join("s.toml"), lines.join("\n")).unwrap();
+        };
+        let rig = Rig::with(|folder| {
+            write(folder, before);
+            builder(&[]).config_file(folder.join("s.toml"))
+        });
+        write(rig.folder.path(), after);
+        let results = [rig.host.reload().map(drop), rig.host.reload_plugins()];
+
+        tenants_chat(&rig, "t", "m", "canary", false);
+        let span = rig.span();
+        assert_eq!(span["gen_ai.usage.input_tokens"], 7);
+        assert!(!span.raw.to_string().contains("canary"));
+        for error in results.map(|result| result.unwrap_err().to_string()) {
+            assert!(error.contains(key) && error.contains("restart"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn metrics_give_the_version_and_whether_the_last_reload_worked() {
+    let rig = rig();
+    let sample = |name: &str| net::samples(&rig.host.prometheus_metrics())[name];
+    let version = env!("CARGO_PKG_VERSION");
+    assert_eq!(
+        sample(&format!("spanloom_build_info{{version=\"{version}\"}}")),
+        1
+    );
+    assert_eq!(sample("spanloom_last_reload_successful"), 1);
+    for (text, works) in [("no_such_key = 1", false), ("config.label = 'two'", true)] {
+        settings(rig.folder.path(), text);
+        assert_eq!(rig.host.reload().is_ok(), works);
+        assert_eq!(sample("spanloom_last_reload_successful"), u64::from(works));
+    }
 }

@@ -306,11 +306,14 @@ fn a_whole_usage_log_stands_beside_a_sample_of_the_traces() {
         let mut take = |key| line.as_object_mut().unwrap().remove(key).unwrap();
         humantime::parse_rfc3339(take("time").as_str().unwrap()).unwrap();
         assert!(take("duration").is_f64() && take("trace_id").as_str().unwrap().len() == 32);
+        let span_id = take("span_id");
+        assert_eq!(span_id.as_str().unwrap().len(), 16);
+        assert_eq!(take("conversation"), span_id, "each is a first turn");
     }
     let failed = json!({"tenant.id": TENANT, "operation": "chat", "provider": "self_hosted", "model": "m\n", "error": "bad"});
     let used = json!({
         "tenant.id": TENANT, "operation": "chat", "provider": "self_hosted", "model": "m\n", "id": "r-1",
-        "input_tokens": 7, "output_tokens": 3, "cost": 13.0,
+        "input_tokens": 7, "output_tokens": 3, "cost": 13.0, "price_source": "settings",
     });
     let count = |expected: &Value| lines.iter().filter(|&line| line == expected).count();
     assert_eq!(

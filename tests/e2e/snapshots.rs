@@ -186,7 +186,13 @@ fn describe(spans: &[Span], clock: Clock) -> String {
             .map(|(name, time, attributes)| json!([name, since_start(*time), attributes]))
             .collect();
         let parent = spans.iter().find(|other| span.is_child_of(other));
-        let fields = ["kind", "status", "flags", "traceState", "links"].map(|key| &span.raw[key]);
+        let mut fields =
+            ["kind", "status", "flags", "traceState", "links"].map(|key| span.raw[key].clone());
+        if let ([.., Value::Array(links)], Clock::OfThisRun) = (&mut fields, clock) {
+            links
+                .iter_mut()
+                .for_each(|link| link["spanId"] = Value::Null);
+        }
         let line = json!([
             span.name,
             parent.map(|parent| &parent.name),
@@ -203,16 +209,20 @@ fn describe(spans: &[Span], clock: Clock) -> String {
 /// The attributes, with `null` for each value that differs from run to run.
 fn steady(attributes: &Value, clock: Clock) -> Value {
     let varies = |key: &str| {
-        let is_measured = [
+        let is_of_this_run = [
             "e2e",
+            "time_in_wait",
             "time_to_first",
             "first_chunk",
             "longest_gap",
             "per_output_token",
             "http.time.",
             ".port",
+            ".hashes",
+            ":client-id",
+            "conversation.id",
         ];
-        clock == Clock::OfThisRun && is_measured.iter().any(|part| key.contains(part))
+        clock == Clock::OfThisRun && is_of_this_run.iter().any(|part| key.contains(part))
     };
     let entries = attributes.as_object().unwrap().iter();
     entries

@@ -195,3 +195,18 @@ fn span_limits_count_characters_and_what_they_leave_out() {
         [1, 1]
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_endpoint_may_begin_with_grpc() {
+    let collector = Collector::start(&[]).await;
+    let url = collector.url().replace("http://", "grpc://");
+    one_request(&[], &[("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &url)]).await;
+    one_request(&[&format!("--output=otlp-grpc={url}")], &[]).await;
+    assert_eq!(collector.spans().len(), 2);
+    let requests = &collector.received.lock().requests;
+    assert!(
+        requests
+            .iter()
+            .all(|request| request.1["content-type"] == "application/grpc")
+    );
+}

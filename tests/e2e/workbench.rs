@@ -68,7 +68,7 @@ fn a_missing_target_or_toolchain_is_explained() {
 
     let (tools, project) = (
         tempfile::tempdir().unwrap(),
-        repository("examples/plugins/perfetto"),
+        repository("examples/plugins/csv"),
     );
     let build = |folder: &Path| {
         run(
@@ -100,8 +100,8 @@ fn inspect_says_what_a_plugin_is() {
         "name       genai",
         concat!("version    ", env!("CARGO_PKG_VERSION")),
         "hooks      enrichment",
-        "interface  spanloom:plugin@1.1.0",
-        "           spanloom:plugin/host@1.1.0",
+        "interface  spanloom:plugin@1.2.0",
+        "           spanloom:plugin/host@1.2.0",
     ] {
         assert!(
             out.lines().any(|found| found == line),
@@ -121,9 +121,17 @@ fn test_runs_on_the_samples() {
         ],
         &[],
     );
-    let out = &ended.stdout;
+    // The probe asks for every value.
+    let (hidden, shown): (Vec<_>, Vec<_>) =
+        (ended.stdout.lines()).partition(|line| line.starts_with("  hidden: "));
     assert!(
-        ended.code == Some(0) && out.ends_with("9 traces, no failures\n"),
+        hidden
+            .iter()
+            .any(|line| line.contains("`plugins.probe.content = true`"))
+    );
+    let out = &shown.join("\n");
+    assert!(
+        ended.code == Some(0) && out.contains("\n9 traces, no failures; in "),
         "{out}{}",
         ended.stderr
     );

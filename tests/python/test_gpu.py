@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import spanloom.diffusers
 import torch
-from servers import PATIENCE
+from servers import PATIENCE, wait_for
 
 ROOT = Path(__file__).parents[2]
 TENSORS = {"sampling.level": "timestamps,tensors", "gpu.pool_size": "1MiB"}
@@ -153,13 +153,40 @@ def test_the_memory_is_kept_until_the_device_has_read_it(rig, driver):
     assert memory() is None
 
 
-def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, monkeypatch):
-    stream, lend = driver.stream(), torch.utils.dlpack.to_dlpack
-    current = SimpleNamespace(cuda_stream=stream, device_index=0)
+@pytest.fixture
+def current(driver, monkeypatch):
+    """PyTorch's current stream, with its tensors passing for a GPU's. It counts `record_stream`."""
+    current = SimpleNamespace(cuda_stream=driver.stream(), device_index=0, recorded=0)
+    lend = torch.utils.dlpack.to_dlpack
+
+    def record_stream(_, stream):
+        stream.recorded += 1
+
     monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", lambda tensor: on_gpu(lend(tensor), 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
-    recorded = []
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: recorded.append(stream))
+    monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
+    return current
+
+
+def test_memory_that_pytorch_has_borrowed_is_kept_until_it_is_read(rig, driver, current):
+    memory = driver.upload(np.array([3, 5], np.float32), current.cuda_stream)[:]
+    freed = weakref.finalize(memory, driver.library.fake_unmap, Pointer(memory.ctypes.data))
+    rig.host.request("r").tensor("t", torch.from_dlpack(memory))
+    del memory
+    driver.run()
+    # No further call of the package is needed for that.
+    wait_for("it is freed", lambda: not freed.alive)
+    driver.calls_here()
+    assert [event["tensor.mean"] for event in events(rig)] == [4]
+
+
+def test_memory_of_pytorchs_own_allocator_is_left_to_record_stream(rig, current):
+    rig.host.request("r").tensor("t", torch.ones(2))
+    assert current.recorded == 1
+
+
+def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, current, monkeypatch):
+    stream = current.cuda_stream
     cuda = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=stream))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Producer))
     monkeypatch.setitem(sys.modules, "cupy.cuda", cuda)
@@ -171,7 +198,7 @@ def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, monkeypa
         span.tensor("cupy", producer)
     driver.within(0, "cuStreamSynchronize", Pointer(stream))
     assert [event["tensor.mean"] for event in events(rig)] == [3, 2.5]
-    assert producer.asked == [-1] and recorded == [current]
+    assert producer.asked == [-1]
 
 
 def test_a_default_stream_is_that_of_the_tensors_device(rig, driver):

@@ -1,7 +1,6 @@
-"""OpenTelemetry's API on a host, beside the SDK, and under `spanloom run`."""
+"""OpenTelemetry's API on a host, beside the SDK."""
 
 import json
-import sys
 
 import httpx
 import pytest
@@ -15,7 +14,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from servers import filed
 
 REMOTE = trace.SpanContext(0xABC, 0xDEF, True, trace.TraceFlags(1), trace.TraceState([("k", "v")]))
-RUN = [sys.executable, "-m", "spanloom", "run"]
 
 
 def use_the_whole_api(provider):
@@ -100,37 +98,57 @@ def test_an_output_without_content_gets_no_exception_text(start):
     assert rig.spans()[0]["status"]["code"] == 2 and "a prompt" not in rig.file.read_text()
 
 
-def test_run_comes_before_an_engines_own_provider_in_every_process(run, tmp_path):
-    (tmp_path / "tensorrt_llm/llmapi").mkdir(parents=True)
-    (tmp_path / "tensorrt_llm/llmapi/tracing.py").write_text(
-        "tracers = []\n"
-        "set_global_otlp_tracer = tracers.append\n"
-        "def global_otlp_tracer(): return tracers[0]\n"
-        "def is_tracing_enabled(): return bool(tracers)\n"
-    )
-    program = """
-        import multiprocessing, subprocess, sys
-        from opentelemetry import trace
-        from opentelemetry.sdk.trace import TracerProvider
-        from tensorrt_llm.llmapi import tracing
+def test_a_span_reads_back_as_the_sdks_does(rig):
+    def read_back(provider):
+        tracer = provider.get_tracer("library", "1.0")
+        with tracer.start_as_current_span("outer") as outer:
+            span = tracer.start_span("first", None, trace.SpanKind.CLIENT, {"a": 1}, start_time=5)
+            unset = span.status.status_code, span.end_time
+            span.update_name("second")
+            span.set_attributes({"b": "x"})
+            span.add_event("event", {"c": 2}, 6)
+            span.add_link(REMOTE)
+            span.set_status(trace.StatusCode.ERROR, "bad")
+            span.end(7)
+            span.set_attribute("late", True)
+        assert (span.context, span.parent) == (span.get_span_context(), outer.context)
+        return [
+            *(unset, span.name, span.kind, dict(span.attributes), outer.parent),
+            *(span.status.status_code, span.status.description, span.start_time, span.end_time),
+            [(event.name, dict(event.attributes), event.timestamp) for event in span.events],
+            [link.context for link in span.links],
+            span.instrumentation_scope.version,
+        ]
 
-        def serve(id):
-            trace.set_tracer_provider(TracerProvider())
-            trace.get_tracer_provider().add_span_processor(object())
-            attributes = {"gen_ai.request.id": id, "gen_ai.usage.prompt_tokens": 4}
-            trace.get_tracer("engine").start_span("llm_request", attributes=attributes).end()
+    assert read_back(spanloom.otel.TracerProvider(rig.host)) == read_back(sdk.TracerProvider())
 
-        if __name__ == "__main__":
-            serve("chatcmpl-1")
-            tracing.init_tracer("llm", "grpc://unused").start_span("tensorrt").end()
-            worker = multiprocessing.get_context("spawn").Process(target=serve, args=["cmpl-2"])
-            worker.start()
-            worker.join()
-            python = lambda code: subprocess.run([sys.executable, "-c", code], check=True)
-            python("import sys; assert 'spanloom' not in sys.modules")
-            python("import opentelemetry.trace")
+
+@pytest.mark.parametrize("api", ["own", "own beside a provider", "otel"])
+def test_a_block_that_is_left_in_another_context_is_no_parent_of_the_next(run, tmp_path, api):
+    program = f"""
+        import asyncio, spanloom, spanloom.otel
+        host = spanloom.Host(outputs={{"otlp-json": "spans"}})
+        start = host.request
+        if {api!r} != "own":
+            tracer = spanloom.otel.TracerProvider(host).get_tracer("library")
+            start = tracer.start_as_current_span if {api!r} == "otel" else start
+
+        async def tokens():
+            with start("stream"):
+                yield
+
+        async def serve(name):
+            stream = tokens()
+            await anext(stream)
+            await asyncio.create_task(stream.aclose())
+            with start(name):
+                pass
+
+        asyncio.run(serve("next request"))
+        with start("outer"):
+            asyncio.run(serve("sibling"))
     """
-    run(program, *RUN, "--output=otlp-json=spans.jsonl", "--set=plugins.genai.config.model=m", "--")
-    names = sorted([span["name"] for span in filed(path)] for path in tmp_path.glob("spans*"))
-    assert names == [["chat m", "tensorrt"], ["text_completion m"]]
-    assert "sampling.rat" in run("", *RUN, "--set=sampling.rat=1", "--", status=1).stderr
+    assert run(program).stderr == ""
+    spans = {span["name"]: span for span in filed(tmp_path / "spans")}
+    assert not spans["next request"].get("parentSpanId")
+    assert spans["sibling"]["parentSpanId"] == spans["outer"]["spanId"]

@@ -8,6 +8,7 @@ import pytest
 from servers import filed
 
 PROBE = Path(__file__).parents[1] / "fixtures/probe.wasm"
+FROM_OUTSIDE = "os.system('kill $PPID'); "
 
 
 def all_spans(folder):
@@ -144,7 +145,9 @@ def test_a_plugins_trap_is_no_crash_and_a_crash_is_still_reported(run, order):
 def test_a_million_requests_leave_memory_flat(run):
     program = """
         import os, spanloom
-        host = spanloom.Host(outputs={"otlp-json": os.devnull}, settings={"sampling.rate": 50})
+        # The first requests fill a ring of recent traces that is this small.
+        settings = {"sampling.rate": 50, "recent.max_size": "256KiB"}
+        host = spanloom.Host(outputs={"otlp-json": os.devnull}, settings=settings)
 
         def resident_after(requests):
             for number in range(requests):
@@ -172,3 +175,85 @@ def test_the_log_stays_out_of_a_daemons_own_files(run):
         assert not any(os.path.getsize(f"own{number}") for number in range(40))
     """
     run(program)
+
+
+def test_a_panic_never_reaches_the_program(run):
+    done = run("""
+        import spanloom
+
+        host = spanloom.Host()
+        # PyO3 makes this class at its first error, and turns an instance of it back into a panic.
+        host.request("first").set_attributes(7)
+        [Panic] = [kind for kind in BaseException.__subclasses__() if "Panic" in kind.__name__]
+
+        class Panics:
+            def items(self):
+                raise Panic("a bug")
+
+            __bool__ = __index__ = items
+
+        with host.request("lost", new_trace=Panics()):
+            pass
+        with host.request("kept", attributes=Panics()) as span:
+            span.set_attributes(Panics())
+            span.llm_usage(input_tokens=Panics())
+            span.stage("staged", level=Panics()).end()
+        try:
+            host.update_trace_settings(rate=Panics())
+        except spanloom.Error as error:
+            print(error)
+    """)
+    assert all(text in done.stdout for text in ("kept", "staged", "the host met a bug"))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_that_terminates_its_workers_loses_no_span(run, tmp_path, method):
+    program = f"""
+        import multiprocessing, spanloom
+        host = spanloom.Host(outputs={{"otlp-json": "spans.jsonl"}})
+
+        def work(number):
+            host.request("work").end()
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(2) as pool:
+                pool.map(work, range(40))
+            host.request("main").end()
+    """
+    run(program)
+    assert len(all_spans(tmp_path)) == 41
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        FROM_OUTSIDE + "ctypes.PyDLL(None).sleep(60)",
+        FROM_OUTSIDE,
+        "os.kill(os.getpid(), 15); os._exit(0)",
+    ],
+)
+def test_sigterm_flushes_and_kills_even_while_native_code_holds_the_gil(run, tmp_path, then):
+    program = f"""
+        import ctypes, os, signal, spanloom
+        host = spanloom.Host(outputs={{"otlp-json": "spans.jsonl"}})
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        request = host.request("open")
+        request.child("ended").end()
+        {then}
+    """
+    run(program, status=-signal.SIGTERM)
+    assert sorted(span["name"] for span in all_spans(tmp_path)) == ["ended", "open"]
+
+
+@pytest.mark.parametrize("order", [("handle", "start"), ("start", "handle")])
+def test_a_programs_own_handler_of_sigterm_is_left_alone(run, tmp_path, order):
+    program = f"""
+        import os, signal, spanloom
+        start = lambda: spanloom.Host(outputs={{"otlp-json": "spans.jsonl"}})
+        handle = lambda: signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        host = {{step: globals()[step]() for step in {order}}}["start"]
+        os.kill(os.getpid(), signal.SIGTERM)
+        host.request("after").end()
+    """
+    assert run(program).stdout == "handled\n"
+    assert len(all_spans(tmp_path)) == 1

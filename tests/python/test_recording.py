@@ -3,13 +3,16 @@
 import asyncio
 import dataclasses
 import json
+import os
 import pickle
+import socket
 import time
 import urllib.request
 
 import numpy as np
 import pytest
 import spanloom
+from servers import answers, filed, wait_for
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -164,8 +167,31 @@ def test_settings_change_while_it_runs_and_the_admin_listener_serves(start):
     assert (stats["not_sampled"], stats["outputs"]["otlp-json"]["delivered"]) == (1, 1)
     with urllib.request.urlopen(f"http://{rig.host.admin_address}/metrics") as response:
         assert b'gen_ai_request_model="m"' in response.read()
-    with pytest.raises(spanloom.Error, match="choose another with admin.listen"):
-        start(admin=rig.host.admin_address)
+
+
+def test_a_taken_admin_port_costs_only_the_listener_until_it_is_free(start):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        rig = start(admin=taken.getsockname()[1])
+        rig.host.request("traced").end()
+        assert rig.tree() == [("traced", None)]
+    wait_for("it listens", lambda: answers(f"http://{rig.host.admin_address}/healthz"))
+
+
+def test_a_file_that_cannot_be_opened_costs_only_its_output_until_it_can(tmp_path):
+    later, fifo = tmp_path / "later/spans", tmp_path / "fifo"
+    with spanloom.Host(outputs={"otlp-json": later}) as host:
+        host.request("dropped").end()
+        assert host.flush()
+        later.parent.mkdir()
+        host.request("written").end()
+    assert [span["name"] for span in filed(later)] == ["written"]
+    assert host.stats()["outputs"]["otlp-json"]["dropped"] == {"write_failed": 1}
+
+    os.mkfifo(fifo)
+    with spanloom.Host(outputs={"otlp-json": fifo}) as host:
+        host.request("piped").end()
+        with fifo.open() as reader:
+            assert "piped" in reader.readline()
 
 
 def test_a_generator_keeps_its_own_current_span_and_its_own_exception(rig):

@@ -1,5 +1,6 @@
 """Real servers on loopback, and the spans that come out of them."""
 
+import http.server
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sysconfig
+import threading
 import time
 import urllib.parse
 import urllib.request
@@ -103,6 +105,17 @@ def proxy(upstream: str, folder: Path, *flags: str) -> Iterator[tuple[str, Serve
         yield server.logged(r"listening on http://(\S+) "), server
     if server.process.returncode != 0:
         raise RuntimeError(f"the proxy exited with {server.process.returncode}:\n{server.log()}")
+
+
+@contextmanager
+def mock(handler: type[http.server.BaseHTTPRequestHandler]) -> Iterator[str]:
+    """Stands in for a cloud. Yields its URL."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def test_each_engines_spans_are_brought_up_to_date(tmp_path, protocol):
     with collector(tmp_path, protocol) as run:
         run(required("DIFFUSERS_PYTHON"), Path(__file__).parent / "engine_spans.py", protocol)
     spans = filed(tmp_path / "spans")
-    names = ["chat", "llm_request", "llm_request", "Scheduler [TP 0] (host:0123abcd | pid:7)"]
+    names = ["chat", "llm_request", "llm_request", "Scheduler"]
     names += [
         "prefill_forward",
         "generate_content",

@@ -39,7 +39,8 @@ TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 EVENT = b'data: {"choices":[{"index":0,"delta":{"content":"a"}}]}\n\n'
 LAST = b'data: {"choices":[{"index":0,"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
 FRAMING = ("host", "connection", "content-length", "transfer-encoding", "keep-alive")
-CLOCKED = ("time", "latency", "gap", "duration")
+RANDOM = (".hashes", ":client-id", "conversation.id")
+CLOCKED = ("time", "latency", "gap", "duration", "in_flight")
 
 
 class Upstream(BaseHTTPRequestHandler):
@@ -121,12 +122,12 @@ def post(address, body=b'{"model":"m","stream":true}', **headers):
 
 
 def comparable(folder):
-    """Without what only Envoy knows, and without the values that a clock gave."""
+    """Without what only Envoy knows, and without the values that a clock or chance gave."""
 
     def plain(span):
         attributes = span["attributes"].items()
         kept = {
-            key: any(word in key for word in CLOCKED) or value
+            key: any(word in key for word in (*CLOCKED, *RANDOM)) or value
             for key, value in attributes
             if not key.startswith("envoy.")
         }
@@ -163,6 +164,8 @@ def test_every_recording_gives_the_facts_that_it_gives_through_the_proxy(upstrea
         return bodies
 
     flags = ["--set=outputs.otlp-json.facts=true", "--set=record.content=true"]
+    # Behind Envoy a request cannot be changed.
+    flags += ["--set=proxy.ask_for_usage=false"]
     compared = list(by_each_way(upstream.address, tmp_path, MODES, calls, *flags))
     assert len(compared) >= len(MODES) * len(RECORDINGS) > 100
     for mode, found, wanted in compared:
@@ -243,8 +246,12 @@ def test_it_joins_envoys_own_trace(upstream, tmp_path, mode):
 
 
 @pytest.mark.parametrize("mode", ["example", "FULL_DUPLEX_STREAMED"])
-def test_tritons_grpc_is_read_with_its_status(tmp_path, mode):
+@pytest.mark.parametrize("trailers", ["SEND", "SKIP"])
+def test_tritons_grpc_is_read_with_its_status(tmp_path, mode, trailers):
     def speak_http2(config):
+        modes = manager(config)["http_filters"][-2]["typed_config"]["processing_mode"]
+        # Full duplex needs trailers.
+        modes["response_trailer_mode"] = "SEND" if "DUPLEX" in mode else trailers
         model, processor = config["static_resources"]["clusters"]
         model["typed_extension_protocol_options"] = processor["typed_extension_protocol_options"]
 
@@ -257,7 +264,8 @@ def test_tritons_grpc_is_read_with_its_status(tmp_path, mode):
         with pytest.raises(InferenceServerException, match="nothing to scale"):
             client.infer("scale", floats("grpc"))
         wait_for("the spans", lambda: counters(server)["output_delivered"] == 2)
-    found = [(s["name"], s["attributes"].get("error.type")) for s in filed(tmp_path / "spans")]
+    spans = sorted(filed(tmp_path / "spans"), key=lambda span: int(span["startTimeUnixNano"]))
+    found = [(span["name"], span["attributes"].get("error.type")) for span in spans]
     names = ["InferRequest", "scale"]
     assert found == [(name, error) for error in (None, "INTERNAL") for name in names]
 
@@ -347,6 +355,31 @@ def filter_with(buffer_limit=64 << 20, **changes):
     return change
 
 
+@pytest.mark.parametrize("mode", ["observability", "STREAMED"])
+def test_an_earlier_filters_reply_is_no_fault_and_the_authority_names_the_provider(
+    upstream, tmp_path, mode
+):
+    def refuse_some(config):
+        fault = "type.googleapis.com/envoy.extensions.filters.http.fault.v3.HTTPFault"
+        abort = {"http_status": 403, "percentage": {"numerator": 100}}
+        typed = {"@type": fault, "abort": abort, "headers": [{"name": "x-deny"}]}
+        manager(config)["http_filters"].insert(0, {"name": "guard", "typed_config": typed})
+
+    upstream.may_end.set()
+    with gateway(upstream.address, tmp_path, mode, change=refuse_some) as (address, server):
+        assert post(address, x_deny="yes").status == 403
+        assert post(address, host="API.OpenAI.com:443").read() == EVENT + LAST
+        [span] = wait_for("its span", lambda: filed(tmp_path / "spans"))
+        assert counters(server)["ext_proc_untraced"] == 0
+    assert span["attributes"]["gen_ai.provider.name"] == "openai"
+
+
+def test_buffered_fails_a_response_over_envoys_buffer_as_the_manual_says(upstream, tmp_path):
+    upstream.may_end.set()
+    with gateway(upstream.address, tmp_path, "BUFFERED") as (address, _):
+        assert post(address, x_events=2_000_000 // len(EVENT)).status == 500
+
+
 @pytest.mark.parametrize(
     ("mode", "change", "reason"),
     [
@@ -369,7 +402,7 @@ def test_what_cannot_be_followed_goes_on_and_is_counted(upstream, tmp_path, mode
 
 
 @pytest.mark.parametrize("mode", MODES[1:3] + MODES[4:])
-def test_a_large_body_and_an_endless_stream_meet_their_limits(upstream, tmp_path, mode):
+def test_a_large_body_is_read_and_an_endless_stream_meets_its_limit(upstream, tmp_path, mode):
     flags = ["--set=http.max_body_size=1MiB", "--set=record.max_trace_age=2s"]
     body = json.dumps({"model": "m", "input": [1] * 2_000_000}).encode()
     # A small buffer makes Envoy send the body in chunks that are under the limit for a message.
@@ -380,10 +413,9 @@ def test_a_large_body_and_an_endless_stream_meet_their_limits(upstream, tmp_path
         upstream.may_end.set()
         assert stream.read() == EVENT + LAST and upstream.seen[0][1] == body
     (span,) = filed(tmp_path / "spans")
-    assert [span["attributes"][f"spanloom.{key}"] for key in ("partial", "request_body")] == [
-        "age",
-        "too_large",
-    ]
+    attributes = span["attributes"]
+    assert (attributes["spanloom.partial"], attributes["gen_ai.request.model"]) == ("age", "m")
+    assert "spanloom.request_body" not in attributes
 
 
 @pytest.mark.parametrize("mode", ["observability", "STREAMED"])

@@ -1,6 +1,7 @@
 """The FastAPI example under forked workers, in front of llama.cpp, beside the proxy."""
 
 import contextlib
+import http.client
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,14 @@ from servers import MODEL, filed, free_port, proxy, required, running
 EXAMPLE = Path(__file__).parents[2] / "examples/fastapi"
 CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "temperature": 0}
 # These differ from call to call, or only a proxy knows them.
-VARYING = ("latency", "time_to", "response.id", "cache", "server.")
+VARYING = ("latency", "time_to", "response.id", "cache", "server.", "in_flight", "conversation.")
+FLAKY_APP = """
+import fastapi
+
+app = fastapi.FastAPI()
+app.post("/works")(lambda: "fine")
+app.post("/fails")(lambda: 1 / 0)
+"""
 
 
 def client(address):
@@ -65,3 +73,21 @@ def test_forked_workers_give_the_proxys_spans_with_unique_ids(generator, tmp_pat
     assert len(files) > 1 and filed(tmp_path / "spans.jsonl") == []
     assert len({span["spanId"] for span in spans}) == len(spans) == 48
     assert essence(spans) == essence(filed(tmp_path / "proxied"))
+
+
+def test_a_request_after_uvicorns_500_is_served(tmp_path):
+    (tmp_path / "flaky.py").write_text(FLAKY_APP)
+    port = free_port()
+    command = [required("DIFFUSERS_PYTHON"), "-m", "uvicorn", "flaky:app", f"--port={port}"]
+    with (
+        running([*command, f"--app-dir={tmp_path}"], tmp_path / "uvicorn.log") as server,
+        proxy(server.logged(r"running on (\S+)"), tmp_path) as (address, _),
+        contextlib.closing(http.client.HTTPConnection(address)) as connection,
+    ):
+        statuses = []
+        for path in ["/fails", "/works"] * 200:
+            connection.request("POST", path, "{}")
+            response = connection.getresponse()
+            response.read()
+            statuses.append(response.status)
+    assert statuses == [500, 200] * 200

@@ -5,13 +5,14 @@ import json
 import os
 import queue
 import re
+import resource
 import shutil
 import subprocess
 import sys
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -403,6 +404,46 @@ def start(folder, env):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
 
+def test_a_file_size_limit_costs_only_the_output(tmp_path):
+    with (
+        inside(tmp_path, SPANS, models=["identity"]) as server,
+        connect(server, "http") as client,
+    ):
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (64 << 10, 64 << 10))
+        for _ in range(200):
+            assert client.infer("identity", floats("http", 7)).as_numpy("OUT") == [7]
+        server.logged("(File too large)")
+    assert server.process.returncode == 0
+    assert 0 < len(filed(tmp_path / "spans")) < 600
+
+
+def test_an_archive_that_cannot_be_written_costs_only_itself_until_it_can(tmp_path):
+    settings = SPANS + TENSORS.replace('"tensors', '"volume/tensors')
+    with (
+        inside(tmp_path, settings, models=["identity"]) as server,
+        connect(server, "http") as client,
+    ):
+        client.infer("identity", floats("http", 1), request_id="before")
+        server.logged("(traces are dropped)")
+        (tmp_path / "volume").mkdir()
+        client.infer("identity", floats("http", 2), request_id="after")
+    assert trees(filed(tmp_path / "spans")).keys() == {"before", "after"}
+    assert [step["inputs"][0]["data"] for step in steps(tmp_path / "volume")] == [[2]]
+
+
+def test_a_second_server_with_the_same_environment_starts_and_traces(tmp_path):
+    admin = f"127.0.0.1:{free_port()}"
+    env = preloaded(tmp_path, "")
+    (tmp_path / "spanloom.toml").write_text(f'admin.listen = "{admin}"\n{SPANS}')
+    with ExitStack() as second_rank:
+        with triton(tmp_path / "0", models=["identity"], env=env):
+            second = second_rank.enter_context(triton(tmp_path / "1", models=["identity"], env=env))
+            with connect(second, "http") as client:
+                client.infer("identity", floats("http", 7), request_id="second")
+        assert admin_address(second) == admin
+    assert trees(filed(tmp_path / f"spans.{second.process.pid}")).keys() == {"second"}
+
+
 def test_bad_settings_stop_the_start(tmp_path):
     done = start(tmp_path, preloaded(tmp_path, "sampling.rat = 1"))
     assert done.returncode == 1
@@ -446,3 +487,27 @@ def test_a_program_that_links_triton_is_traced(tmp_path, is_linked):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr[-2000:]
     assert list(trees(filed(tmp_path / "spans")).values()) == ["InferRequest(pipeline(scale log))"]
+
+
+def test_requests_that_are_not_recorded_count_as_in_flight(tmp_path):
+    settings = SPANS + "sampling.rate = 3\nmetrics.enabled = false\n"
+    with inside(tmp_path, settings, models=["slow"]) as server, ThreadPoolExecutor(3) as pool:
+
+        def in_flight():
+            return counters(server)['requests_in_flight{model="slow"}']
+
+        def ask(seconds):
+            return connect(server, "grpc").infer("slow", floats("grpc", seconds))
+
+        # Triton refuses this one before it queues it.
+        with pytest.raises(InferenceServerException):
+            connect(server, "grpc").infer(
+                "slow", [tensor("grpc", "IN", "FP32", np.ones((1, 1), "f4"))]
+            )
+        asked = [pool.submit(ask, 3)]
+        wait_for("the first is in flight", lambda: in_flight() == 1)
+        asked.append(pool.submit(ask, 0))
+        assert [call.result().as_numpy("OUT")[0] for call in asked] == [3, 0]
+        wait_for("none is in flight", lambda: in_flight() == 0)
+    (root,) = [span for span in filed(tmp_path / "spans") if span["name"] == "InferRequest"]
+    assert root["attributes"]["request.others_in_flight"] == "1"

@@ -107,6 +107,17 @@ def test_a_renewed_certificate_is_taken_up_and_half_a_renewal_is_not(keys, tmp_p
         assert wait_for("the renewal", lambda: status(address, keys, trusted="other")) == 404
 
 
+def test_a_renewal_that_keeps_the_files_times_is_taken_up(keys, tmp_path):
+    keys = shutil.copytree(keys, tmp_path / "keys")
+    with serving("admin", keys, tmp_path) as (address, _):
+        assert status(address, keys) == 404
+        for kind in ("pem", "key"):
+            before = (keys / f"server.{kind}").stat()
+            shutil.copyfile(keys / f"stranger.{kind}", keys / f"server.{kind}")
+            os.utime(keys / f"server.{kind}", ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert status(address, keys, trusted="other") == 404
+
+
 @pytest.mark.parametrize(
     ("table", "request_", "method"),
     [

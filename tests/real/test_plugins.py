@@ -1,5 +1,7 @@
 """The tutorial and the example plugins, built as their readers would, on real traffic."""
 
+import csv
+import http.server
 import json
 import os
 import re
@@ -10,7 +12,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from servers import MODEL, filed, free_port, proxy, required
+from servers import MODEL, counters, filed, free_port, mock, proxy, required
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/plugins"
@@ -75,12 +77,57 @@ def test_the_other_kinds_work_as_their_hints_say(shell, outside, kind, expected)
     assert "test result: ok. 1 passed" in out and expected in out
 
 
-def test_cost_and_perfetto(shell, generator, tmp_path):
+class Acme(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        meter = {"meter": {"read": 12, "wrote": 3}}
+        events = [{"answer": "The"}, {"answer": " Elbe."}, meter]
+        stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+        self.send_response(200)
+        self.send_header(
+            "content-type", "text/event-stream" if asked["stream"] else "application/json"
+        )
+        self.end_headers()
+        self.wfile.write(
+            (stream if asked["stream"] else json.dumps({"answer": "Elbe", **meter})).encode()
+        )
+
+
+def test_the_guide_adds_an_api(shell, outside, tmp_path):
+    page = (ROOT / "docs/adding-an-api.md").read_text()
+    blocks = {
+        kind: re.findall(rf"```{kind}\n(.*?)```", page, re.S)
+        for kind in ("sh", "rust", "toml", "text")
+    }
+    out = shell("\n".join(blocks["sh"]), outside)
+    folder = outside / "acme"
+    assert len(blocks["rust"][0].splitlines()) < 40
+    assert blocks["rust"][0] in (folder / "src/lib.rs").read_text()
+    assert blocks["toml"][0] == (folder / "spanloom.toml").read_text()
+    assert set(blocks["text"][0].splitlines()) <= set(out.splitlines()), out
+
+    flags = [
+        f"--config={folder}/spanloom.toml",
+        "--admin=0",
+        f"--output=otlp-json={tmp_path}/spans",
+    ]
+    with mock(Acme) as upstream, proxy(upstream, tmp_path, *flags) as (address, server):
+        for stream in (False, True):
+            body = json.dumps({"engine": "owl-2", "question": "A river?", "stream": stream})
+            urllib.request.urlopen(f"http://{address}/v1/ask", body.encode()).read()
+        metric = "gen_ai_server_time_to_first_token_seconds_count"
+        server.wait_for("a first token is measured", lambda: counters(server)[metric] == 1)
+    whole, streamed = (span["attributes"] for span in filed(tmp_path / "spans"))
+    assert whole["gen_ai.usage.cost"] == streamed["gen_ai.usage.cost"] == pytest.approx(48e-6)
+    assert "gen_ai.response.time_to_first_chunk" in streamed.keys() - whole.keys()
+
+
+def test_cost_and_the_example_formatter(shell, generator, tmp_path):
     # `cost` is built in, and these are the settings that it had as an example.
     config = EXAMPLES.parents[1] / "tests/fixtures/cost-example.toml"
-    built = shell("spanloom plugin build", EXAMPLES / "perfetto").strip()
+    built = shell("spanloom plugin build", EXAMPLES / "csv").strip()
     flags = [f"--plugin={built}", f"--config={config}"]
-    flags += [f"--output=otlp-json={tmp_path}/spans", f"--output=perfetto={tmp_path}/perfetto"]
+    flags += [f"--output=otlp-json={tmp_path}/spans", f"--output=spans-csv={tmp_path}/spans.csv"]
     with proxy(generator[0], tmp_path, *flags) as (address, _):
         usage = chat(address, "Hello", extra_headers={"X-User-Id": "u-7"}).usage
 
@@ -92,10 +139,8 @@ def test_cost_and_perfetto(shell, generator, tmp_path):
     cost += usage.completion_tokens * price["output"]
     assert span["attributes"]["gen_ai.usage.cost"] == pytest.approx(cost / 1e6)
     assert span["attributes"]["user.id"] == "u-7"
-    process, piece = json.loads((tmp_path / "perfetto").read_text())["traceEvents"]
-    assert (process["ph"], piece["ph"], piece["name"]) == ("M", "X", f"chat {MODEL}")
-    assert piece["ts"] == int(span["startTimeUnixNano"]) // 1000
-    assert piece["args"]["user.id"] == "u-7"
+    (row,) = csv.DictReader((tmp_path / "spans.csv").read_text().splitlines())
+    assert (row["trace_id"], row["span"]) == (span["traceId"], f"chat {MODEL}")
 
 
 def test_a_plugin_in_javascript(shell, generator, tmp_path):

@@ -95,7 +95,7 @@ def test_every_request_and_token_counts_once(tmp_path):
     assert sum(int(row[-8]) for row in rows) == 7
 
 
-def test_an_unchanged_vllm_records_on_a_host_in_its_own_process(tmp_path):
+def test_an_unchanged_vllm_records_on_one_host(tmp_path):
     port, python = free_port(), Path(required("VLLM")).with_name("python")
     launcher = [python, "-m", "spanloom", "run", "--set=plugins.genai.config.model=m"]
     launcher += [
@@ -110,15 +110,11 @@ def test_an_unchanged_vllm_records_on_a_host_in_its_own_process(tmp_path):
         usages = [api.chat.completions.create(**CHAT, **FOUR, extra_headers=parent).usage]
         usages.append(api.chat.completions.create(**CHAT, **FOUR, n=2).usage)
 
-    lines = [
-        json.loads(line)
-        for path in tmp_path.glob("usage*")
-        for line in path.read_text().splitlines()
-    ]
+    lines = list(map(json.loads, (tmp_path / "usage.jsonl").read_text().splitlines()))
     assert sum(line["input_tokens"] for line in lines) == sum(
         usage.prompt_tokens for usage in usages
     )
     assert sum(line["output_tokens"] for line in lines) == 12
-    spans = [span for path in tmp_path.glob("spans*") for span in filed(path)]
+    spans = filed(tmp_path / "spans")
     [first] = [span for span in spans if span["traceId"] == f"{1:032x}"]
     assert (first["name"], first["parentSpanId"]) == ("chat m", f"{2:016x}")

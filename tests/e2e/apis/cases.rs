@@ -74,7 +74,13 @@ fn check(case: &Value, span: &Span) {
     );
     assert_eq!(expected["failed"], span.error().is_some(), "{about}");
     for (key, value) in expected["attributes"].as_object().unwrap() {
-        if key.ends_with(".messages") {
+        if let Some(amount) = value
+            .as_f64()
+            .filter(|_| key.ends_with(".cost") || key.ends_with("_seconds"))
+        {
+            let found = span[key].as_f64().unwrap_or(f64::NAN);
+            assert!((found - amount).abs() < 1e-9, "{about}: {found}");
+        } else if key.ends_with(".messages") {
             // A call without an id may leave it out, or give null.
             let found = span[key].as_str().unwrap().replace("\"id\":null,", "");
             assert_eq!(
@@ -97,7 +103,18 @@ fn each_case_gives_its_span() {
             checked += 1;
         }
     }
-    assert_eq!(checked, 20);
+    assert_eq!(checked, 25);
+}
+
+#[test]
+fn each_case_of_cost_is_priced_in_full() {
+    let cases = load("tests/fixtures/cases/cost");
+    assert_eq!(cases.len(), 10);
+    for (case, exchange) in cases {
+        let flags = case["flags"].as_array().into_iter().flatten();
+        let settings = Vec::from_iter(flags.filter_map(|flag| flag.as_str()?.split_once('=')));
+        exchange.in_any_form(&Rig::new(&settings), |spans| check(&case, &spans[0]));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -154,11 +171,18 @@ fn each_recording_of_vllm_and_ollama_gives_one_span_in_any_form() {
             exchange.in_any_form(&rig, |spans| {
                 let mut attributes = spans[0].attributes.as_object().unwrap().clone();
                 let is_measured = |key: &str| {
-                    ["e2e", "time_to_first", "longest_gap", "per_output"]
-                        .iter()
-                        .any(|part| key.contains(part))
+                    [
+                        "e2e",
+                        "time_in_wait",
+                        "time_to_first",
+                        "longest_gap",
+                        "per_output",
+                    ]
+                    .iter()
+                    .any(|part| key.contains(part))
                 };
-                attributes.retain(|key, _| !is_measured(key));
+                // A replay is a further turn or a new conversation.
+                attributes.retain(|key, _| !is_measured(key) && !key.starts_with("conversation."));
                 assert!(attributes.contains_key("gen_ai.operation.name"));
                 assert_eq!(first.get_or_init(|| attributes.clone()), &attributes);
             });

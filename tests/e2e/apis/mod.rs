@@ -2,7 +2,11 @@
 
 mod cases;
 mod chat;
+mod clouds;
+mod jobs;
+mod large;
 mod native;
+mod readers;
 mod routes;
 
 use http::{HeaderMap, Request, Response};

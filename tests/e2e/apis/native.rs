@@ -184,7 +184,7 @@ fn messages_on_bedrock_and_vertex() {
     .gives(
         &rig,
         "chat m",
-        json!({"spanloom.response_body": "unknown_encoding", "usage.input_tokens": null}),
+        json!({"error": "incomplete_response", "usage.input_tokens": null}),
     );
 }
 

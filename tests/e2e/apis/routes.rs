@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Exchange, rig};
-use crate::support::{Rig, builder};
+use crate::support::{Rig, answer, builder, post};
 
 #[test]
 fn an_applications_own_route_keeps_its_plain_span() {
@@ -133,5 +133,37 @@ fn a_path_can_be_mapped_to_an_api_or_to_none() {
             .unwrap_err()
             .to_string();
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn an_escaped_path_is_read_as_its_server_would_route_it() {
+    let rig = rig();
+    for (path, name) in [
+        ("/v1/chat/%63ompletions", "chat m"),
+        ("/v1/%63hat/completions", "chat m"),
+        ("/v1%2Fchat%2fcompletions%2F", "chat m"),
+        (
+            "/v1beta/models/a%2Fb:generateContent",
+            "generate_content a/b",
+        ),
+        (
+            "/v1beta/models/a%2541%3AgenerateContent",
+            "generate_content a%41",
+        ),
+    ] {
+        let request = if name == "chat m" {
+            r#"{"model":"m"}"#
+        } else {
+            r#"{"contents":[{"parts":[]}]}"#
+        };
+        let span = rig.exchange(
+            post(path, request),
+            answer(200, "application/json", r#"{"candidates":[]}"#),
+        );
+        assert_eq!(
+            [&*span.name, span["url.path"].as_str().unwrap()],
+            [name, path]
+        );
     }
 }

@@ -8,8 +8,8 @@ use rustix::process::Signal;
 use super::{load, upstream};
 use crate::support::collector::{Collector, Fault};
 use crate::support::net::{self, Wire};
-use crate::support::process::Process;
-use crate::support::{CHAT, PATIENCE, eventually, post, spans};
+use crate::support::process::{Process, run};
+use crate::support::{CHAT, PATIENCE, eventually, post, repository, spans};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_full_disk_and_a_closed_pipe_harm_no_request_and_no_other_output() {
@@ -129,12 +129,13 @@ async fn sigterm_under_load_finishes_streams_flushes_and_waits_for_nothing_that_
     });
     process.signal(Signal::TERM);
     process.wait_for_log("stopping");
-    for (mut client, mut upstream) in streams {
-        Wire::finish_stream(&mut client, &mut upstream).await;
-    }
+    // The callers end first. One could get a stream's connection, on which nobody would answer.
     let mut answered = 200;
     for caller in callers {
         answered += caller.await.unwrap();
+    }
+    for (mut client, mut upstream) in streams {
+        Wire::finish_stream(&mut client, &mut upstream).await;
     }
 
     let ended = process.wait();
@@ -174,4 +175,23 @@ async fn call_until_refused(proxy: std::net::SocketAddr) -> usize {
         tokio::time::sleep(std::time::Duration::from_millis(5)).await;
     }
     answered
+}
+
+#[test]
+fn convert_fails_if_its_summary_cannot_be_written() {
+    let input = repository("host/recordings/samples.jsonl");
+    let ended = run(
+        &[
+            "convert",
+            input.to_str().unwrap(),
+            "--output=summary=/dev/full",
+        ],
+        &[],
+    );
+    let log = ended.stderr;
+    assert!(
+        log.contains("output summary lost its ending, and with it 7 traces"),
+        "{log}"
+    );
+    assert_eq!(ended.code, Some(1));
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::collect::{body, send, span, start};
 use crate::export::{KINDS, exporting, ledger, one_request};
 use crate::support::collector::{Collector, Fault};
-use crate::support::process::Process;
+use crate::support::process::{Process, run};
 use crate::support::{PATIENCE, chat, eventually, net};
 
 const RESOURCE_EXHAUSTED: Fault = Fault::Status(429, 8);
@@ -38,9 +39,8 @@ async fn the_spans_of_forty_pods_go_in_one_request() {
         }
         serving.abort();
         drop(serving.await);
-        std::sync::Arc::into_inner(collector)
-            .unwrap()
-            .finish(PATIENCE);
+        // That hands on all that it holds.
+        drop(collector);
         eventually("all are queued", || ledger(&host).pending == 40);
         host.flush(PATIENCE).unwrap();
 
@@ -247,10 +247,62 @@ async fn a_stop_ends_at_its_deadline_or_a_second_signal_and_says_what_was_lost()
             collect(&next, &[&format!("--set=collect.drain_timeout={deadline}")]);
         assert_eq!(send(address, &body("a", &traces(0..10))).await, 200);
         if signals == 2 {
-            process.signal(rustix::process::Signal::TERM);
+            process.signal(Signal::TERM);
             process.wait_for_log("stopping");
         }
-        let log = process.stop().stderr;
-        assert!(log.contains("10 traces had not reached an output"), "{log}");
+        process.signal(Signal::TERM);
+        let ended = process.wait();
+        let log = ended.stderr;
+        assert!(log.contains("dropped 10 of 10 traces (shutdown)"), "{log}");
+        assert_eq!(ended.code, Some(1));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn at_a_stop_a_dead_output_costs_a_healthy_one_nothing() {
+    const SPANS: u64 = 3000;
+    let dead = Collector::start(&[]).await;
+    dead.received.lock().standing = Some(Fault::Status(503, 14));
+    let flags = [
+        "--output=otlp-json=healthy",
+        "--set=outputs.otlp-http.max_queue_traces=100",
+        "--set=queue.max_traces=500",
+        "--set=collect.drain_timeout=1h",
+    ];
+    let (mut process, address) = collect(&dead, &flags);
+    for first in (0..SPANS).step_by(500) {
+        let request = body("a", &traces(first..first + 500));
+        assert_eq!(send(address, &request).await, 200);
+    }
+    process.signal(Signal::TERM);
+    eventually("the healthy output has them all", || {
+        process.file("healthy").lines().count() as u64 == SPANS
+    });
+
+    process.signal(Signal::TERM);
+    let ended = process.wait();
+    let said = format!("output otlp-http dropped {SPANS} of {SPANS} traces (shutdown)");
+    assert!(ended.stderr.contains(&said), "{}", ended.stderr);
+    assert_eq!(ended.code, Some(1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_receiver_that_answers_401_fails_collect_and_convert() {
+    let next = Collector::start(&[]).await;
+    next.received.lock().standing = Some(Fault::Status(401, 16));
+    let request = body("a", &traces(0..10));
+    let (mut process, address) = collect(&next, &[]);
+    assert_eq!(send(address, &request).await, 200);
+    process.signal(Signal::TERM);
+
+    let input = process.folder.path().join("in.json");
+    std::fs::write(&input, request.to_string()).unwrap();
+    let output = format!("--output=otlp-http={}", next.url());
+    let converted = run(&["convert", input.to_str().unwrap(), &output], &[]);
+
+    for ended in [process.wait(), converted] {
+        let log = ended.stderr;
+        assert!(log.contains("dropped 10 of 10 traces (rejected)"), "{log}");
+        assert_eq!(ended.code, Some(1), "{log}");
     }
 }

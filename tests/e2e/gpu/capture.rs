@@ -175,7 +175,8 @@ fn gpu_memory_is_kept_alive_until_the_device_has_read_it() {
 fn a_blocking_capture_has_read_the_memory_when_it_returns_or_gives_up() {
     for (timeout, device_runs, problem) in [("1h", true, None), ("1ms", false, Some("timeout"))] {
         let bench = Bench::new(&[("gpu.blocking_timeout", timeout)]);
-        let (span, data) = (bench.request(), bench.upload(&[1, 2, 3]));
+        let (span, address) = (bench.request(), bench.fake.allocate(3, 0));
+        let data = bench.upload_to(address, bench.stream.cu_stream(), &[1, 2, 3]);
         bench.fake.run_all();
         std::thread::scope(|scope| {
             let (gpu, span) = (&bench.gpu, span.handle());
@@ -189,6 +190,8 @@ fn a_blocking_capture_has_read_the_memory_when_it_returns_or_gives_up() {
                 caller.is_finished()
             });
         });
+        // The driver reports work that reads it from now on.
+        bench.fake.unmap(address);
         span.end();
         let event = bench.events().remove(0);
         assert_eq!(event["tensor.problem"], json!(problem));

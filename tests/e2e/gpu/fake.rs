@@ -96,6 +96,10 @@ impl Fake {
         self.call("fake_allocate", bytes, misalignment)
     }
 
+    pub(super) fn unmap(&self, address: u64) {
+        self.call("fake_unmap", address, 0)
+    }
+
     pub(super) fn pinned_bytes(&self) -> u64 {
         self.call("fake_pinned_bytes", 0, 0)
     }

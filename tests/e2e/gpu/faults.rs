@@ -11,7 +11,8 @@ use crate::triton::tensors::tensors;
 
 /// Every driver function that Spanloom looks up.
 fn functions() -> Vec<String> {
-    let source = std::fs::read_to_string(repository("host/src/gpu/driver/library.rs")).unwrap();
+    let source =
+        std::fs::read_to_string(repository("host/src/source/gpu/driver/library.rs")).unwrap();
     let declarations = source
         .lines()
         .filter_map(|line| line.strip_prefix("    cu"));
@@ -142,20 +143,15 @@ fn gpu_work_that_does_not_finish_is_set_aside_until_it_does() {
 
 #[test]
 fn gpu_shutdown_with_copies_in_flight_marks_their_traces_and_frees_nothing_under_them() {
-    let bench = Bench::new(&[]);
+    let mut bench = Bench::new(&[]);
     bench.capture_bytes(1);
-    let (host, file) = (
-        bench.rig.host.clone(),
-        std::fs::File::open(bench.rig.folder.path().join("trace.json")).unwrap(),
-    );
+    let host = bench.rig.host.clone();
+    let folder = std::mem::replace(&mut bench.rig.folder, tempfile::tempdir().unwrap());
     let (pinned, set_aside, _) = bench.shut_down(Duration::from_millis(10));
     assert_eq!((pinned, set_aside), (PINNED, 1));
     host.shutdown(PATIENCE).unwrap();
-    assert!(
-        std::io::read_to_string(file)
-            .unwrap()
-            .contains(r#""problem":"timeout""#)
-    );
+    let written = std::fs::read_to_string(folder.path().join("trace.json")).unwrap();
+    assert!(written.contains(r#""problem":"timeout""#));
 
     // The host stops first, so the trace is gone when its copy finishes.
     let bench = Bench::new(&[]);

@@ -70,7 +70,10 @@ impl Bench {
     }
 
     fn upload_on(&self, stream: CUstream, bytes: &[u8], misalignment: usize) -> DeviceData {
-        let pointer = self.fake.allocate(bytes.len(), misalignment);
+        self.upload_to(self.fake.allocate(bytes.len(), misalignment), stream, bytes)
+    }
+
+    fn upload_to(&self, pointer: u64, stream: CUstream, bytes: &[u8]) -> DeviceData {
         // SAFETY: the memory has that size, and lasts as long as the bench's context.
         unsafe {
             result::memcpy_htod_async(pointer, bytes, stream).unwrap();

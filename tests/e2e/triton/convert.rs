@@ -309,7 +309,10 @@ fn wrong_input_is_refused_with_its_place_and_a_fix() {
             "line 1, column 1: expected a record of a Triton trace file",
         ),
         (b"\x1f\x8b", "line 1, column 1: unexpected end of file"),
-        (b"PK\x03\x04", "it is a zip archive"),
+        (
+            b"PK\x03\x04",
+            "line 1, column 1: expected a record of a Triton trace file",
+        ),
         (br#"{"resourceMetrics":[]}"#, "it is OTLP metrics"),
         (br#"{"data":[{"traceID":"a"}]}"#, "it is Jaeger's JSON"),
         (br#"[{"id":"a","localEndpoint":{}}]"#, "it is Zipkin's JSON"),

@@ -318,7 +318,7 @@ fn an_ensemble_has_tritons_tree_with_durations_and_the_step_that_made_a_nan() {
     );
     assert_eq!(
         front_end.under("triton.first_non_finite."),
-        json!({"model": "first", "tensor": "OUT"})
+        json!({"model": "second", "tensor": "OUT"})
     );
     let expected = json!({
         "model_name": "first", "model_version": 2, "request_id": "say \"hi\"", "trace_id": 2, "trace_parent_id": 1,
@@ -346,7 +346,7 @@ fn an_ensemble_has_tritons_tree_with_durations_and_the_step_that_made_a_nan() {
     assert_eq!(file.matches("\"timestamps\"").count(), 8);
     let waterfall = rig.file("waterfall");
     for note in [
-        "first NaN or infinity: output OUT of first",
+        "first NaN or infinity: output OUT of second",
         "queue 2.0 ms · input 1.0 ms · infer 8.0 ms · output 4.0 ms",
         "out OUT FP32[2] · 3 to 3, mean 3 · 1 NaN",
     ] {

@@ -117,3 +117,23 @@ async fn the_kernel_probes_both_sides() {
         });
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_response_before_the_requests_body_leaves_the_clients_connection_usable() {
+    let (_rig, proxy, listener) = proxied(&[]).await;
+    let mut client = Wire::connect(proxy).await;
+    for _ in 0..2 {
+        client
+            .write("POST /a HTTP/1.1\r\nhost: h\r\ncontent-length: 2\r\n\r\n")
+            .await;
+        let mut upstream = Wire::accept(&listener).await;
+        upstream.read_to("\r\n\r\n").await;
+        upstream
+            .write("HTTP/1.1 500 No\r\nconnection: close\r\ncontent-length: 4\r\n\r\nfail")
+            .await;
+        drop(upstream);
+        assert!(!client.read_to("fail").await.contains("connection: close"));
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        client.write("{}").await;
+    }
+}

@@ -148,3 +148,21 @@ async fn over_http1_a_request_on_a_connection_that_has_just_closed_is_sent_again
         pooled = Some(upstream);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_is_used_again_after_a_clients_error_and_not_after_a_servers() {
+    let (_rig, proxy, listener) = proxied(&[]).await;
+    let mut client = Wire::connect(proxy).await;
+    client.post(CHAT, "", "{}").await;
+    let mut first = Wire::accept(&listener).await;
+    for status in [404, 500] {
+        first.read_to("{}").await;
+        let head = format!("HTTP/1.1 {status} No\r\nContent-Length: 5\r\n\r\n");
+        first.write(&head).await;
+        first.write("sorry").await;
+        client.read_to("sorry").await;
+        client.post(CHAT, "", "{}").await;
+    }
+    assert_eq!(first.read_rest().await, "");
+    Wire::accept(&listener).await.read_to("{}").await;
+}

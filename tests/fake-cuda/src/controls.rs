@@ -65,3 +65,11 @@ pub extern "C" fn fake_take_log() -> *const c_char {
     let log = log.replace(&format!("\n{} ", thread()), "\nhere ");
     log.leak().as_ptr().cast()
 }
+
+/// Frees memory without waiting for any stream, as an allocator does that unmaps or reuses it.
+#[unsafe(no_mangle)]
+pub extern "C" fn fake_unmap(address: usize) {
+    let mut state = state();
+    state.handles.remove(&address);
+    state.memory.allocations.remove(&address);
+}

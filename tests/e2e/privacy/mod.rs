@@ -1,5 +1,10 @@
 //! Credentials reach no output and no log, and content only if it is asked for.
 
+mod credentials;
+mod failed_plugins;
+mod other_tracers;
+mod redact;
+
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
