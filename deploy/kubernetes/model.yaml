@@ -10,6 +10,8 @@ spec:
   template:
     metadata:
       labels: {app: model}
+      # For a Prometheus that follows these. ../prometheus has a job that needs none.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       # The server must finish its streams in this time, and leave the sidecar 5 s to flush.
       terminationGracePeriodSeconds: 120
@@ -47,7 +49,8 @@ spec:
           resources:
             # No limit on the processor, since throttling would stall every stream.
             requests: {cpu: 250m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            # With these settings, the buffers can take 1,280 MiB while a collector is down or plugins lag.
+            limits: {memory: 2Gi}
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
