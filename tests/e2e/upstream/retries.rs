@@ -166,3 +166,14 @@ async fn a_connection_is_used_again_after_a_clients_error_and_not_after_a_server
     assert_eq!(first.read_rest().await, "");
     Wire::accept(&listener).await.read_to("{}").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_is_not_used_again_right_after_a_stream() {
+    let (_rig, proxy, listener) = proxied(&[]).await;
+    let (mut client, mut first) = Wire::open_stream(proxy, &listener, "m").await;
+    first.chunk("").await;
+    client.read_to("0\r\n\r\n").await;
+    client.post(CHAT, "", "{}").await;
+    Wire::accept(&listener).await.read_to("{}").await;
+    assert!(!first.has_input());
+}

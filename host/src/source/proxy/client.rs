@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderValue, TRANSFER_ENCODING};
 use http::{Method, Request, Response, Uri, Version, request};
 use http_body::Body;
 
@@ -18,6 +18,9 @@ use crate::support::{text, url};
 const MAX_ATTEMPTS: u32 = 10;
 /// From the third try on, the pause before each grows by this.
 const PAUSE_STEP: Duration = Duration::from_millis(10);
+/// llama.cpp closes its connection after an event stream without having said so, and on a busy machine
+/// not at once. A request that got there first would fail.
+const PROBATION_AFTER_STREAM: Duration = Duration::from_secs(1);
 
 pub(super) struct Client {
     pub(super) pool: Arc<Pool>,
@@ -108,7 +111,14 @@ impl Client {
                 // After an exception, uvicorn sends the error and then closes the connection without
                 // having said so. A request that got there first would be reset.
                 let is_reusable = !response.status().is_server_error();
-                let checkin = is_reusable.then(|| self.pool.checkin_later(connection));
+                let is_stream = (response.headers().get(CONTENT_TYPE))
+                    .is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"));
+                let probation = if is_stream {
+                    PROBATION_AFTER_STREAM
+                } else {
+                    Duration::ZERO
+                };
+                let checkin = is_reusable.then(|| self.pool.checkin_later(connection, probation));
                 Ok(response.map(|body| Relayed::http1(body, checkin)))
             }
             Checkout::Http2(connection, seat) => {

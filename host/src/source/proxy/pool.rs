@@ -22,12 +22,20 @@ const INITIAL_WINDOW: u64 = 65_535;
 pub(super) struct Pool {
     connector: Connector,
     idle_timeout: Duration,
-    /// Each with the end of its last response, the oldest first.
-    http1: Mutex<Vec<(http1::Connection, Instant)>>,
+    /// The oldest first.
+    http1: Mutex<Vec<Idle>>,
     http2: Mutex<Vec<Arc<Multiplexed>>>,
     /// The upstream was offered both protocols, and chose this.
     chose_http1: AtomicBool,
     max_streams: AtomicUsize,
+}
+
+struct Idle {
+    connection: http1::Connection,
+    /// The end of its last response.
+    since: Instant,
+    /// How long it must stay open before it is used again.
+    probation: Duration,
 }
 
 /// Whose requests may be on the same HTTP/2 connection as this one.
@@ -71,7 +79,11 @@ pub(super) struct StreamPermit {
 }
 
 /// Gives an HTTP/1.1 connection back when its response is dropped.
-pub(super) struct Checkin(Arc<Pool>, Option<http1::Connection>);
+pub(super) struct Checkin {
+    pool: Arc<Pool>,
+    connection: Option<http1::Connection>,
+    probation: Duration,
+}
 
 impl Sharing {
     fn owner(self) -> Option<ConnectionId> {
@@ -156,10 +168,10 @@ impl Pool {
     /// The one that was used last, which the upstream is least likely to be closing.
     fn idle_http1(&self) -> Option<http1::Connection> {
         let mut idle = self.http1.lock();
-        let at = idle
-            .iter()
-            .rposition(|(connection, _)| connection.is_ready())?;
-        (idle[at].1.elapsed() < self.idle_timeout).then(|| idle.remove(at).0)
+        let is_usable =
+            |one: &Idle| one.connection.is_ready() && one.since.elapsed() >= one.probation;
+        let at = idle.iter().rposition(is_usable)?;
+        (idle[at].since.elapsed() < self.idle_timeout).then(|| idle.remove(at).connection)
     }
 
     fn reserve(&self, protocol: Protocol, sharing: Sharing) -> (Arc<Multiplexed>, StreamPermit) {
@@ -219,14 +231,22 @@ impl Pool {
         !usage.retired && (usage.streams > 0 || usage.idle_since.elapsed() < self.idle_timeout)
     }
 
-    pub(super) fn checkin_later(self: &Arc<Self>, connection: http1::Connection) -> Checkin {
-        Checkin(self.clone(), Some(connection))
+    pub(super) fn checkin_later(
+        self: &Arc<Self>,
+        connection: http1::Connection,
+        probation: Duration,
+    ) -> Checkin {
+        Checkin {
+            pool: self.clone(),
+            connection: Some(connection),
+            probation,
+        }
     }
 
     /// A connection closes once the pool and its last stream have let go of it.
     pub(super) fn close_idle(&self) {
-        self.http1.lock().retain(|(connection, idle_since)| {
-            !connection.is_closed() && idle_since.elapsed() < self.idle_timeout
+        self.http1.lock().retain(|idle| {
+            !idle.connection.is_closed() && idle.since.elapsed() < self.idle_timeout
         });
         self.http2
             .lock()
@@ -266,8 +286,16 @@ impl Drop for StreamPermit {
 impl Drop for Checkin {
     /// A connection whose response was not read to its end never becomes ready, and closes.
     fn drop(&mut self) {
-        if let Some(connection) = self.1.take().filter(|connection| !connection.is_closed()) {
-            self.0.http1.lock().push((connection, Instant::now()));
+        if let Some(connection) = self
+            .connection
+            .take()
+            .filter(|connection| !connection.is_closed())
+        {
+            self.pool.http1.lock().push(Idle {
+                connection,
+                since: Instant::now(),
+                probation: self.probation,
+            });
         }
     }
 }
