@@ -14,6 +14,10 @@ use super::{INTERNAL_ERROR, MALFORMED, TOO_LARGE, UNKNOWN_ENCODING, Unread};
 /// The window of 8 MiB that RFC 9659 allows a zstd body. The decoder allocates it.
 const ZSTD_WINDOW_LOG: u32 = 23;
 const BUFFER_BYTES: usize = 8 << 10;
+/// A body is scanned on its request's thread, so it may inflate to only this many bytes, and this
+/// many times its compressed size.
+pub(super) const FREE_INFLATED_BYTES: usize = 1 << 20;
+pub(super) const MAX_RATIO: usize = 200;
 
 type Sink<'a> = dyn FnMut(&[u8]) -> Result<(), Unread> + 'a;
 

@@ -13,6 +13,8 @@ pub(crate) mod json;
 pub(crate) mod otlp;
 pub(crate) mod protobuf;
 pub(crate) mod sse;
+#[cfg(feature = "proxy")]
+pub(crate) mod websocket;
 
 /// Why a body gave fewer facts than it might have: the value of `spanloom.request_body` or
 /// `spanloom.response_body`.

@@ -1,6 +1,6 @@
 //! Checks what a reader declares, and takes out what it is not granted.
 
-use super::bindings::exchanges::{Api, Field, Take};
+use super::bindings::exchanges::{Api, Field, Socket, Take};
 use super::context::PluginContext;
 use crate::codec::json::Pointer;
 use crate::model::{Grant, Part};
@@ -11,6 +11,7 @@ const MAX_ROUTES: usize = 64;
 const MAX_HEADERS: usize = 64;
 const MAX_FIELDS: usize = 1024;
 const MAX_SEGMENTS: usize = 16;
+const MAX_SOCKET_NAMES: usize = 64;
 const MAX_MARKERS: usize = 8;
 const MAX_MARKER_BYTES: usize = 32;
 
@@ -67,6 +68,11 @@ fn check(api: &Api) -> Result<(), String> {
             MAX_HEADERS,
         ),
         ("fields", api.request.len() + api.response.len(), MAX_FIELDS),
+        (
+            "paths, keys and types of a WebSocket",
+            api.socket.as_ref().map_or(0, names_in),
+            MAX_SOCKET_NAMES,
+        ),
         ("markers", api.markers.len(), MAX_MARKERS),
         (
             "bytes in a marker",
@@ -90,7 +96,12 @@ fn check(api: &Api) -> Result<(), String> {
         }
     }
     let fields = api.request.iter().chain(&api.response);
-    let mut pointers = fields.map(|field| &field.pointer).chain(&api.model);
+    let of_socket =
+        (api.socket.iter()).flat_map(|own| own.keys.iter().chain([&own.kind]).chain(&own.model));
+    let mut pointers = fields
+        .map(|field| &field.pointer)
+        .chain(&api.model)
+        .chain(of_socket);
     let is_wrong = |pointer: &&String| {
         !(pointer.is_empty() || pointer.starts_with('/'))
             || pointer.matches('/').count() > MAX_SEGMENTS
@@ -102,6 +113,22 @@ fn check(api: &Api) -> Result<(), String> {
         )),
         None => Ok(()),
     }
+}
+
+fn names_in(socket: &Socket) -> usize {
+    let Socket {
+        paths,
+        keys,
+        requests,
+        starts,
+        ends,
+        cues,
+        ..
+    } = socket;
+    [paths, keys, requests, starts, ends, cues]
+        .into_iter()
+        .map(Vec::len)
+        .sum()
 }
 
 /// A built-in is granted what it declares.

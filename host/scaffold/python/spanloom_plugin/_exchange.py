@@ -51,6 +51,7 @@ class Api:
             markers=["[DONE]"],
             non_json=exchanges.NonJson.MALFORMED,
             content_names=[],
+            socket=None,
         )
 
 

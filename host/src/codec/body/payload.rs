@@ -94,6 +94,25 @@ impl Payloads {
         self.outliner.reset();
     }
 
+    /// Keeps the document of another scan, and pays for its outline from now on.
+    #[cfg(feature = "proxy")]
+    pub(super) fn keep_scanned(&mut self, mut message: Scanned) {
+        let Some(event) = message.events.pop() else {
+            return;
+        };
+        let outliner = &mut self.outliner;
+        outliner.allowance.give_back(outliner.outline.footprint());
+        outliner.outline = Default::default();
+        match outliner.allowance.take(event.outline.footprint(), false) {
+            Ok(()) => outliner.outline = event.outline,
+            Err(why) => outliner.overflow = Some(why),
+        }
+        outliner.captured = message.captured;
+        outliner.is_truncated |= message.is_truncated;
+        self.now = event.times.last;
+        self.keep_document(b"", false);
+    }
+
     /// Replaces the outline with that of the document which it wraps, if it wraps one.
     fn unwrap(&mut self) -> Result<(), Unread> {
         let Some(wrapped) = self

@@ -10,7 +10,7 @@ use super::payload::Payloads;
 use super::{Declared, NonJson, Scanned};
 use crate::Timestamp;
 use crate::codec::form::Form;
-use crate::codec::inflate::{Encoding, Inflater};
+use crate::codec::inflate::{Encoding, FREE_INFLATED_BYTES, Inflater, MAX_RATIO};
 use crate::codec::json::Allowance;
 use crate::codec::{INCOMPLETE, MALFORMED, TOO_LARGE, Unread, aws_event_stream, sse};
 use crate::support::budget::Budget;
@@ -24,10 +24,6 @@ const STREAM_TYPES: [&str; 4] = [
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// How an event stream begins. Gateways send one under any content type, and with any status.
 const SSE_STARTS: [&[u8]; 3] = [b"data:", b"event:", b":"];
-/// A body is scanned on its request's thread, so it may inflate to only this many bytes, and this
-/// many times its compressed size.
-const FREE_INFLATED_BYTES: usize = 1 << 20;
-const MAX_RATIO: usize = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
@@ -166,6 +162,15 @@ impl BodyScanner {
         if let Err(why) = outcome {
             self.frames.stop(why);
             self.inflater = None;
+        }
+    }
+
+    /// Adds an event that was scanned apart, with the same declarations, to a stream.
+    #[cfg(feature = "proxy")]
+    pub(crate) fn push_scanned(&mut self, message: Scanned) {
+        self.is_empty = false;
+        if self.wants_more() {
+            self.frames.payloads.keep_scanned(message);
         }
     }
 

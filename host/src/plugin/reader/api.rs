@@ -72,6 +72,10 @@ impl Api {
         self.declaration().model.is_some()
     }
 
+    pub(crate) fn socket(&self) -> Option<&exchanges::Socket> {
+        self.declaration().socket.as_ref()
+    }
+
     pub(crate) fn request_headers(&self) -> &[String] {
         &self.declaration().request_headers
     }

@@ -10,3 +10,5 @@ pub(crate) use crossing::{Exchange, Message, ReadFailed};
 pub(crate) use routes::{Endpoint, Routes};
 
 pub(crate) use super::bindings::exchanges::Claim;
+#[cfg(feature = "proxy")]
+pub(crate) use super::bindings::exchanges::Socket;

@@ -16,6 +16,8 @@ pub(crate) struct Routes {
     mapped: Vec<(Pattern, Option<Arc<Api>>)>,
     /// The readers' own, in the order in which they match.
     declared: Vec<DeclaredRoute>,
+    /// The paths of the readers' WebSockets.
+    sockets: Vec<(Pattern, Option<Arc<Api>>)>,
     /// All that some plugin is granted. No other header or field is recorded.
     pub(crate) grants: Arc<Grants>,
     /// For the granted fields of the routes that no reader has.
@@ -27,7 +29,7 @@ pub(crate) struct Routes {
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) api: Arc<Api>,
-    /// Its position in the API's routes. Absent for a path in `http.routes`.
+    /// Its position in the API's routes. Absent for a path in `http.routes`, and for a WebSocket.
     pub(super) route: Option<u32>,
     /// What stood for `{model}` or `{id}`.
     pub(super) parameter: Option<String>,
@@ -70,6 +72,7 @@ impl Routes {
         Ok(Self {
             mapped: mapped.collect::<Result<_, Error>>()?,
             declared,
+            sockets: apis.iter().flat_map(socket_paths).collect(),
             plain_request: BodyPlan::plain(&grants, Part::RequestField).map_err(Error::config)?,
             plain_response: BodyPlan::plain(&grants, Part::ResponseField).map_err(Error::config)?,
             grants: Arc::new(grants),
@@ -78,16 +81,22 @@ impl Routes {
 
     /// What `http.routes` says of a path, if anything.
     pub(crate) fn mapped(&self, path: &str) -> Option<Option<Endpoint>> {
-        self.mapped.iter().find_map(|(pattern, api)| {
-            let parameter = pattern.find(path)?;
-            Some(api.as_ref().map(|api| Endpoint {
-                api: api.clone(),
-                route: None,
-                parameter,
-                names_model: pattern.names_model,
-                claim: Claim::Exclusive,
-                is_streamed: false,
-            }))
+        first_match(&self.mapped, path)
+    }
+
+    /// The API whose WebSocket has this path, or which `http.routes` names for it.
+    #[cfg_attr(
+        not(feature = "proxy"),
+        expect(dead_code, reason = "only the proxy sees a WebSocket's bytes")
+    )]
+    pub(crate) fn socket(&self, path: &str) -> Option<Endpoint> {
+        let endpoint = self
+            .mapped(path)
+            .or_else(|| first_match(&self.sockets, path))??;
+        endpoint.api.socket()?;
+        Some(Endpoint {
+            is_streamed: true,
+            ..endpoint
         })
     }
 
@@ -103,6 +112,25 @@ impl Routes {
             })
         })
     }
+}
+
+fn first_match(paths: &[(Pattern, Option<Arc<Api>>)], path: &str) -> Option<Option<Endpoint>> {
+    paths.iter().find_map(|(pattern, api)| {
+        let parameter = pattern.find(path)?;
+        Some(api.as_ref().map(|api| Endpoint {
+            api: api.clone(),
+            route: None,
+            parameter,
+            names_model: pattern.names_model,
+            claim: Claim::Exclusive,
+            is_streamed: false,
+        }))
+    })
+}
+
+fn socket_paths(api: &Arc<Api>) -> impl Iterator<Item = (Pattern, Option<Arc<Api>>)> {
+    let paths = api.socket().into_iter().flat_map(|socket| &socket.paths);
+    paths.map(|path| (Pattern::new(path), Some(api.clone())))
 }
 
 /// Users' readers come before the built-in one.
@@ -163,6 +191,13 @@ impl Endpoint {
     /// The model that its path names.
     pub(crate) fn model(&self) -> Option<&str> {
         self.parameter.as_deref().filter(|_| self.names_model)
+    }
+
+    /// For a WebSocket, whose server names the model once for all exchanges.
+    #[cfg(feature = "proxy")]
+    pub(crate) fn set_model(&mut self, model: String) {
+        self.parameter = Some(model);
+        self.names_model = true;
     }
 }
 

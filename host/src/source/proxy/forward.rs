@@ -13,20 +13,21 @@ use http_body::Body;
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
 use tower_service::Service;
 
 use super::body::Relayed;
 use super::client::{Client, Failure, Needs};
 use super::connect::Protocol;
-use super::hop;
 use super::pool::Sharing;
 use super::replay::{READ_OUT_TIMEOUT, Replay};
 use super::usage::Asker;
+use super::{hop, tunnel};
+use crate::codec::Unread;
 use crate::config::Config;
 use crate::source::http::TracedBody;
 use crate::source::listen::grpc::is_grpc;
+use crate::source::wire::socket::Handshake;
 use crate::support::budget::Budget;
 use crate::support::throttle::Throttle;
 use crate::support::url;
@@ -58,6 +59,7 @@ struct Upstream {
     background: watch::Sender<()>,
     warnings: Throttle,
     settings_warnings: Throttle,
+    socket_warnings: Arc<Throttle>,
 }
 
 impl Forward {
@@ -144,6 +146,7 @@ impl Upstream {
             background: watch::Sender::new(()),
             warnings: Throttle::new(1),
             settings_warnings: Throttle::new(1),
+            socket_warnings: Throttle::new(1).into(),
         })
     }
 
@@ -155,8 +158,7 @@ impl Upstream {
     ) -> ProxyResponse {
         let (mut head, body) = request.into_parts();
         let span: SpanHandle = head.extensions.remove().unwrap_or_default();
-        span.set_fact("upstream.address", url::host(&self.uri));
-        span.set_fact("upstream.port", url::port(&self.uri));
+        name_upstream(&self.uri, &span);
 
         let Some(uri) = self.target(&head.uri) else {
             let message = "this is a reverse proxy; ask it for a path, as you would the server";
@@ -210,10 +212,35 @@ impl Upstream {
         hop::strip(response.headers_mut(), upgrade.is_some());
         *response.version_mut() = Version::HTTP_11;
         if let Some(client) = upgrade {
-            let upstream = hyper::upgrade::on(&mut response);
-            tokio::spawn(tunnel(client, upstream, self.background.subscribe()));
+            self.spawn_tunnel(client, &mut response, head.extensions.remove());
         }
         response.map(Either::Left)
+    }
+
+    fn spawn_tunnel(
+        &self,
+        client: OnUpgrade,
+        response: &mut Response<Relayed>,
+        handshake: Option<Handshake>,
+    ) {
+        let warnings = self.socket_warnings.clone();
+        let warn = move |why: Unread| {
+            warnings.warn(format_args!(
+                "a WebSocket cannot be read ({why}); its bytes still pass, but its usage may not be counted"
+            ));
+        };
+        let uri = self.uri.clone();
+        let reader = handshake.and_then(|handshake| {
+            let accepted =
+                handshake.accept(response.headers(), move |span| name_upstream(&uri, span));
+            accepted.map_err(&warn).ok()
+        });
+        let upstream = hyper::upgrade::on(response);
+        let open = self.background.subscribe();
+        tokio::spawn(async move {
+            tunnel::run(client, upstream, reader, warn).await;
+            drop(open);
+        });
     }
 
     async fn send(
@@ -273,6 +300,11 @@ impl Upstream {
     }
 }
 
+fn name_upstream(uri: &Uri, span: &SpanHandle) {
+    span.set_fact("upstream.address", url::host(uri));
+    span.set_fact("upstream.port", url::port(uri));
+}
+
 fn is_trace_setting(path: &str) -> bool {
     (path.ends_with("/trace/setting") && path.contains("/v2/"))
         || path == "/inference.GRPCInferenceService/TraceSetting"
@@ -288,13 +320,4 @@ fn error(status: StatusCode, kind: &str, message: &str) -> ProxyResponse {
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
-}
-
-async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, _open: watch::Receiver<()>) {
-    if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
-        // However it ends, both ends see their connection close.
-        let _ =
-            tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream))
-                .await;
-    }
 }

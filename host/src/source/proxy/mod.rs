@@ -22,6 +22,7 @@ mod ping;
 mod pool;
 mod replay;
 mod socket;
+mod tunnel;
 mod usage;
 
 use std::fmt;
@@ -62,6 +63,7 @@ impl Proxy {
     pub fn new(host: &Host, upstream: &str) -> Result<Self, Error> {
         let settings = &host.config().proxy;
         let mut tracer = HttpTracer::new(host);
+        tracer.reads_sockets = true;
         let forward = Forward::new(upstream, host.config())?;
         if let Some(asker) = forward.usage_asker() {
             tracer.names_endpoint = true;

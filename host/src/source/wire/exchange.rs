@@ -344,6 +344,11 @@ impl Observer for Exchange {
         }
     }
 
+    #[cfg(feature = "proxy")]
+    fn response_message(&mut self, message: Scan) {
+        self.response.push_scanned(message);
+    }
+
     fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>, time: Timestamp) {
         self.uncounted = None;
         self.in_flight = None;

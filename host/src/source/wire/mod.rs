@@ -17,6 +17,8 @@ mod scan;
 mod secrets;
 mod silent_models;
 #[cfg(feature = "proxy")]
+pub(crate) mod socket;
+#[cfg(feature = "proxy")]
 pub(crate) mod stream_usage;
 mod tap;
 mod tracer;
@@ -35,12 +37,16 @@ pub(crate) use tracer::{HttpTracer, PendingRequest, UnknownVersion};
 use crate::{SpanHandle, Timestamp};
 
 /// Is told of everything that passes in one HTTP exchange.
-pub(crate) trait Observer: Send {
+trait Observer: Send {
     fn request_data(&mut self, chunk: &[u8]);
     fn request_end(&mut self);
     fn response_head(&mut self, head: &response::Parts);
     fn response_data(&mut self, chunk: &[u8]);
     fn response_end(&mut self, end: End, trailers: Option<&HeaderMap>, time: Timestamp);
+
+    /// In place of `response_data`, for a WebSocket's message that has been scanned already.
+    #[cfg(feature = "proxy")]
+    fn response_message(&mut self, _message: scan::Scan) {}
 
     /// Whether the response's output has ended, so that only its usage can follow.
     fn has_seen_ending(&self) -> bool {

@@ -43,7 +43,16 @@ impl RequestBody {
         if matches!(head.method, Method::GET | Method::HEAD) {
             return Self::default();
         }
-        let headers = &head.headers;
+        Self::with_headers(route, routes, &head.headers, detail, limits)
+    }
+
+    pub(super) fn with_headers(
+        route: &Route,
+        routes: &Routes,
+        headers: &HeaderMap,
+        detail: Detail,
+        limits: &Limits,
+    ) -> Self {
         let plan = route
             .api()
             .map(|api| &api.request)

@@ -46,6 +46,13 @@ impl Scan {
         }
     }
 
+    #[cfg(feature = "proxy")]
+    pub(super) fn push_scanned(&mut self, message: Self) {
+        if let Some(scanner) = &mut self.scanner {
+            scanner.push_scanned(message.scanned);
+        }
+    }
+
     pub(super) fn wants_more(&self) -> bool {
         self.scanner
             .as_ref()

@@ -132,6 +132,20 @@ impl PendingResponse {
         }
     }
 
+    /// Notes that its response comes in a WebSocket's messages. It has no status of its own.
+    #[cfg(feature = "proxy")]
+    pub(super) fn begin_messages(&self, head: &response::Parts) {
+        self.observer
+            .with(Direction::Response, |observer| observer.response_head(head));
+    }
+
+    #[cfg(feature = "proxy")]
+    pub(super) fn message(&self, message: super::scan::Scan) {
+        self.observer.with(Direction::Response, |observer| {
+            observer.response_message(message)
+        });
+    }
+
     pub(crate) fn end(&mut self, end: End, trailers: Option<&HeaderMap>) {
         self.tell_of_end(end, trailers, Timestamp::now());
     }

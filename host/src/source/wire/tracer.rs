@@ -18,17 +18,20 @@ use crate::{Host, SpanHandle, Timestamp, Tracer, codec::otlp, config};
 
 #[derive(Clone)]
 pub(crate) struct HttpTracer {
-    tracer: Tracer,
+    pub(super) tracer: Tracer,
     settings: config::Http,
-    routes: LiveRoutes,
+    pub(super) routes: LiveRoutes,
     /// The most bytes of one value, if content is recorded.
-    content_limit: Option<usize>,
-    limits: Limits,
+    pub(super) content_limit: Option<usize>,
+    pub(super) limits: Limits,
     /// For the bodies of requests that are only measured.
     measured_budget: Arc<Budget>,
     pub(crate) under_current_span: bool,
     /// Whether a request gets its [`Endpoint`](crate::plugin::reader::Endpoint) among its extensions.
     pub(crate) names_endpoint: bool,
+    /// Whether a request for a known WebSocket gets its `Handshake` among its extensions.
+    #[cfg(feature = "proxy")]
+    pub(crate) reads_sockets: bool,
     /// Learns from each stream without usage.
     pub(crate) silent_models: Option<Arc<SilentModels>>,
 }
@@ -53,6 +56,21 @@ pub(crate) struct PendingRequest {
 pub(crate) struct UnknownVersion;
 
 impl PendingRequest {
+    pub(super) fn new(
+        time: Timestamp,
+        route: Option<(Route, Arc<Routes>)>,
+        ahead: Option<RequestBody>,
+    ) -> Self {
+        Self {
+            time,
+            route,
+            current: None,
+            ahead,
+            held: None,
+            has_given_up: false,
+        }
+    }
+
     /// Whether sampling waits for the model's name in the request's body.
     pub(crate) fn awaits_body(&self) -> bool {
         !self.has_given_up && self.ahead.as_ref().is_some_and(RequestBody::is_awaited)
@@ -94,6 +112,8 @@ impl HttpTracer {
             routes: host.live_routes(),
             content_limit: record.content.then_some(record.max_value_size.0),
             names_endpoint: false,
+            #[cfg(feature = "proxy")]
+            reads_sockets: false,
             silent_models: None,
             settings,
             limits,
@@ -105,23 +125,12 @@ impl HttpTracer {
     /// A bug of ours, here or in [`start`](Self::start), costs only the request's span.
     pub(crate) fn arrive(&self, head: &request::Parts) -> PendingRequest {
         self.contain(|| self.route(head))
-            .unwrap_or_else(|| PendingRequest {
-                time: Timestamp::now(),
-                route: None,
-                current: None,
-                ahead: None,
-                held: None,
-                has_given_up: false,
-            })
+            .unwrap_or_else(|| PendingRequest::new(Timestamp::now(), None, None))
     }
 
     fn route(&self, head: &request::Parts) -> PendingRequest {
-        let (time, path) = (Timestamp::now(), head.uri.path().trim_end_matches('/'));
-        let skipped = self
-            .settings
-            .skip_paths
-            .iter()
-            .any(|end| path.ends_with(end));
+        let time = Timestamp::now();
+        let skipped = self.skips(head);
         let routes = self.routes.get();
         let route = Some(Route::of(head, &routes))
             .filter(|route| !skipped && (!route.may_be_other() || self.settings.other_routes));
@@ -147,6 +156,14 @@ impl HttpTracer {
         }
     }
 
+    pub(super) fn skips(&self, head: &request::Parts) -> bool {
+        let path = head.uri.path().trim_end_matches('/');
+        self.settings
+            .skip_paths
+            .iter()
+            .any(|end| path.ends_with(end))
+    }
+
     /// Returns nothing if the request is neither recorded nor counted as in flight. Its extensions get a span either way.
     pub(crate) fn start(
         &self,
@@ -166,6 +183,12 @@ impl HttpTracer {
         head: &mut request::Parts,
         mut arrived: PendingRequest,
     ) -> Option<PendingResponse> {
+        #[cfg(feature = "proxy")]
+        if self.reads_sockets
+            && let Some(handshake) = super::socket::Handshake::of(self, head)
+        {
+            head.extensions.insert(handshake);
+        }
         let sent = headers::extract(&head.headers);
         let current = arrived.current.as_ref();
         let parent = current

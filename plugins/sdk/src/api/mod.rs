@@ -36,7 +36,7 @@ pub use json::{Document, Json};
 pub use reading::{FactValue, Reading};
 
 pub use crate::bindings::spanloom::plugin::exchanges::{
-    Api, Claim, Failure, Field, NonJson, Route, Take,
+    Api, Claim, Failure, Field, NonJson, Route, Socket, Take,
 };
 
 impl Api {
@@ -53,6 +53,7 @@ impl Api {
             markers: vec!["[DONE]".into()],
             non_json: NonJson::Malformed,
             content_names: Vec::new(),
+            socket: None,
         }
     }
 
