@@ -44,7 +44,7 @@ fn hashes(facts: TableView<'_>, key: Key<'_>) -> Vec<Hash> {
 impl Prompt {
     /// There is one if the span is a turn.
     pub(crate) fn of(facts: TableView<'_>) -> Option<Self> {
-        facts.get(key!("turn.messages.pointer"))?;
+        (facts.get(key!("turn.messages.pointer"))).or(facts.get(key!("turn.conversation_id")))?;
         let mut instructions = hashes(facts, key!("turn.messages.hashes"));
         let count = facts.int(key!("turn.instructions")).unwrap_or(0) as usize;
         let model = facts.text(key!("llm.request.model")).unwrap_or_default();

@@ -5,7 +5,7 @@ use spanloom_plugin::api::{self as sdk, Claim, Json, NonJson, Take};
 use crate::fields::{self, Fields};
 use crate::request::Request;
 use crate::response::Response;
-use crate::{error, forms, headers, turn};
+use crate::{error, forms, headers, socket, turn};
 
 pub(crate) struct Api {
     /// The fact `llm.api`, and its name in `http.routes`.
@@ -104,12 +104,13 @@ impl Api {
         };
         sdk::Api {
             routes: self.routes.iter().map(route).collect(),
-            request: request.0,
-            response: response.0,
             response_headers: headers::names(),
             model: Some("/model".into()),
             non_json: self.non_json,
             content_names: fields::content_names(),
+            socket: socket::declare(self.name, &mut request, &mut response),
+            request: request.0,
+            response: response.0,
             ..sdk::Api::new(self.name)
         }
     }

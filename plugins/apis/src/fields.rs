@@ -11,7 +11,7 @@ const CONTENT_NAMES: &str = "\
     messages negative_prompt output output_ids output_text part prediction prompt promptFeedback \
     prompt_text prompt_token_ids query refusal segments stop stopSequences stop_sequence \
     stop_sequences stopping_word suffix system systemInstruction system_instruction text \
-    text_input text_output texts tokens tool_calls tools top_tokens words /response /thinking \
+    text_input text_output texts tokens tool_calls tools top_tokens transcript words /response /thinking \
     /template /context";
 
 #[derive(Default)]

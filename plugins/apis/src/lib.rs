@@ -16,6 +16,7 @@ mod message;
 mod recognition;
 mod request;
 mod response;
+mod socket;
 mod turn;
 mod usage;
 

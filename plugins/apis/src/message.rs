@@ -52,7 +52,7 @@ impl Message {
             let kind = block.get("type").string();
             if let Some(text) = block
                 .text()
-                .or_else(|| block.any(&["text", "refusal"]).text())
+                .or_else(|| block.any(&["text", "refusal", "transcript"]).text())
             {
                 message.add_paragraph(&text);
             } else if let Some(modality) = modality(&kind) {

@@ -132,7 +132,13 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) {
 
 pub(crate) fn read(api: &str, exchange: &Exchange<'_>, reading: &mut Reading) {
     let (Some(dialogue), Some(request)) = (dialogue(api), exchange.request.events().first()) else {
-        return;
+        // A response of Realtime has no request, and names its conversation itself.
+        let named =
+            |event: &Event<'_>| identifier(event.json().get("response").get("conversation_id"));
+        return reading.set(
+            "turn.conversation_id",
+            exchange.response.events().first().and_then(named),
+        );
     };
     let body = request.json();
     read_prompt(dialogue, request, reading);

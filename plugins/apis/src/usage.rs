@@ -75,7 +75,11 @@ impl Usage {
             "prompt_token_details",
             "input_token_details",
         ]);
-        let output = usage.any(&["completion_tokens_details", "output_tokens_details"]);
+        let output = usage.any(&[
+            "completion_tokens_details",
+            "output_tokens_details",
+            "output_token_details",
+        ]);
         // A gateway may write 0 under OpenAI's name, beside the count under the provider's.
         let most = |details: Json<'_>, names: &[&str]| {
             let counts = names

@@ -130,7 +130,7 @@ impl Cost {
         let tier = tier.or(attributes.text(key!("gen_ai.openai.response.service_tier")));
         let generates = matches!(
             attributes.text(key!("gen_ai.operation.name")),
-            Some("chat" | "text_completion")
+            Some("chat" | "text_completion" | "realtime_inference")
         );
         let lacks_input = counts.has(Count::Output) && !counts.has(Count::Input);
         let lacks_output = generates && !counts.has(Count::Output);

@@ -7,7 +7,12 @@ use crate::attributes;
 pub(crate) const USAGE_PREFIX: &str = "gen_ai.usage.";
 pub(crate) const ESTIMATE_PREFIX: &str = "gen_ai.estimated.";
 /// The operations of a request to a model. An agent or a tool has another.
-const GENERATION: [&str; 3] = ["chat", "text_completion", "generate_content"];
+const GENERATION: [&str; 4] = [
+    "chat",
+    "text_completion",
+    "generate_content",
+    "realtime_inference",
+];
 const OTHER_OPERATIONS: [&str; 4] = ["embeddings", "rerank", "transcription", "speech"];
 
 /// One for each span of a snapshot.

@@ -90,8 +90,9 @@ struct Spans<'a> {
 
 /// An agent's or a tool's span is none, unless it has usage.
 pub fn is_genai_call(attributes: TableView<'_>) -> bool {
-    const OPERATIONS: [&str; 7] = [
+    const OPERATIONS: [&str; 8] = [
         "chat",
+        "realtime_inference",
         "text_completion",
         "embeddings",
         "generate_content",

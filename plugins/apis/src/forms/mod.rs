@@ -15,13 +15,14 @@ mod interactions;
 mod llama_cpp;
 mod messages;
 mod ollama;
+mod realtime;
 mod rerank;
 mod responses;
 
 use crate::api::Api;
 
 /// The first whose route matches is the request's, so a longer path comes before its own ending.
-pub(crate) static APIS: [&Api; 27] = [
+pub(crate) static APIS: [&Api; 28] = [
     &chat::CHAT,
     &chat::BATCH,
     &chat::COMPLETIONS,
@@ -32,6 +33,7 @@ pub(crate) static APIS: [&Api; 27] = [
     &embeddings::API,
     &responses::API,
     &responses::COMPACTION,
+    &realtime::API,
     &messages::API,
     &gemini::API,
     &generate::API,
