@@ -162,6 +162,134 @@ fn clients_with_different_keys_are_never_joined() {
 }
 
 #[test]
+fn one_session_id_under_two_keys_is_two_conversations() {
+    let rig = Rig::new(&[]);
+    let send = |key, count| {
+        anthropic(
+            &rig,
+            &[("x-api-key", key), ("session-id", "s")],
+            &messages(count),
+            [0, 0],
+        )
+        .remove(0)
+    };
+    let spans = [send("a", 1), send("b", 1), send("a", 3), send("b", 3)];
+    let ids = spans
+        .each_ref()
+        .map(|span| span["conversation.id"].as_str().unwrap());
+    assert!(
+        ids[0] == "s" && ids[1].starts_with("s~") && ids[..2] == ids[2..],
+        "{ids:?}"
+    );
+    assert!(
+        spans
+            .iter()
+            .all(|span| span["gen_ai.conversation.id"] == "s")
+    );
+}
+
+#[test]
+fn each_client_names_its_conversation_and_its_agent() {
+    let rig = Rig::new(&[]);
+    let cases: [(Headers<'_>, _, _); 5] = [
+        (
+            &[("session-id", "codex"), ("thread-id", "t1")],
+            "codex",
+            json!("t1"),
+        ),
+        (&[("x-session-id", "opencode")], "opencode", Value::Null),
+        (
+            &[
+                ("x-session-id", "child"),
+                ("x-parent-session-id", "opencode"),
+            ],
+            "opencode",
+            json!("child"),
+        ),
+        (
+            &[("x-litellm-session-id", "gateway")],
+            "gateway",
+            Value::Null,
+        ),
+        (
+            &[("baggage", "a=1,gen_ai.conversation.id=in%20baggage")],
+            "in baggage",
+            Value::Null,
+        ),
+    ];
+    for (headers, conversation, agent) in cases {
+        let span = &anthropic(&rig, headers, &messages(1), [0, 0])[0];
+        assert_eq!(
+            (&span["gen_ai.conversation.id"], &span["gen_ai.agent.id"]),
+            (&json!(conversation), &agent)
+        );
+    }
+}
+
+#[test]
+fn mcp_has_its_metric_and_a_stream_that_only_listens_is_not_in_it() {
+    let rig = Rig::new(&[("metrics.enabled", "true")]);
+    let call =
+        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "forecast"}});
+    turn(
+        &rig,
+        "/mcp",
+        &[],
+        &call,
+        &json!({"jsonrpc": "2.0", "id": 1, "result": {"isError": true}}),
+    );
+    let listen = json!({"jsonrpc": "2.0", "id": 2, "method": "subscriptions/listen"});
+    let spans = turn(
+        &rig,
+        "/mcp",
+        &[],
+        &listen,
+        &json!([{"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}]),
+    );
+    assert_eq!(spans[0]["request.only_listens"], true);
+    let samples = net::samples(&rig.host.prometheus_metrics());
+    let counts = samples
+        .iter()
+        .filter(|(name, _)| name.starts_with("mcp_server_operation_duration_seconds_count"));
+    let [(name, 1)] = Vec::from_iter(counts)[..] else {
+        panic!("{samples:#?}");
+    };
+    assert!(
+        ["tools/call", "forecast", "tool_error"]
+            .iter()
+            .all(|label| name.contains(label)),
+        "{name}"
+    );
+}
+
+#[test]
+fn a_conversation_of_200_turns_takes_a_ten_thousandth_of_the_store_and_the_oldest_are_forgotten() {
+    let rig = Rig::new(&[("plugins.agents.max_memory", "2MiB")]);
+    let evicted = || net::samples(&rig.host.prometheus_metrics())[r#"spanloom_plugin_store_evicted_total{plugin="agents"}"#];
+    let request = messages(399).to_string();
+    let calls = ["Read", "Bash"].map(
+        |name| json!({"type": "tool_use", "id": format!("toolu_0123456789{name}"), "name": name}),
+    );
+    let response =
+        json!({"type": "message", "content": calls, "stop_reason": "tool_use"}).to_string();
+    let converse = |numbers: std::ops::Range<u32>| {
+        for number in numbers {
+            let mut request = post("/v1/messages", request.clone());
+            request
+                .headers_mut()
+                .insert("session-id", format!("{number:036}").parse().unwrap());
+            rig.pass(request, answer(200, JSON, response.clone()));
+        }
+        rig.spans();
+    };
+    // The default is 32 times this size.
+    converse(0..10_000 / 32 + 1);
+    assert_eq!(evicted(), 0);
+    converse(1000..1400);
+    assert!(evicted() > 0);
+}
+
+#[test]
 fn a_tool_fails_by_its_result_and_takes_the_clients_time() {
     let rig = Rig::new(&[]);
     let first = anthropic(&rig, &[], &messages(1), [0, 0]).remove(0);
@@ -220,6 +348,12 @@ fn each_api_gives_its_tools() {
             json!({"contents": [asked]}),
             json!({"candidates": [{"content": {"parts": [{"functionCall": {"name": "forecast"}}]}, "finishReason": "STOP"}]}),
             json!({"contents": [asked, {"parts": []}, {"parts": [{"functionResponse": {"name": "forecast", "response": {}}}]}]}),
+        ),
+        (
+            "/model/claude/converse",
+            json!({"messages": [user]}),
+            json!({"output": {"message": {"content": [{"toolUse": {"toolUseId": "use_1", "name": "forecast"}}]}}, "stopReason": "tool_use"}),
+            json!({"messages": [user, {"role": "assistant"}, {"content": [{"toolResult": {"toolUseId": "use_1"}}]}]}),
         ),
     ];
     let rig = Rig::new(&[]);

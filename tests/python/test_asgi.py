@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 EVENT = b'data: {"choices":[{"index":0,"delta":{"content":"a"}}]}\n\n'
 
 
-def call(host, model, leaves=False):
+def call(host, model, leaves=False, headers=()):
     """Returns what the client got. The stream goes on only once its first event is there."""
     app, sent, has_first = FastAPI(), [], asyncio.Event()
     app.add_middleware(spanloom.asgi.TraceMiddleware, host=host)
@@ -53,7 +53,7 @@ def call(host, model, leaves=False):
         "type": "http",
         "method": "POST",
         "path": "/v1/chat/completions",
-        "headers": [],
+        "headers": list(headers),
         "query_string": b"",
     }
     with pytest.raises(LookupError) if model == "raises" else contextlib.nullcontext():
@@ -92,3 +92,13 @@ def test_a_span_that_is_over_is_no_parent_of_a_later_request(start):
         stale = contextvars.copy_context()
     stale.run(call, rig.host, "m")
     assert rig.tree() == [("chat m", None), ("route", "chat m")]
+
+
+def test_an_agents_turns_are_joined_as_in_the_proxy(rig):
+    for _ in range(2):
+        call(rig.host, "m", headers=[(b"x-session-id", b"s1")])
+    turns = [span["attributes"] for span in rig.spans() if span["name"] == "chat m"]
+    assert [(turn["gen_ai.conversation.id"], turn["conversation.turn"]) for turn in turns] == [
+        ("s1", "1"),
+        ("s1", "2"),
+    ]

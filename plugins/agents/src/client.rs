@@ -25,7 +25,7 @@ const MAX_ID_BYTES: usize = 256;
 /// Turns are joined only if all of this is the same.
 #[derive(Hash)]
 pub(crate) struct Client<'a> {
-    credentials: Option<&'a str>,
+    pub(crate) credentials: Option<&'a str>,
     pub(crate) conversation: Option<String>,
     agent: Option<&'a str>,
 }

@@ -67,6 +67,21 @@ fn turn_key(span_id: u64) -> Vec<u8> {
     [&b"turn"[..], &span_id.to_le_bytes()].concat()
 }
 
+/// The client's id of its conversation, with a suffix if a client with another key has used it first.
+pub(crate) fn own_conversation(client: &Client<'_>) -> Option<String> {
+    let id = client.conversation.as_ref()?;
+    let (key, credentials) = (
+        format!("owner of {id}"),
+        client.credentials.unwrap_or_default(),
+    );
+    if store::get(&key).is_some_and(|owner| owner != credentials.as_bytes()) {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(credentials);
+        return Some(format!("{id}~{:08x}", hash as u32));
+    }
+    store::set(key, credentials, LIFETIME);
+    Some(id.clone())
+}
+
 impl Earlier {
     pub(crate) fn find(client: &Client<'_>, facts: TableView<'_>, prompt: &Prompt) -> Option<Self> {
         let follow = |clue| {

@@ -69,7 +69,7 @@ fn follow_turn(trace: TraceMut<'_>, span: SpanView<'_>, prompt: Prompt, batch: &
     let earlier = Earlier::find(&client, facts, &prompt);
     let previous = earlier.as_ref().map(|earlier| &earlier.turn);
     let (trace_id, span_id) = (trace.id(), span.live().id());
-    let conversation = (client.conversation.clone())
+    let conversation = history::own_conversation(&client)
         .or(previous.map(|turn| turn.conversation.clone()))
         .unwrap_or_else(|| format!("{span_id:016x}"));
     let number = previous.map_or(1, |turn| turn.number.saturating_add(1));
