@@ -32,6 +32,7 @@ fn the_demo_needs_nothing_and_says_what_it_is() {
         "▒█",
         " · prefill 236.3 ms · decode ",
         "error: invalid_request_error: HTTP 400",
+        "missed 88 tokens: system changed at /messages/0",
         "out OUT FP32[3]",
         "denoising_step 3",
         "first NaN or infinity: output OUT of log",

@@ -30,6 +30,9 @@ const RECORDINGS: &[&str] = &recordings![
     "llm/responses_stream",
     "llm/messages_stream",
     "llm/error_400_bad_messages",
+    "agent/turn_1",
+    "agent/turn_2",
+    "agent/turn_3",
     "triton/infer",
 ];
 
