@@ -71,6 +71,7 @@ settings! {
         admin: Admin,
         recent: Recent,
         cache: Cache,
+        state: State,
         process: Process,
         plugins: IndexMap<String, Plugin>,
         outputs: IndexMap<String, Output>,
@@ -287,6 +288,18 @@ settings! {
         dir: Option<PathBuf>,
     }
 
+    /// The journal of `collect`, and the backlogs of OTLP outputs.
+    State {
+        enabled: bool = true,
+        dir: Option<PathBuf>,
+        /// Of one process's journal, and of each of its backlogs.
+        max_size: Size = Size(1024 * MIB),
+        max_age: Time = Time(Duration::from_secs(3 * 86_400)),
+        /// Set by the commands.
+        #[serde(skip)]
+        default_dir: Option<PathBuf>,
+    }
+
     Plugin {
         enabled: bool = true,
         path: Option<PathBuf>,
@@ -448,6 +461,10 @@ impl Config {
             || (self.outputs.iter()).any(|(name, output)| output.takes_all_requests(name))
     }
 
+    pub(crate) fn has_usage_log(&self) -> bool {
+        (self.outputs.iter()).any(|(name, output)| output.is_usage_log(name))
+    }
+
     /// The attributes by which requests are billed and counted.
     pub(crate) fn owner_keys(&self) -> Vec<String> {
         let usual = ["tenant.id", "user.id", "session.id"].map(String::from);
@@ -524,6 +541,9 @@ impl Config {
             return Err(format!(
                 "http.routes.{path:?}: give the end of a path, such as \"/ask\""
             ));
+        }
+        if self.state.max_size.0 == 0 || self.state.max_age.0.is_zero() {
+            return Err("state.max_size or state.max_age is 0, so nothing could be kept; raise it, or set `state.enabled = false`".into());
         }
         timeout("metrics.timeout", self.metrics.timeout)?;
         if self.metrics.interval.0 < Duration::from_millis(100) {

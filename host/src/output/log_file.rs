@@ -4,12 +4,15 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::file_names::{is_at, taken_by_another};
+use crate::support::syncer::Syncer;
 
 pub(super) struct LogFile {
     path: PathBuf,
-    file: File,
+    file: Arc<File>,
+    syncer: Syncer,
     mode: u32,
     /// A crash or a full disk has left half a line at its end, which the next must not continue.
     is_torn: bool,
@@ -30,7 +33,8 @@ impl LogFile {
         Ok(Self {
             path: path.into(),
             is_torn: is_torn(&file)?,
-            file,
+            file: file.into(),
+            syncer: Syncer::default(),
             mode,
         })
     }
@@ -43,6 +47,7 @@ impl LogFile {
         } else {
             self.file.write_all(lines)
         };
+        self.syncer.note(&self.file);
         self.is_torn = written.is_err() && is_torn(&self.file)?;
         written
     }

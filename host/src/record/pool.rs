@@ -19,6 +19,9 @@ use crate::support::budget::Budget;
 use crate::support::polled_queue::PolledQueue;
 use crate::support::sync::Mutex;
 
+/// A kill must not lose the usage of a request that has ended 100 ms before it.
+const USAGE_DELAY: Duration = Duration::from_millis(30);
+
 pub(crate) struct SlotPool {
     pub(crate) intake: Arc<Intake>,
     limits: config::Record,
@@ -38,7 +41,12 @@ impl SlotPool {
             config.record.max_open_traces + config.queue.max_traces + 2 * config.queue.workers;
         Arc::new_cyclic(|pool| Self {
             intake: Arc::new(Intake {
-                queue: PolledQueue::new(config.queue.max_traces, config.max_waiting_bytes()),
+                queue: PolledQueue::new(config.queue.max_traces, config.max_waiting_bytes())
+                    .polled_within(if config.has_usage_log() {
+                        USAGE_DELAY
+                    } else {
+                        Duration::MAX
+                    }),
                 joiner: OnceLock::new(),
                 queue_budget: Budget::new(config.queue.max_size.0),
                 tensor_budget: Budget::new(config.record.max_tensor_memory.0),

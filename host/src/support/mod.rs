@@ -10,6 +10,7 @@ pub(crate) mod keep_alive;
 pub(crate) mod nesting;
 pub(crate) mod polled_queue;
 pub(crate) mod sync;
+pub(crate) mod syncer;
 #[cfg(test)]
 pub(crate) mod testing;
 pub(crate) mod text;

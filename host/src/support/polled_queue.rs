@@ -26,6 +26,7 @@ pub(crate) struct PolledQueue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
     longest_sleep: Duration,
+    light_load_sleep: Duration,
     /// The first sleep after work. The one idle consumer that polls holds it. The others wait for
     /// it, and use no CPU.
     polling: Mutex<Duration>,
@@ -41,14 +42,22 @@ impl<T> PolledQueue<T> {
         };
         let until_full =
             times(SLEEP_PER_PLACE, capacity).min(times(SLEEP_PER_MEBIBYTE, max_bytes >> 20));
+        let longest_sleep = until_full.clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
         Self {
-            longest_sleep: until_full.clamp(SHORTEST_SLEEP, LONGEST_SLEEP),
+            longest_sleep,
+            light_load_sleep: SHORTEST_SLEEP.max(longest_sleep / LIGHT_LOAD_DIVISOR),
             items: ArrayQueue::new(capacity),
             closed: AtomicBool::new(false),
             polling: Mutex::new(SHORTEST_SLEEP),
             woken: Mutex::default(),
             wake: Condvar::default(),
         }
+    }
+
+    /// For items that must not wait long, even after a quiet time.
+    pub(crate) fn polled_within(mut self, limit: Duration) -> Self {
+        self.longest_sleep = self.longest_sleep.min(limit);
+        self
     }
 
     /// Gives the item back if the queue is full or closed.
@@ -88,7 +97,7 @@ impl<T> PolledQueue<T> {
             *woken = false;
             *first_sleep = match self.len() {
                 WORTHWHILE_ROUND.. => SHORTEST_SLEEP,
-                _ => SHORTEST_SLEEP.max(self.longest_sleep / LIGHT_LOAD_DIVISOR),
+                _ => self.light_load_sleep,
             };
             sleep = self.longest_sleep.min(2 * sleep);
         }
