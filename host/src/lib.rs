@@ -62,6 +62,8 @@ mod metrics;
 
 mod plugin;
 
+mod state;
+
 mod output;
 
 mod pipeline;

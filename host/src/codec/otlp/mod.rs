@@ -24,7 +24,10 @@ pub(crate) use any_value::value_from_json;
 pub(crate) use export::{EncodedSpans, EncodedTrace, Encoding};
 pub(crate) use json_request::read_json;
 pub(crate) use json_writer::write_json_line;
-pub(crate) use protobuf_reader::read_protobuf;
+pub(crate) use protobuf_reader::{read_origin, read_protobuf};
+pub(crate) use protobuf_writer::write_origin;
+#[cfg(feature = "collect")]
+pub(crate) use protobuf_writer::write_received;
 pub(crate) use received::{DecodeError, Received};
 pub(crate) use span_data::{Converter, context_from_sdk, context_to_sdk, resource_to_sdk};
 pub(crate) use truncate::{MAX_SPAN_BYTES, truncate_span};

@@ -11,6 +11,7 @@ use super::protobuf_fields::{Field, fields, malformed};
 use super::protobuf_value::key_value;
 use super::received::{Received, Result};
 use crate::model::{Origin, Place, Resource, SpanId, TableMut, Text, Trace};
+use crate::support::budget::Budget;
 
 /// An event or a link, with its share of the spare room.
 const RECORD_BYTES: usize = 128;
@@ -41,6 +42,14 @@ pub(crate) fn read_protobuf(request: &[u8], mut into: Received) -> Result<Receiv
         }
     }
     into.finish()
+}
+
+/// The origin in a request that `write_origin` has made.
+pub(crate) fn read_origin(request: &[u8]) -> Option<Origin> {
+    let into = &mut Received::new(&Budget::new(usize::MAX), 0);
+    let group = repeated(request, 1).next()?.ok()?;
+    let resource = Arc::new(resource(group, into).ok()?);
+    origin(repeated(group, 2).next()?.ok()?, &resource, into).ok()
 }
 
 /// The messages in one field. Fields may come in any order, so each level is read once for its

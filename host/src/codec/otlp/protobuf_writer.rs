@@ -9,10 +9,50 @@ use prost::Message;
 
 use super::group::Group;
 use super::{any_value, tensor_event};
-use crate::model::{SpanRef, TableRef, Value};
+#[cfg(feature = "collect")]
+use crate::model::Trace;
+use crate::model::{FACT_ATTRIBUTE, Origin, Resource, SpanRef, TableRef, Value};
 
 /// Appends `span` as an element of `ScopeSpans.spans`.
 pub(super) fn span(span: SpanRef<'_>, out: &mut Vec<u8>) {
+    write_span(span, false, out);
+}
+
+/// Appends a request that reads back as the same `spans`, with their facts. Each is a trace of its own.
+#[cfg(feature = "collect")]
+pub(crate) fn write_received(spans: &[Trace], out: &mut Vec<u8>) {
+    fn origin(trace: &Trace) -> &Arc<Origin> {
+        trace.span(0).origin()
+    }
+    let mut out = Writer(out);
+    for spans in spans.chunk_by(|a, b| Arc::ptr_eq(&origin(a).resource, &origin(b).resource)) {
+        let resource = &origin(&spans[0]).resource;
+        out.message(1, |out| {
+            out.resource(resource);
+            for spans in spans.chunk_by(|a, b| Arc::ptr_eq(origin(a), origin(b))) {
+                out.message(2, |out| {
+                    out.scope(origin(&spans[0]));
+                    spans
+                        .iter()
+                        .for_each(|one| write_span(one.span(0), true, out.0));
+                });
+            }
+        });
+    }
+}
+
+/// A request that has this origin, and no spans.
+pub(crate) fn write_origin(origin: &Origin) -> Vec<u8> {
+    let mut request = Vec::new();
+    Writer(&mut request).message(1, |out| {
+        out.resource(&origin.resource);
+        out.message(2, |out| out.scope(origin));
+    });
+    request
+}
+
+#[inline]
+fn write_span(span: SpanRef<'_>, with_facts: bool, out: &mut Vec<u8>) {
     let trace = span.trace();
     let event = |out: &mut Writer<'_>, name: &str, time: u64, attributes: TableRef<'_>| {
         out.message(11, |out| {
@@ -33,6 +73,15 @@ pub(super) fn span(span: SpanRef<'_>, out: &mut Vec<u8>) {
         out.fixed64(7, trace.unix_nanos(span.start));
         out.fixed64(8, trace.unix_nanos(span.end));
         out.table(9, span.attributes());
+        if with_facts {
+            for fact in span.facts().iter() {
+                out.key_value(
+                    9,
+                    &[FACT_ATTRIBUTE, fact.key().as_str()].concat(),
+                    fact.value(),
+                );
+            }
+        }
         for one in span.events() {
             event(out, one.name(), one.time, one.attributes());
         }
@@ -65,23 +114,13 @@ pub(super) fn request(groups: &[Group<'_, &Arc<[u8]>>]) -> Vec<Arc<[u8]>> {
     for scopes in groups {
         let resource = &scopes[0].0.resource;
         enclose(&mut parts, 1, |parts| {
-            parts.push(part(|out| {
-                out.message(1, |out| out.table(1, resource.attributes.read()))
-            }));
+            parts.push(part(|out| out.resource(resource)));
             for (origin, spans) in scopes {
                 enclose(parts, 2, |parts| {
-                    parts.push(part(|out| {
-                        out.message(1, |out| {
-                            out.text(1, &origin.scope_name);
-                            out.text(2, &origin.scope_version);
-                            out.table(3, origin.scope.read());
-                        });
-                    }));
+                    parts.push(part(|out| out.scope(origin)));
                     parts.extend(spans.iter().map(|&bytes| bytes.clone()));
-                    parts.push(part(|out| out.text(3, &origin.scope_schema)));
                 });
             }
-            parts.push(part(|out| out.text(3, &resource.schema)));
         });
     }
     parts
@@ -115,6 +154,22 @@ enum Wire {
 }
 
 impl Writer<'_> {
+    /// All of a `ResourceSpans` but its scopes.
+    fn resource(&mut self, resource: &Resource) {
+        self.message(1, |out| out.table(1, resource.attributes.read()));
+        self.text(3, &resource.schema);
+    }
+
+    /// All of a `ScopeSpans` but its spans.
+    fn scope(&mut self, origin: &Origin) {
+        self.message(1, |out| {
+            out.text(1, &origin.scope_name);
+            out.text(2, &origin.scope_version);
+            out.table(3, origin.scope.read());
+        });
+        self.text(3, &origin.scope_schema);
+    }
+
     /// The entries as `field`. In every message, the count of dropped ones is the next field.
     #[inline]
     fn table(&mut self, field: u8, table: TableRef<'_>) {

@@ -1,0 +1,306 @@
+//! A log of records in a folder of segments. The files are all there is: no index or cursor can
+//! disagree with them. Any number of processes may have a log in one folder.
+
+use std::fs::{DirBuilder, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::file::{Name, SegmentFile, unix_seconds};
+use super::segment::Entry;
+use crate::config;
+use crate::support::counter::Counter;
+use crate::support::syncer::Syncer;
+
+const MAX_SEGMENT_BYTES: u64 = 16 << 20;
+/// A full log gets its room back in at least this many steps.
+const MIN_SEGMENTS: u64 = 8;
+/// Each holds a descriptor. With more than this, a segment is closed only by its size.
+const MAX_SMALL_SEGMENTS: usize = 128;
+const PRIVATE: u32 = 0o700;
+
+pub(crate) struct Log {
+    folder: PathBuf,
+    settings: config::State,
+    /// How long one segment takes new records.
+    rotation: Duration,
+    writer: u64,
+    next_number: u64,
+    segments: Vec<Arc<Owned>>,
+    /// The size of all of them.
+    bytes: u64,
+    tail: Option<Tail>,
+    syncer: Syncer,
+    damaged: Arc<Counter>,
+}
+
+struct Owned {
+    file: SegmentFile,
+    /// How many of its records have not been released.
+    records: AtomicUsize,
+    bytes: Counter,
+    /// The log has deleted it.
+    is_gone: AtomicBool,
+}
+
+/// The segment that takes new records.
+struct Tail {
+    segment: Arc<Owned>,
+    opened: Instant,
+}
+
+/// A record that is still needed. One that is only dropped stays on disk for the next start.
+pub(crate) struct Record {
+    segment: Arc<Owned>,
+    entry: Entry,
+}
+
+impl Log {
+    pub(super) fn new(
+        folder: PathBuf,
+        settings: &config::State,
+        rotation: Duration,
+        damaged: Arc<Counter>,
+    ) -> Self {
+        Self {
+            folder,
+            settings: settings.clone(),
+            rotation,
+            writer: RandomState::new().hash_one(std::process::id()),
+            next_number: 0,
+            segments: Vec::new(),
+            bytes: 0,
+            tail: None,
+            syncer: Syncer::default(),
+            damaged,
+        }
+    }
+
+    /// Another log in the same folder, with a size of its own.
+    pub(crate) fn sibling(&self) -> Self {
+        Self::new(
+            self.folder.clone(),
+            &self.settings,
+            self.rotation,
+            self.damaged.clone(),
+        )
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// That of its oldest segment.
+    pub(crate) fn age(&self) -> Duration {
+        let names = self.segments.iter().map(|segment| segment.file.name);
+        (names.min_by_key(|name| name.unix_seconds)).map_or(Duration::ZERO, Name::age)
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.bytes >= self.settings.max_size.0 as u64
+    }
+
+    /// Once this returns, the record survives a kill. Whether the log [is full](Self::is_full) is for
+    /// the caller to ask.
+    pub(crate) fn append(&mut self, parts: &[&[u8]], count: u32) -> io::Result<Record> {
+        let tail = match self.tail.take().filter(|tail| self.takes_more(tail)) {
+            Some(tail) => tail,
+            None => self.begin_segment()?,
+        };
+        let segment = tail.segment.clone();
+        let size = segment.bytes.get();
+        let written = segment.file.segment().write(size, parts, count);
+        let entry = written.inspect_err(|_| drop(segment.file.file.set_len(size)))?;
+        segment.bytes.add(entry.end() - size);
+        self.bytes += entry.end() - size;
+        self.syncer.note(&segment.file.file);
+        self.tail = Some(tail);
+        Ok(Record::new(segment, entry))
+    }
+
+    fn takes_more(&self, Tail { segment, opened }: &Tail) -> bool {
+        segment.bytes.get() < MAX_SEGMENT_BYTES.min(self.settings.max_size.0 as u64 / MIN_SEGMENTS)
+            && (opened.elapsed() < self.rotation || self.segments.len() > MAX_SMALL_SEGMENTS)
+            && !segment.file.is_deleted()
+    }
+
+    fn begin_segment(&mut self) -> io::Result<Tail> {
+        make_private(&self.folder)?;
+        // Another process may adopt a new file in the moment before it is locked.
+        let file = self.create_file().or_else(|_| self.create_file())?;
+        // Without this, a power cut could lose the file's name.
+        self.syncer.note(&File::open(&self.folder)?.into());
+        Ok(Tail {
+            segment: self.own(file),
+            opened: Instant::now(),
+        })
+    }
+
+    fn create_file(&mut self) -> io::Result<SegmentFile> {
+        self.next_number += 1;
+        let name = Name {
+            writer: self.writer,
+            number: self.next_number,
+            unix_seconds: unix_seconds(),
+        };
+        SegmentFile::create(&self.folder, name)
+    }
+
+    fn own(&mut self, file: SegmentFile) -> Arc<Owned> {
+        let segment = Arc::new(Owned {
+            file,
+            records: AtomicUsize::new(0),
+            bytes: Counter::default(),
+            is_gone: AtomicBool::new(false),
+        });
+        segment.bytes.add(segment.file.size());
+        self.bytes += segment.bytes.get();
+        self.segments.push(segment.clone());
+        segment
+    }
+
+    /// Takes over the segments of one writer that has ended, and returns their records in order.
+    pub(crate) fn adopt(&mut self) -> Option<Vec<Record>> {
+        let names = Name::all_in(&self.folder);
+        // Two processes that both try begin with the same file, so one of them gets all.
+        let files = names
+            .chunk_by(|a, b| a.writer == b.writer)
+            .find_map(|names| {
+                let is_owned = |segment: &Arc<Owned>| segment.file.name.writer == names[0].writer;
+                let mut files = Vec::new();
+                for &name in names.iter().filter(|_| !self.segments.iter().any(is_owned)) {
+                    match SegmentFile::adopt(&self.folder, name) {
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
+                        opened => files.extend(opened.ok()),
+                    }
+                }
+                Some(files).filter(|files| !files.is_empty())
+            })?;
+        let mut records = Vec::new();
+        for file in files {
+            match file.segment().index() {
+                Ok(index) => {
+                    self.note_damage(index.gaps, &"they are cut short or overwritten");
+                    let segment = self.own(file);
+                    let record = |entry| Record::new(segment.clone(), entry);
+                    records.extend(index.unfinished.into_iter().map(record));
+                }
+                Err(error) => {
+                    self.note_damage(1, &error);
+                    self.own(file);
+                }
+            }
+        }
+        Some(records)
+    }
+
+    /// A record that cannot be read is counted and logged.
+    pub(crate) fn read<T>(
+        &self,
+        record: &Record,
+        decode: impl FnOnce(Vec<u8>) -> Option<T>,
+    ) -> Option<T> {
+        let payload = record.segment.file.segment().read(record.entry);
+        let decoded = payload.and_then(|payload| {
+            decode(payload).ok_or_else(|| io::Error::other("it cannot be decoded"))
+        });
+        decoded.inspect_err(|error| self.note_damage(1, error)).ok()
+    }
+
+    pub(crate) fn note_damage(&self, records: u64, cause: &dyn std::fmt::Display) {
+        let before = self.damaged.get();
+        self.damaged.add(records);
+        // The first few, and then ever fewer.
+        if (before + records).checked_ilog2() > before.checked_ilog2() {
+            log::warn!(
+                "{records} damaged records in {} are skipped: {cause}",
+                self.folder.display()
+            );
+        }
+    }
+
+    /// Deletes the segments whose records have all been released.
+    pub(crate) fn delete_released(&mut self) {
+        self.delete(|segment| segment.records.load(Relaxed) == 0);
+    }
+
+    /// Deletes the segments that are older than `state.max_age`, and says whether there were any.
+    pub(crate) fn delete_expired(&mut self) -> bool {
+        let max_age = self.settings.max_age.0;
+        self.delete(|segment| segment.file.name.age() > max_age)
+    }
+
+    fn delete(&mut self, goes: impl Fn(&Owned) -> bool) -> bool {
+        let before = self.segments.len();
+        for segment in self.segments.extract_if(.., |segment| goes(segment)) {
+            segment.file.delete();
+            segment.is_gone.store(true, Relaxed);
+            self.bytes -= segment.bytes.get();
+            self.tail
+                .take_if(|tail| Arc::ptr_eq(&tail.segment, &segment));
+        }
+        self.segments.len() < before
+    }
+
+    /// Waits until all that was appended would survive a power cut.
+    pub(crate) fn sync(&mut self) {
+        self.syncer = Syncer::default();
+    }
+}
+
+impl Drop for Log {
+    /// Another process may adopt its segments from now on, even if some of their records are still held here.
+    fn drop(&mut self) {
+        self.segments
+            .iter()
+            .for_each(|segment| segment.file.unlock());
+    }
+}
+
+/// It fails if the folder is another user's.
+fn make_private(folder: &Path) -> io::Result<()> {
+    create_folder(folder)?;
+    std::fs::set_permissions(folder, Permissions::from_mode(PRIVATE))
+}
+
+/// One that is there keeps its permissions.
+pub(super) fn create_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(PRIVATE)
+        .create(folder)
+}
+
+impl Record {
+    fn new(segment: Arc<Owned>, entry: Entry) -> Self {
+        segment.records.fetch_add(1, Relaxed);
+        Self { segment, entry }
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.entry.count.into()
+    }
+
+    pub(crate) fn is_expired(&self) -> bool {
+        self.segment.is_gone.load(Relaxed)
+    }
+
+    /// Tells any later reader to skip it.
+    pub(crate) fn mark_finished(&self) {
+        // If this fails, the record is at worst delivered again.
+        drop(self.segment.file.segment().mark_finished(self.entry));
+    }
+
+    /// Its segment no longer has to be kept for it.
+    pub(crate) fn release(self) {
+        self.segment.records.fetch_sub(1, Relaxed);
+    }
+}
