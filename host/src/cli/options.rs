@@ -59,8 +59,11 @@ impl Options {
     }
 
     /// For a command that replays old requests, which must not be added to a live system's metrics.
+    /// Its input stays where it is, so it keeps no state either.
     pub(crate) fn builder(&self) -> Builder {
-        let defaults = Host::builder().set("metrics.enabled", false);
+        let defaults = Host::builder()
+            .set("metrics.enabled", false)
+            .set("state.enabled", false);
         self.settings
             .builder(defaults, |builder| self.add_to(builder))
     }
@@ -73,14 +76,15 @@ impl Options {
     pub(crate) fn builder_with(mut self, flags: &[(&str, Option<String>)]) -> Builder {
         let named = std::env::var_os("SPANLOOM_CONFIG").filter(|path| !path.is_empty());
         self.settings.config = self.settings.config.or(named.map(Into::into));
-        self.settings.builder(Host::builder(), |builder| {
-            let given = flags
-                .iter()
-                .filter_map(|(key, value)| Some((key, value.as_ref()?)));
-            given.fold(self.add_to(builder), |builder, (key, value)| {
-                builder.set(key, value)
+        self.settings
+            .builder(Host::builder().user_state(), |builder| {
+                let given = flags
+                    .iter()
+                    .filter_map(|(key, value)| Some((key, value.as_ref()?)));
+                given.fold(self.add_to(builder), |builder, (key, value)| {
+                    builder.set(key, value)
+                })
             })
-        })
     }
 
     fn add_to(&self, builder: Builder) -> Builder {

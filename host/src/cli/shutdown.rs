@@ -27,6 +27,10 @@ pub(super) fn finish(host: &Host, timeout: Duration) -> Delivery {
     for line in failures.iter().chain(&losses) {
         log::warn!("{line}");
     }
+    for OutputStats { name, stored, .. } in stats.outputs.iter().filter(|output| output.stored > 0)
+    {
+        log::warn!("output {name} has {stored} traces in its backlog, which the next start sends");
+    }
     if unflushed.is_some() || !losses.is_empty() {
         Delivery::Lossy
     } else if !failures.is_empty() {
@@ -44,7 +48,7 @@ fn plugin_failures(stats: &Stats) -> Vec<String> {
     lines.collect()
 }
 
-/// What is still queued or pending counts as dropped, since the process is about to end.
+/// What is still in memory counts as dropped, since the process is about to end.
 fn losses(stats: &Stats) -> Vec<String> {
     let queued = (stats.queued > 0).then_some((&loss::SHUTDOWN, &stats.queued));
     (stats.dropped.iter().chain(queued))
@@ -61,8 +65,8 @@ fn output_losses(output: &OutputStats) -> Vec<String> {
         ..
     } = output;
     let mut dropped = output.dropped.clone();
-    if output.pending > 0 {
-        *dropped.entry(loss::SHUTDOWN).or_default() += output.pending;
+    if output.pending > output.stored {
+        *dropped.entry(loss::SHUTDOWN).or_default() += output.pending - output.stored;
     }
     let mut lines = Vec::new();
     for (reason, count) in dropped {

@@ -21,6 +21,7 @@ use crate::pipeline::{Pipeline, housekeeper, worker};
 use crate::plugin::{Engine, PluginSet};
 use crate::record::Recorder;
 use crate::sampling::Sampler;
+use crate::state::StateDir;
 use crate::support::budget::Budget;
 use crate::support::sync::Mutex;
 use crate::support::{fork, thread};
@@ -95,13 +96,17 @@ impl Builder {
     /// Keeps compiled plugins in the user's cache folder, as the command does, unless a later
     /// setting names another.
     pub fn user_cache(self) -> Self {
-        let base = std::env::var_os("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute());
-        match base.or_else(|| Some(std::env::home_dir()?.join(".cache"))) {
-            Some(base) => self.set("cache.dir", base.join("spanloom").display()),
+        match user_folder("XDG_CACHE_HOME", ".cache") {
+            Some(folder) => self.set("cache.dir", folder.display()),
             None => self,
         }
+    }
+
+    /// Keeps state in the user's folder for that, unless a setting names another.
+    #[cfg(feature = "cli")]
+    pub(crate) fn user_state(mut self) -> Self {
+        self.sources.default_state_dir = user_folder("XDG_STATE_HOME", ".local/state");
+        self
     }
 
     /// For a host inside a server that must start whatever becomes of tracing.
@@ -153,6 +158,7 @@ impl Configured {
         let (config, paths) = (&self.config, &self.builder.sources.plugins);
         thread::run("check", || {
             Sampler::new(&config.sampling)?;
+            StateDir::new(config).check()?;
             let (metrics, _exporter) = start_metrics(config, &origin(config, false)?)?;
             let engine = Engine::new(config, metrics)?;
             let plugins = PluginSet::default().load_next(&engine, config, paths)?;
@@ -179,6 +185,15 @@ impl Configured {
             )
         })
     }
+}
+
+/// Ours, in one of the XDG base directories.
+fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let base = std::env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(in_home)))?;
+    Some(base.join("spanloom"))
 }
 
 /// A host like that of the parent process. Exporters cannot be copied, so it lacks those.
@@ -224,13 +239,16 @@ fn start(
     let plugins = PluginSet::empty(reads_http).load_next(&engine, &config, &sources.plugins)?;
     let plugins = Arc::new(ArcSwap::from_pointee(plugins));
     let exporter_names = exporters.iter().map(|(name, _)| name.clone()).collect();
-    let outputs = output::start(&config, &plugins, exporters, own_files)?;
+    let state = StateDir::new(&config);
+    let (outputs, backlogs) = output::start(&config, &plugins, exporters, own_files, &state)?;
 
     if let Some(reason) = sampler.idle_because() {
         log::warn!("{reason}, so nothing is traced until the settings change");
     }
     let recorder = Recorder::new(&config, sampler, origin);
-    let pipeline = Pipeline::new(recorder, plugins, outputs, metrics, &config);
+    let mut pipeline = Pipeline::new(recorder, plugins, outputs, metrics, &config);
+    pipeline.sweeper = state.start_sweeper(backlogs)?;
+    pipeline.state = state;
     let reloader = Reloader {
         sources,
         at_start,

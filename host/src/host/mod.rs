@@ -20,8 +20,7 @@ pub(crate) use live_routes::LiveRoutes;
 
 use crate::config::Config;
 use crate::model::{Origin, OwnedTable};
-use crate::output::Capacity;
-use crate::output::MetricsExporter;
+use crate::output::{Capacity, MetricsExporter, OutputQueue};
 use crate::pipeline::{
     CollectCounters, POLL, Pipeline, RecentTraces, Stats, housekeeper, joiner, prometheus,
 };
@@ -185,8 +184,8 @@ impl Host {
         &self.running().pipeline.recent
     }
 
-    /// Blocks until every trace that is complete now has been delivered or dropped, and the
-    /// metrics have been exported if they have a target.
+    /// Blocks until every trace that is complete now has been delivered, dropped or stored in
+    /// `state.dir`, and the metrics have been exported if they have a target.
     pub fn flush(&self, timeout: Duration) -> Result<(), Unflushed> {
         self.flush_all(None, timeout)
     }
@@ -279,11 +278,30 @@ impl Host {
     pub(crate) fn pending(&self) -> u64 {
         let backlog = self.running().pipeline.traced.backlog();
         let outputs = self.running().pipeline.output_queues();
-        backlog
-            + outputs
-                .map(|queue| queue.counts().pending)
-                .max()
-                .unwrap_or(0)
+        backlog + outputs.map(OutputQueue::awaited).max().unwrap_or(0)
+    }
+
+    /// One [mark](OutputQueue::mark) for each output.
+    #[cfg(feature = "collect")]
+    pub(crate) fn output_marks(&self) -> Vec<u64> {
+        self.running()
+            .pipeline
+            .output_queues()
+            .map(OutputQueue::mark)
+            .collect()
+    }
+
+    #[cfg(feature = "collect")]
+    pub(crate) fn has_passed(&self, marks: &[u64]) -> bool {
+        let outputs = self.running().pipeline.output_queues();
+        outputs
+            .zip(marks)
+            .all(|(queue, &mark)| queue.has_passed(mark))
+    }
+
+    #[cfg(feature = "collect")]
+    pub(crate) fn state(&self) -> &crate::state::StateDir {
+        &self.running().pipeline.state
     }
 
     /// Waits until the workers have finished with what is queued now.

@@ -10,6 +10,7 @@ pub(crate) struct Sources {
     pub(crate) plugins: Vec<PathBuf>,
     pub(super) trace_config: Vec<String>,
     pub(super) is_guest: bool,
+    pub(super) default_state_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +48,7 @@ impl Sources {
             ..config::otel::resolve(&layers, has_exporter)?
         };
         config.process.is_guest = self.is_guest;
+        config.state.default_dir.clone_from(&self.default_state_dir);
         Ok((config, layers))
     }
 

@@ -36,7 +36,7 @@ impl FanOut {
                 Representation::WithoutTensorData => without_data.as_ref().map(shared),
                 Representation::Protobuf => encoded.as_ref().map(|encoded| {
                     let bytes = encoded.iter().map(EncodedSpans::footprint).sum();
-                    (Contents::Protobuf(encoded.clone()), bytes)
+                    (Contents::Encoded(encoded.clone()), bytes)
                 }),
             };
             if let Some((contents, bytes)) = queued {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::time::Duration;
 
 /// Why an output did not deliver a trace. These are the keys of [`OutputStats::dropped`].
 ///
@@ -13,14 +14,18 @@ pub(crate) mod loss {
     pub(crate) const WRITE_FAILED: &str = "write_failed";
     pub(crate) const SHUTDOWN: &str = "shutdown";
     pub(crate) const WITHHELD: &str = "withheld";
+    pub(crate) const EXPIRED: &str = "expired";
+    pub(crate) const DAMAGED: &str = "damaged";
 
-    pub(crate) const ALL: [&str; 6] = [
+    pub(crate) const ALL: [&str; 8] = [
         QUEUE_FULL,
         REJECTED,
         FORMATTER_FAILED,
         WRITE_FAILED,
         SHUTDOWN,
         WITHHELD,
+        EXPIRED,
+        DAMAGED,
     ];
 }
 
@@ -34,6 +39,10 @@ pub(crate) struct Counts {
     pub(crate) delivered: u64,
     pub(crate) dropped: BTreeMap<&'static str, u64>,
     pub(crate) pending: u64,
+    /// Those of the pending ones that are in the backlog on disk.
+    pub(crate) stored: u64,
+    pub(crate) backlog_bytes: u64,
+    pub(crate) backlog_age: Duration,
     pub(crate) retries: u64,
     pub(crate) rejected_spans: u64,
     /// Set if a document's ending could not be written: how many delivered traces only it would have shown.
@@ -50,13 +59,13 @@ pub(super) struct Completion {
 #[derive(Default)]
 pub(super) struct Ledger {
     pub(super) counts: Counts,
-    /// The memory of the pending traces: those queued and those being delivered.
+    /// The memory of the pending traces: those queued and those being delivered, unless they are stored.
     pub(super) pending_bytes: usize,
     /// How many traces have been queued, and how many of those have left in a batch.
     enqueued: u64,
     batched: u64,
     /// How many traces of each batch are still being delivered. A batch's id is the number of
-    /// traces before it.
+    /// traces before it. One that is stored is not in here.
     in_delivery: BTreeMap<u64, u64>,
 }
 
@@ -83,18 +92,50 @@ impl Ledger {
     }
 
     pub(super) fn complete(&mut self, completion: Completion) {
-        match completion.outcome {
-            Ok(()) => self.counts.delivered += 1,
-            Err(reason) => *self.counts.dropped.entry(reason).or_default() += 1,
+        let Entry::Occupied(mut left) = self.in_delivery.entry(completion.batch) else {
+            return self.complete_stored(1, completion.outcome);
+        };
+        *left.get_mut() -= 1;
+        if *left.get() == 0 {
+            left.remove();
         }
-        self.counts.pending -= 1;
         self.pending_bytes -= completion.bytes;
-        if let Entry::Occupied(mut left) = self.in_delivery.entry(completion.batch) {
-            *left.get_mut() -= 1;
-            if *left.get() == 0 {
-                left.remove();
-            }
+        self.count(1, completion.outcome);
+    }
+
+    /// What is left of a batch is now on disk, and takes no more of the queue's room.
+    pub(super) fn store(&mut self, batch: u64, bytes: usize) {
+        self.counts.stored += self.in_delivery.remove(&batch).unwrap_or(0);
+        self.pending_bytes -= bytes;
+    }
+
+    /// Counts traces that an earlier process has stored.
+    pub(super) fn adopt(&mut self, traces: u64) {
+        self.counts.accepted += traces;
+        self.counts.pending += traces;
+        self.counts.stored += traces;
+    }
+
+    pub(super) fn complete_stored(&mut self, traces: u64, outcome: Outcome) {
+        self.counts.stored -= traces;
+        self.count(traces, outcome);
+    }
+
+    fn count(&mut self, traces: u64, outcome: Outcome) {
+        match outcome {
+            Ok(()) => self.counts.delivered += traces,
+            Err(reason) => *self.counts.dropped.entry(reason).or_default() += traces,
         }
+        self.counts.pending -= traces;
+    }
+
+    /// The pending traces that a kill would lose.
+    pub(super) fn only_in_memory(&self) -> u64 {
+        self.counts.pending - self.counts.stored
+    }
+
+    pub(super) fn batched(&self) -> u64 {
+        self.batched
     }
 
     pub(super) fn enqueued(&self) -> u64 {

@@ -1,5 +1,6 @@
 //! Outputs. Each has its own queue and thread, so one that is slow or broken holds up no other.
 
+mod backlog;
 mod batcher;
 mod capacity;
 mod document;
@@ -16,6 +17,7 @@ mod queued_trace;
 mod sink;
 mod stream;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,27 +33,32 @@ pub(crate) use file_set::OwnFiles;
 pub(crate) use ledger::loss;
 pub(crate) use queue::OutputQueue;
 
+use self::backlog::Backlog;
 use self::document::{Document, Encoder};
+use self::exporter::OtlpOutput;
 use self::file_set::FileOptions;
 use self::sink::Sink;
 use crate::Error;
 use crate::config::{self, Config};
 use crate::plugin::{Current, FileLayout, Runner};
+use crate::state::StateDir;
 use crate::support::{text, thread};
 
 /// An output that has been checked, and has touched no file yet.
 enum Plan<'a> {
+    Otlp(OtlpOutput),
     Exporter(Box<dyn Sink>),
     Document(Encoder, &'a str),
 }
 
-/// Opens every output and starts its thread.
+/// Opens every output and starts its threads. Also returns the folders of their backlogs.
 pub(crate) fn start(
     config: &Config,
     plugins: &Current,
     custom: Vec<(String, EmbeddedExporter)>,
     own_files: OwnFiles,
-) -> Result<Vec<Arc<OutputQueue>>, Error> {
+    state: &StateDir,
+) -> Result<(Vec<Arc<OutputQueue>>, Vec<PathBuf>), Error> {
     let failed = |name: &str, problem| Error::Output {
         output: name.into(),
         problem,
@@ -72,9 +79,18 @@ pub(crate) fn start(
     }
 
     let mut opened = Vec::new();
+    let mut folders = Vec::new();
     for (name, plan) in plans {
         let mut settings = settings_of(&name);
+        let mut backlog = None;
         let sink = match plan {
+            Plan::Otlp(output) => {
+                if let Some(log) = state.backlog(&name, &output.identity)? {
+                    folders.push(log.folder().into());
+                    backlog = Some(Backlog::new(log, output.encoding, &settings));
+                }
+                output.sink
+            }
             Plan::Exporter(sink) => sink,
             Plan::Document(encoder, target) => {
                 // A person may be watching, and a write costs little.
@@ -100,23 +116,27 @@ pub(crate) fn start(
                 Box::new(document)
             }
         };
-        opened.push((
-            Arc::new(OutputQueue::new(name, &settings, sink.representation())),
-            sink,
-        ));
+        let queue = OutputQueue::new(name, &settings, sink.representation(), backlog.is_some());
+        opened.push((Arc::new(queue), sink, backlog));
     }
-    let start = |(queue, sink): (Arc<OutputQueue>, _)| {
+    let mut queues = Vec::new();
+    for (queue, sink, backlog) in opened {
+        if let Some(backlog) = backlog {
+            let own = queue.clone();
+            thread::spawn("backlog", move || backlog.run(&own))?;
+        }
         let own = queue.clone();
-        thread::spawn("output", move || sink::run(sink, &own)).map(|_| queue)
-    };
-    opened.into_iter().map(start).collect()
+        thread::spawn("output", move || sink::run(sink, &own))?;
+        queues.push(queue);
+    }
+    Ok((queues, folders))
 }
 
 /// Finds what [`start`] would refuse, and leaves every file as it is.
 pub(crate) fn check(config: &Config, plugins: &Current) -> Result<(), Error> {
     config.outputs.iter().try_for_each(|(name, settings)| {
         let checked = plan(name, settings, plugins).and_then(|plan| match plan {
-            Plan::Exporter(_) => Ok(()),
+            Plan::Otlp(_) | Plan::Exporter(_) => Ok(()),
             Plan::Document(_, target) => file_set::check(target.as_ref()),
         });
         checked.map_err(|problem| Error::Output {
@@ -138,8 +158,9 @@ fn plan<'a>(
                 "it has no target; set `outputs.{name}.target` to a URL, a path or `-` for stdout"
             ));
         }
-        ("otlp-grpc", _) => return exporter::grpc(settings).map(Plan::Exporter),
-        ("otlp-http", _) => return exporter::http(settings).map(Plan::Exporter),
+        ("otlp-grpc" | "otlp-http", _) => {
+            return OtlpOutput::new(settings, kind == "otlp-grpc").map(Plan::Otlp);
+        }
         ("otlp-json", _) => Encoder::OtlpJson {
             with_facts: settings.facts,
         },

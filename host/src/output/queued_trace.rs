@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::codec::otlp::EncodedTrace;
+use crate::codec::otlp::{EncodedTrace, Encoding};
 use crate::model::Trace;
 
 /// How an output wants its traces.
@@ -15,6 +15,7 @@ pub(super) enum Representation {
     Protobuf,
 }
 
+#[derive(Clone)]
 pub(super) struct QueuedTrace {
     pub(super) contents: Contents,
     pub(super) spans: usize,
@@ -22,9 +23,11 @@ pub(super) struct QueuedTrace {
     pub(super) bytes: usize,
 }
 
+#[derive(Clone)]
 pub(super) enum Contents {
     Trace(Arc<Trace>),
-    Protobuf(EncodedTrace),
+    /// In its output's encoding.
+    Encoded(EncodedTrace),
 }
 
 impl QueuedTrace {
@@ -32,7 +35,17 @@ impl QueuedTrace {
     pub(super) fn trace(&self) -> Option<&Arc<Trace>> {
         match &self.contents {
             Contents::Trace(trace) => Some(trace),
-            Contents::Protobuf(_) => None,
+            Contents::Encoded(_) => None,
+        }
+    }
+}
+
+impl Contents {
+    /// `buffer` is scratch space.
+    pub(super) fn into_encoded(self, encoding: Encoding, buffer: &mut Vec<u8>) -> EncodedTrace {
+        match self {
+            Self::Encoded(encoded) => encoded,
+            Self::Trace(trace) => encoding.encode(&trace, buffer),
         }
     }
 }

@@ -26,6 +26,8 @@ pub(crate) struct CollectCounters {
     pub(crate) begun_traces: Counter,
     pub(crate) released_traces: Counter,
     pub(crate) released_spans: Counter,
+    pub(crate) replayed_spans: Counter,
+    pub(crate) journal_bytes: AtomicU64,
     pub(crate) budget: Arc<Budget>,
 }
 
@@ -45,6 +47,8 @@ impl CollectCounters {
             begun_traces: Counter::default(),
             released_traces: Counter::default(),
             released_spans: Counter::default(),
+            replayed_spans: Counter::default(),
+            journal_bytes: AtomicU64::new(0),
             budget: Budget::new(max_size),
         }
     }

@@ -32,6 +32,7 @@ use crate::output::Capacity;
 use crate::output::OutputQueue;
 use crate::plugin::Current;
 use crate::record::{Recorder, SlotPool};
+use crate::state::{StateDir, Sweeper};
 use crate::support::counter::ByReason;
 
 /// How often a flush or a shutdown looks whether it is done.
@@ -47,6 +48,8 @@ pub(crate) struct Pipeline {
     pub(crate) outputs: Vec<Output>,
     /// In an engine's process, it takes every trace, and there are no plugins and outputs.
     pub(crate) uplink: Option<uplink::Uplink>,
+    pub(crate) state: StateDir,
+    pub(crate) sweeper: Option<Sweeper>,
     pub(crate) content_filter: ContentFilter,
     pub(crate) span_limits: Option<SpanLimits>,
     pub(crate) counters: WorkerCounters,
@@ -96,6 +99,8 @@ impl Pipeline {
             metrics,
             outputs: outputs.into_iter().map(output).collect(),
             uplink: None,
+            state: StateDir::default(),
+            sweeper: None,
             content_filter: ContentFilter::new(config),
             span_limits: Some(config.span_limits.clone())
                 .filter(|set| *set != SpanLimits::default()),

@@ -161,6 +161,21 @@ pub(crate) fn text(stats: &Stats) -> String {
             one(collect.used_bytes),
         ),
         (
+            "collect_journal_bytes",
+            "The size of this run's journal.",
+            one(collect.journal_bytes),
+        ),
+        (
+            "collect_replayed_spans_total",
+            "Spans that an earlier run had accepted and not delivered.",
+            one(collect.replayed_spans),
+        ),
+        (
+            "state_damaged_records_total",
+            "Records of the journal or a backlog that could not be read.",
+            one(stats.damaged_records),
+        ),
+        (
             "ext_proc_untraced_total",
             "Streams of a gateway that went on untraced.",
             losses(&[], &Stats::UNTRACED, &stats.untraced_streams),
@@ -217,8 +232,23 @@ pub(crate) fn text(stats: &Stats) -> String {
         ),
         (
             "output_pending",
-            "Traces in its queue.",
+            "Traces in its queue or its backlog.",
             outputs(|output| output.pending),
+        ),
+        (
+            "output_backlog_traces",
+            "Traces in its backlog on disk.",
+            outputs(|output| output.stored),
+        ),
+        (
+            "output_backlog_bytes",
+            "The size of its backlog.",
+            outputs(|output| output.backlog_bytes),
+        ),
+        (
+            "output_backlog_age_seconds",
+            "The age of the oldest file of its backlog.",
+            outputs(|output| output.backlog_age.as_secs()),
         ),
         (
             "output_retries_total",

@@ -57,6 +57,8 @@ pub struct Stats {
     /// Requests that are in flight now, by model.
     pub(crate) in_flight: BTreeMap<String, u64>,
     pub(crate) has_reload_failed: bool,
+    /// In the journal and the backlogs.
+    pub(crate) damaged_records: u64,
     /// Each plugin, in the order in which they run.
     pub plugins: Vec<PluginStats>,
     /// Each output.
@@ -80,6 +82,9 @@ pub struct CollectStats {
     pub gathering_spans: u64,
     /// How much of `collect.max_size` is in use.
     pub used_bytes: u64,
+    pub(crate) journal_bytes: u64,
+    /// Spans that an earlier run had accepted and not delivered.
+    pub(crate) replayed_spans: u64,
 }
 
 /// What a plugin has done, over all its instances.
@@ -112,15 +117,19 @@ pub struct OutputStats {
     pub name: String,
     /// Left out by its `only`, or discarded by one of its own plugins. These are not `accepted`.
     pub filtered: u64,
-    /// Handed to it.
+    /// Handed to it, or found in the backlog of an earlier run.
     pub accepted: u64,
     /// Written, or taken by the receiver.
     pub delivered: u64,
-    /// Lost, by reason: `queue_full`, `rejected`, `formatter_failed`, `write_failed`, `shutdown`, and
-    /// `withheld` by the failure of one of its own plugins.
+    /// Lost, by reason: `queue_full`, `rejected`, `formatter_failed`, `write_failed`, `shutdown`,
+    /// `withheld` by the failure of one of its own plugins, and `expired` or `damaged` in its backlog.
     pub dropped: BTreeMap<&'static str, u64>,
-    /// In its queue, or being delivered.
+    /// In its queue or its backlog, or being delivered.
     pub pending: u64,
+    /// Those of the pending ones that are in its backlog in `state.dir`, and so outlast the process.
+    pub stored: u64,
+    pub(crate) backlog_bytes: u64,
+    pub(crate) backlog_age: Duration,
     /// Exports that failed in a way that another try may mend.
     pub retries: u64,
     /// Spans that an OTLP receiver said it rejected from requests that it accepted.
@@ -147,13 +156,16 @@ impl CollectCounters {
     fn read(&self) -> CollectStats {
         let (released_traces, released_spans) =
             (self.released_traces.get(), self.released_spans.get());
-        let accepted_spans = self.accepted_spans.get();
+        let (accepted_spans, replayed_spans) =
+            (self.accepted_spans.get(), self.replayed_spans.get());
         CollectStats {
             accepted_spans,
             rejected_spans: self.rejected_spans.get(),
             refused: self.refused.get(),
             gathering_traces: self.begun_traces.get().saturating_sub(released_traces),
-            gathering_spans: accepted_spans.saturating_sub(released_spans),
+            gathering_spans: (accepted_spans + replayed_spans).saturating_sub(released_spans),
+            journal_bytes: self.journal_bytes.load(Relaxed),
+            replayed_spans,
             used_bytes: self.budget.used() as u64,
         }
     }
@@ -190,6 +202,9 @@ impl Stats {
                 delivered: counts.delivered,
                 dropped: counts.dropped,
                 pending: counts.pending,
+                stored: counts.stored,
+                backlog_bytes: counts.backlog_bytes,
+                backlog_age: counts.backlog_age,
                 retries: counts.retries,
                 rejected_spans: counts.rejected_spans,
                 lost_with_ending: counts.lost_with_ending,
@@ -254,6 +269,7 @@ impl Stats {
             untraced_streams: pipeline.untraced_streams.get(),
             in_flight: pipeline.recorder.in_flight.by_model(),
             has_reload_failed: pipeline.has_reload_failed.load(Relaxed),
+            damaged_records: pipeline.state.damaged_records.get(),
             plugins: plugins.collect(),
             outputs,
         }

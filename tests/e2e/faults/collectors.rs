@@ -61,7 +61,12 @@ impl Mortal {
 #[test]
 fn fifty_thousand_requests_succeed_and_every_trace_is_accounted_for() {
     let (runtime, began) = (Runtime::new().unwrap(), Instant::now());
-    let (mut collectors, mut flags) = (Vec::new(), vec!["--admin=0".to_owned()]);
+    let (mut collectors, mut flags) = (
+        Vec::new(),
+        ["--admin=0", "--set=state.enabled=false"]
+            .map(String::from)
+            .to_vec(),
+    );
     for (kind, (trouble, standing, loss)) in ["grpc", "http"]
         .iter()
         .flat_map(|k| TROUBLES.map(|t| (k, t)))

@@ -12,6 +12,9 @@ use crate::support::collector::{Collector, Fault};
 use crate::support::process::{Process, run};
 use crate::support::{PATIENCE, chat, eventually, net};
 
+/// `crate::state` has the same faults with a journal and a backlog.
+const IN_MEMORY: &str = "--set=state.enabled=false";
+
 const RESOURCE_EXHAUSTED: Fault = Fault::Status(429, 8);
 
 /// One span for each number, each in a trace of its own.
@@ -243,8 +246,13 @@ async fn a_clean_stop_delivers_all_that_collect_has_accepted() {
 async fn a_stop_ends_at_its_deadline_or_a_second_signal_and_says_what_was_lost() {
     for (deadline, signals) in [("200ms", 1), ("1h", 2)] {
         let next = Collector::start(&[Fault::Stall; 9]).await;
-        let (mut process, address) =
-            collect(&next, &[&format!("--set=collect.drain_timeout={deadline}")]);
+        let (mut process, address) = collect(
+            &next,
+            &[
+                &format!("--set=collect.drain_timeout={deadline}"),
+                IN_MEMORY,
+            ],
+        );
         assert_eq!(send(address, &body("a", &traces(0..10))).await, 200);
         if signals == 2 {
             process.signal(Signal::TERM);
@@ -264,6 +272,7 @@ async fn at_a_stop_a_dead_output_costs_a_healthy_one_nothing() {
     let dead = Collector::start(&[]).await;
     dead.received.lock().standing = Some(Fault::Status(503, 14));
     let flags = [
+        IN_MEMORY,
         "--output=otlp-json=healthy",
         "--set=outputs.otlp-http.max_queue_traces=100",
         "--set=queue.max_traces=500",

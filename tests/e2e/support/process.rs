@@ -44,6 +44,10 @@ pub(crate) fn command(arguments: &[&str], env: &[(&str, &str)]) -> Command {
         .args(arguments)
         .env_clear()
         .env("XDG_CACHE_HOME", CACHE)
+        .env(
+            "XDG_STATE_HOME",
+            std::path::Path::new(CACHE).join(format!("state/{}", fastrand::u64(..))),
+        )
         .envs(env.iter().copied());
     command.stdin(Stdio::null());
     command

@@ -112,6 +112,7 @@ impl<T: Transport> Dispatcher<'_, T> {
                     self.conclude(request, attempt, result);
                 }
             }
+            self.queue.set_failing(self.health.is_failing());
             let (status, now) = (self.queue.status(), Instant::now());
             let pause = (self.health.paused_until(status.hurried)).filter(|&until| until > now);
             if let Some(close_by) = status.close_by {

@@ -21,7 +21,7 @@ pub(crate) use embedded::custom;
 
 use self::dispatcher::ResultSender;
 pub(crate) use self::metrics::MetricsExporter;
-pub(super) use self::otlp::{grpc, http};
+pub(super) use self::otlp::OtlpOutput;
 use self::request::Chunks;
 use super::queued_trace::{QueuedTrace, Representation};
 use super::sink::Sink;

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
+use http::header::USER_AGENT;
 use tokio::runtime::Runtime;
 
 use super::client::{Client, Compressed, Pool, Signal};
 use super::dispatcher::Exporter;
 use super::request::{Chunk, Chunks};
-use super::{Attempt, Transport};
+use super::{Attempt, Transport, endpoint};
 use crate::codec::otlp::{EncodedSpans, Encoding};
 use crate::config;
-use crate::output::queued_trace::{Contents, QueuedTrace, Representation};
+use crate::output::queued_trace::{QueuedTrace, Representation};
 use crate::output::sink::Sink;
 use crate::support::thread;
 
@@ -26,43 +27,59 @@ struct Otlp {
     runtime: Runtime,
 }
 
-pub(in crate::output) fn grpc(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
-    sink(
-        Client::new(settings, Signal::TRACES, true)?,
-        Encoding::Protobuf,
-        settings,
-    )
+/// An OTLP output that has not started.
+pub(in crate::output) struct OtlpOutput {
+    pub(in crate::output) sink: Box<dyn Sink>,
+    pub(in crate::output) encoding: Encoding,
+    /// All that decides who gets its traces, and what they may hold. A backlog is bound to this.
+    pub(in crate::output) identity: Vec<u8>,
 }
 
-pub(in crate::output) fn http(settings: &config::Output) -> Result<Box<dyn Sink>, String> {
-    let encoding = if settings.json {
-        Encoding::Json
-    } else {
-        Encoding::Protobuf
-    };
-    sink(
-        Client::new(settings, Signal::TRACES, false)?,
-        encoding,
-        settings,
-    )
+impl OtlpOutput {
+    pub(in crate::output) fn new(settings: &config::Output, is_grpc: bool) -> Result<Self, String> {
+        let is_json = settings.json && !is_grpc;
+        let encoding = if is_json {
+            Encoding::Json
+        } else {
+            Encoding::Protobuf
+        };
+        let client = Client::new(settings, Signal::TRACES, is_grpc)?;
+        let destination = client.destination();
+        let transport = Otlp {
+            client,
+            pool: None,
+            encoding,
+            gzip: settings.gzip,
+            encoding_buffer: Vec::new(),
+            body_buffer: BytesMut::new(),
+            runtime: thread::runtime("export").map_err(|error| error.to_string())?,
+        };
+        Ok(Self {
+            sink: Exporter::sink(transport, destination, settings),
+            encoding,
+            identity: identity(settings, is_json)?,
+        })
+    }
 }
 
-fn sink(
-    client: Client,
-    encoding: Encoding,
-    settings: &config::Output,
-) -> Result<Box<dyn Sink>, String> {
-    let destination = client.destination();
-    let transport = Otlp {
-        client,
-        pool: None,
-        encoding,
-        gzip: settings.gzip,
-        encoding_buffer: Vec::new(),
-        body_buffer: BytesMut::new(),
-        runtime: thread::runtime("export").map_err(|error| error.to_string())?,
+/// Backlogs on disk are found by this, so it must not change. One endpoint may serve many accounts,
+/// which only the headers tell apart.
+fn identity(settings: &config::Output, is_json: bool) -> Result<Vec<u8>, String> {
+    let mut headers = endpoint::headers(settings)?;
+    headers.remove(USER_AGENT);
+    let line = |(name, value): (&http::HeaderName, &http::HeaderValue)| {
+        [name.as_str().as_bytes(), b": ", value.as_bytes()].concat()
     };
-    Ok(Exporter::sink(transport, destination, settings))
+    let mut lines = Vec::from_iter(headers.iter().map(line));
+    lines.sort_unstable();
+    lines.push(
+        format!(
+            "{} json={is_json} content={}",
+            settings.target, settings.content
+        )
+        .into(),
+    );
+    Ok(lines.join(&b'\n'))
 }
 
 impl Transport for Otlp {
@@ -79,10 +96,9 @@ impl Transport for Otlp {
     }
 
     fn chunks(&mut self, queued: QueuedTrace) -> Chunks<EncodedSpans> {
-        let encoded = match queued.contents {
-            Contents::Protobuf(encoded) => encoded,
-            Contents::Trace(trace) => self.encoding.encode(&trace, &mut self.encoding_buffer),
-        };
+        let encoded = queued
+            .contents
+            .into_encoded(self.encoding, &mut self.encoding_buffer);
         let chunk = |spans: EncodedSpans| Chunk {
             origin: spans.origin.clone(),
             count: spans.count,

@@ -94,6 +94,12 @@ impl Gathering {
         self.open.len()
     }
 
+    /// Spans are numbered as they arrive. All before this range have been released, and none after it has come.
+    #[cfg(feature = "collect")]
+    pub(crate) fn arrivals(&self) -> std::ops::Range<u64> {
+        self.open.arrivals()
+    }
+
     /// Something was refused for lack of room.
     pub(crate) fn note_pressure(&mut self) {
         self.under_pressure = true;

@@ -11,6 +11,6 @@ mod parts;
 mod pending;
 
 pub(crate) use engine::{EngineGathering, Released};
-pub(crate) use gathering::{FLUSH, Full, Gathering, SPAN_OVERHEAD};
+pub(crate) use gathering::{FLUSH, Gathering, SPAN_OVERHEAD};
 pub(crate) use parts::Parts;
 pub(crate) use pending::Pending;

@@ -22,6 +22,11 @@ impl Parts {
         push(&mut self.recorded, part);
     }
 
+    #[cfg(feature = "collect")]
+    pub(crate) fn trace_id(&self) -> Option<crate::model::TraceId> {
+        Some(self.imported.first().or(self.recorded.first())?.id)
+    }
+
     pub(crate) fn span_count(&self) -> usize {
         let parts = self.imported.iter().chain(&self.recorded);
         parts.map(|part| part.spans().len()).sum()

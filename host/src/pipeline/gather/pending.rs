@@ -75,6 +75,13 @@ impl<K: Copy + Eq + Hash, V> Pending<K, V> {
         self.iter().next().map(|item| item.key)
     }
 
+    /// The numbers that the oldest item got when it came, and that the next call of `add` gets.
+    /// They only grow.
+    pub(crate) fn arrivals(&self) -> std::ops::Range<u64> {
+        let oldest = self.items.keys().next().copied();
+        oldest.unwrap_or(self.next_arrival)..self.next_arrival
+    }
+
     pub(crate) fn newest_mut(&mut self) -> Option<&mut V> {
         self.items
             .values_mut()

@@ -1,7 +1,11 @@
 //! An output's bounded queue. Workers put traces in, and the output's thread takes batches out.
 
-use std::time::Instant;
+mod held;
+mod spilling;
 
+use std::time::{Duration, Instant};
+
+use self::held::HeldBatches;
 use super::batcher::Batcher;
 use super::ledger::{Completion, Counts, Ledger, loss};
 use super::logger::Logger;
@@ -10,6 +14,11 @@ use crate::config;
 use crate::output::Capacity;
 use crate::support::counter::Counter;
 use crate::support::sync::{Condvar, Mutex};
+
+/// At a shutdown, this much of the time is kept to write the backlog, or half if that is less.
+const SPILL_TIME: Duration = Duration::from_secs(1);
+/// How long a shutdown waits for a receiver that is failing, if the traces can be stored instead.
+const LAST_CHANCE: Duration = Duration::from_millis(500);
 
 pub(crate) struct OutputQueue {
     pub(crate) name: String,
@@ -24,9 +33,12 @@ pub(crate) struct OutputQueue {
     work: Condvar,
     /// Wakes those who wait for it.
     progress: Condvar,
+    /// Wakes the backlog's thread.
+    spill: Condvar,
 }
 
 /// Traces that have left the queue. Each is pending until it is [completed](OutputQueue::complete).
+#[derive(Clone)]
 pub(super) struct Batch {
     pub(super) id: u64,
     pub(super) traces: Vec<QueuedTrace>,
@@ -52,9 +64,17 @@ struct State {
     must_reopen: bool,
     /// How many callers wait for a flush.
     flushing: usize,
-    close_by: Option<Instant>,
+    /// Present if the output has a backlog.
+    held: Option<HeldBatches>,
+    /// Its receiver is down.
+    is_failing: bool,
+    /// When shutdown began, and when the output's thread gives up.
+    closing: Option<(Instant, Instant)>,
     /// The output's thread has ended.
     closed: bool,
+    /// The backlog's thread has not.
+    is_spilling: bool,
+    is_spill_woken: bool,
 }
 
 /// A flush of the traces that were pending when it began. Dropping it ends the hurry.
@@ -69,6 +89,7 @@ impl OutputQueue {
         name: String,
         settings: &config::Output,
         representation: Representation,
+        has_backlog: bool,
     ) -> Self {
         Self {
             log: Logger::new(&name),
@@ -84,25 +105,34 @@ impl OutputQueue {
                 woken: false,
                 must_reopen: false,
                 flushing: 0,
-                close_by: None,
+                held: has_backlog.then(|| HeldBatches::new(settings.max_queue_size.0)),
+                is_failing: false,
+                closing: None,
                 closed: false,
+                is_spilling: has_backlog,
+                is_spill_woken: false,
             }),
             work: Condvar::default(),
             progress: Condvar::default(),
+            spill: Condvar::default(),
         }
     }
 
     /// Queues a trace, or counts it as dropped. It never waits.
     pub(super) fn offer(&self, trace: QueuedTrace) {
         let mut state = self.state.lock();
-        if state.close_by.is_some() {
+        if state.closing.is_some() {
             state.ledger.refuse(loss::SHUTDOWN);
         } else if !self.room_in(&state).admit(trace.bytes) {
             state.ledger.refuse(loss::QUEUE_FULL);
             drop(state);
             self.log.queue_is_full();
         } else {
+            let had_room = !self.is_nearly_full(&state);
             state.ledger.enqueue(trace.bytes);
+            if had_room && self.is_nearly_full(&state) {
+                self.wake_spill(&mut state);
+            }
             if state.batcher.push(trace) {
                 self.work.notify_one();
             }
@@ -133,9 +163,9 @@ impl OutputQueue {
         let max_traces = extra_bytes.map_or(self.max_traces, |_| usize::MAX);
         let max_bytes = self.max_bytes.saturating_add(extra_bytes.unwrap_or(0));
         Capacity {
-            traces: max_traces.saturating_sub(ledger.counts.pending as usize),
+            traces: max_traces.saturating_sub(ledger.only_in_memory() as usize),
             bytes: max_bytes.saturating_sub(ledger.pending_bytes),
-            is_idle: ledger.counts.pending == 0,
+            is_idle: ledger.only_in_memory() == 0,
             ..Capacity::UNLIMITED
         }
     }
@@ -144,9 +174,32 @@ impl OutputQueue {
         self.state.lock().ledger.counts.clone()
     }
 
+    /// The traces that are worth waiting for. While the receiver is down, the stored ones are not.
+    pub(crate) fn awaited(&self) -> u64 {
+        let state = self.state.lock();
+        if state.is_failing {
+            state.ledger.only_in_memory()
+        } else {
+            state.ledger.counts.pending
+        }
+    }
+
+    /// Stands for all traces that have been queued so far.
+    pub(crate) fn mark(&self) -> u64 {
+        self.state.lock().ledger.enqueued()
+    }
+
+    /// Whether a kill could no longer lose one of the traces before a [`mark`](Self::mark).
+    pub(crate) fn has_passed(&self, mark: u64) -> bool {
+        let state = self.state.lock();
+        // Once it is closing, a trace may also have been given up.
+        state.closing.is_none() && state.ledger.pending_of_first(mark) == 0
+    }
+
     pub(crate) fn flush(&self) -> Flush<'_> {
         let mut state = self.state.lock();
         state.flushing += 1;
+        self.wake_spill(&mut state);
         let traces = state.ledger.enqueued();
         drop(state);
         self.wake();
@@ -162,17 +215,30 @@ impl OutputQueue {
         self.wake();
     }
 
-    /// Takes no more traces. What is not delivered by `deadline` is dropped.
-    pub(crate) fn close(&self, deadline: Instant) {
-        self.state.lock().close_by.get_or_insert(deadline);
+    /// Takes no more traces. What is not delivered by `deadline` is stored if it can be, or else dropped.
+    pub(crate) fn close(&self, mut deadline: Instant) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        if let Some(held) = &mut state.held {
+            held.forget_restored();
+            deadline -= SPILL_TIME.min((deadline - now) / 2);
+        }
+        state.closing.get_or_insert((now, deadline));
+        self.wake_spill(&mut state);
+        drop(state);
         self.wake();
     }
 
-    /// Waits for the output's thread to end, and returns how many traces it did not get to.
+    /// Waits for the output's threads to end, and returns how many traces they did not get to.
     pub(crate) fn join(&self, deadline: Instant) -> u64 {
-        let state = (self.progress).wait_while(self.state.lock(), |state| !state.closed, deadline);
-        let counts = &state.ledger.counts;
-        counts.pending + counts.dropped.get(loss::SHUTDOWN).unwrap_or(&0)
+        let is_running = |state: &mut State| !state.closed || state.is_spilling;
+        let state = (self.progress).wait_while(self.state.lock(), is_running, deadline);
+        state.ledger.only_in_memory()
+            + state
+                .ledger
+                .counts
+                .dropped
+                .get(loss::SHUTDOWN)
+                .unwrap_or(&0)
     }
 }
 
@@ -180,20 +246,39 @@ impl OutputQueue {
 impl OutputQueue {
     pub(super) fn status(&self) -> QueueStatus {
         let state = self.state.lock();
+        let can_store = state.held.as_ref().is_some_and(|held| !held.is_disk_full);
+        let close_by = |(began, deadline): (Instant, Instant)| {
+            if can_store && state.is_failing {
+                deadline.min(began + LAST_CHANCE)
+            } else {
+                deadline
+            }
+        };
         QueueStatus {
             hurried: state.is_hurried(),
-            close_by: state.close_by,
-            is_empty: state.batcher.is_empty(),
+            close_by: state.closing.map(close_by),
+            is_empty: state.batcher.is_empty() && !state.has_ready_batch(),
         }
     }
 
-    /// The next batch, if it is due.
+    pub(super) fn set_failing(&self, is_failing: bool) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.is_failing, is_failing) != is_failing {
+            self.wake_spill(&mut state);
+        }
+    }
+
+    /// The next batch, if one is due. New traces and the backlog take turns.
     pub(super) fn take(&self) -> Option<Batch> {
         let mut state = self.state.lock();
-        state.batch_due().filter(|&due| due <= Instant::now())?;
-        let traces = state.batcher.take();
-        let id = state.ledger.begin_batch(traces.len());
-        Some(Batch { id, traces })
+        let is_new_due = state
+            .new_batch_due()
+            .is_some_and(|due| due <= Instant::now());
+        if let Some(batch) = (state.held.as_mut()).and_then(|held| held.take_ready(is_new_due)) {
+            self.wake_spill(&mut state);
+            return Some(batch);
+        }
+        is_new_due.then(|| state.begin_batch())
     }
 
     /// Sleeps until the next [`wake`](Self::wake) or `until`. With `for_batch`, a batch that is
@@ -221,6 +306,15 @@ impl OutputQueue {
     pub(super) fn complete(&self, completions: impl IntoIterator<Item = Completion>) {
         let mut state = self.state.lock();
         for completion in completions {
+            if let Some(held) = &mut state.held {
+                // It stays pending, and the backlog's thread stores it.
+                if completion.outcome == Err(loss::SHUTDOWN) {
+                    continue;
+                }
+                if held.complete(&completion) {
+                    self.wake_spill(&mut state);
+                }
+            }
             state.ledger.complete(completion);
         }
         self.progress.notify_all();
@@ -257,18 +351,41 @@ impl OutputQueue {
 
     /// The thread is ending.
     pub(super) fn mark_closed(&self) {
-        self.state.lock().closed = true;
+        let mut state = self.state.lock();
+        state.closed = true;
+        self.wake_spill(&mut state);
         self.progress.notify_all();
     }
 }
 
 impl State {
     fn is_hurried(&self) -> bool {
-        self.flushing > 0 || self.close_by.is_some()
+        self.flushing > 0 || self.closing.is_some()
     }
 
     fn batch_due(&self) -> Option<Instant> {
-        self.batcher.due(self.is_hurried())
+        (self.has_ready_batch().then(Instant::now)).or_else(|| self.new_batch_due())
+    }
+
+    fn new_batch_due(&self) -> Option<Instant> {
+        let is_crowded = self.held.as_ref().is_some_and(HeldBatches::is_crowded);
+        self.batcher.due(self.is_hurried()).filter(|_| !is_crowded)
+    }
+
+    fn has_ready_batch(&self) -> bool {
+        self.held.as_ref().is_some_and(HeldBatches::has_ready)
+    }
+
+    fn begin_batch(&mut self) -> Batch {
+        let traces = self.batcher.take();
+        let batch = Batch {
+            id: self.ledger.begin_batch(traces.len()),
+            traces,
+        };
+        if let Some(held) = &mut self.held {
+            held.add(&batch);
+        }
+        batch
     }
 }
 
