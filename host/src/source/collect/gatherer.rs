@@ -2,12 +2,16 @@
 //! them. Nothing that was accepted is dropped here: when it is full, it accepts no more.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::codec::otlp::Received;
+use super::journal::Journal;
+use crate::codec::otlp::{self, Received};
 use crate::output::Capacity;
-use crate::pipeline::gather::{Full, Gathering};
+use crate::pipeline::gather::Gathering;
+use crate::state::Log;
 use crate::support::budget::Lease;
+use crate::support::counter::Counter;
 use crate::support::sync::{Condvar, Mutex};
 use crate::support::thread;
 use crate::{Error, Host};
@@ -21,6 +25,8 @@ pub(super) struct Gatherer {
     host: Host,
     state: Mutex<State>,
     wake: Condvar,
+    on_close: Condvar,
+    has_journal: bool,
     /// Held while traces are on their way to the host, so that two rounds never share its room.
     releasing: Mutex<()>,
 }
@@ -29,19 +35,29 @@ struct State {
     gathering: Gathering,
     /// For the bytes of `gathering`.
     lease: Lease,
+    journal: Option<Journal>,
     closed: bool,
 }
 
+pub(super) enum NotAccepted {
+    Closed,
+    /// The spans could not be written there.
+    Journal(std::io::Error),
+}
+
 impl Gatherer {
-    pub(super) fn start(host: &Host) -> Result<Arc<Self>, Error> {
+    pub(super) fn start(host: &Host, journal: Option<Log>) -> Result<Arc<Self>, Error> {
         let gatherer = Arc::new(Self {
             host: host.clone(),
+            has_journal: journal.is_some(),
             state: Mutex::new(State {
                 gathering: Gathering::new(host.config().collect.clone()),
                 lease: host.collect_counters().budget.lease(),
+                journal: journal.map(Journal::new),
                 closed: false,
             }),
             wake: Condvar::default(),
+            on_close: Condvar::default(),
             releasing: Mutex::default(),
         });
         let own = gatherer.clone();
@@ -49,16 +65,34 @@ impl Gatherer {
         Ok(gatherer)
     }
 
-    /// Fails only once it is closed, since the spans bring their room with them.
-    pub(super) fn add(&self, mut received: Received) -> Result<(), Full> {
+    /// The spans bring their room in memory with them. `accepted` counts them.
+    pub(super) fn add(
+        &self,
+        mut received: Received,
+        accepted: &Counter,
+    ) -> Result<(), NotAccepted> {
         let counters = self.host.collect_counters();
+        let count = received.spans.len() as u64;
+        // The request as it was sent may have credentials, which decoding has taken out.
+        let mut request = Vec::new();
+        if self.has_journal {
+            request.reserve(received.lease.bytes() / 2);
+            otlp::write_received(&received.spans, &mut request);
+        }
         let state = &mut *self.state.lock();
         if state.closed {
-            return Err(Full);
+            return Err(NotAccepted::Closed);
         }
         let gathering = &mut state.gathering;
+        if let Some(journal) = state.journal.as_mut().filter(|_| count > 0) {
+            let first = gathering.arrivals().end;
+            journal
+                .add(&request, first..first + count)
+                .map_err(NotAccepted::Journal)?;
+            counters.journal_bytes.store(journal.bytes(), Relaxed);
+        }
         let (traces, bytes) = (gathering.len(), gathering.bytes());
-        counters.accepted_spans.add(received.spans.len() as u64);
+        accepted.add(count);
         gathering.add(received.spans);
         counters.begun_traces.add((gathering.len() - traces) as u64);
         (received.lease).transfer(gathering.bytes() - bytes, &mut state.lease);
@@ -78,6 +112,21 @@ impl Gatherer {
     pub(super) fn close(&self) {
         self.state.lock().closed = true;
         self.wake.notify_one();
+        self.on_close.notify_all();
+    }
+
+    /// Returns whether it is closed.
+    pub(super) fn wait_for_close(&self, timeout: Duration) -> bool {
+        let until = Instant::now() + timeout;
+        (self.on_close)
+            .wait_while(self.state.lock(), |state| !state.closed, until)
+            .closed
+    }
+
+    pub(super) fn sync_journal(&self) {
+        if let Some(journal) = &mut self.state.lock().journal {
+            journal.sync();
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -88,21 +137,34 @@ impl Gatherer {
     /// Closes it, and hands all that it holds to the host, which counts what it then drops.
     pub(super) fn finish(&self) {
         self.close();
+        self.settle();
+        // What is left may be dropped from here on, so it stays in the journal for the next start.
+        drop(self.state.lock().journal.take());
         self.release(false);
+    }
+
+    fn settle(&self) {
+        let _no_round_is_under_way = self.releasing.lock();
+        if let Some(journal) = &mut self.state.lock().journal {
+            journal.settle(&self.host);
+            (self.host.collect_counters().journal_bytes).store(journal.bytes(), Relaxed);
+        }
     }
 
     fn run(&self) {
         let intake = self.host.tracer().0.intake.clone();
         loop {
             let released = intake.contain(|| self.release(true)) == Some(true);
+            self.settle();
             let state = self.state.lock();
+            let is_settled = state.journal.as_ref().is_none_or(Journal::is_settled);
             let hurried = state.closed || state.gathering.is_under_pressure();
             let pause = match (state.gathering.is_empty(), hurried) {
                 (true, _) if state.closed => return,
-                (true, _) => None,
+                (true, _) if is_settled => None,
                 (false, true) if released => continue,
                 (false, true) if state.closed => Some(HURRIED_TICK),
-                (false, _) => Some(TICK),
+                _ => Some(TICK),
             };
             drop(
                 self.wake
@@ -135,6 +197,13 @@ impl Gatherer {
         let (due, _) = state.gathering.take_due(max_bytes, forced, room);
         let freed = held - state.gathering.bytes();
         let _until_the_workers_are_done = state.lease.split_off(freed);
+        let arrivals = state.gathering.arrivals();
+        if let Some(journal) = state.journal.as_mut().filter(|_| !due.is_empty()) {
+            journal.note_released(
+                due.iter().filter_map(|(parts, _)| parts.trace_id()),
+                arrivals,
+            );
+        }
         drop(state);
 
         let recorder = self.host.tracer().0;

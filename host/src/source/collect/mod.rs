@@ -17,7 +17,9 @@
 
 mod body;
 mod gatherer;
+mod journal;
 mod receive;
+mod replay;
 mod reply;
 
 use std::fmt;
@@ -29,6 +31,7 @@ use tokio::net::TcpListener;
 use self::gatherer::Gatherer;
 use self::receive::Receiver;
 use crate::source::listen::{self, Tls, Token, health, server};
+use crate::state::Log;
 use crate::support::url;
 use crate::{Error, Host, config};
 
@@ -48,11 +51,17 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// A collector that feeds `host`.
+    /// A collector that feeds `host`. With `state.dir`, it writes each request to a journal before it
+    /// acknowledges it, and first takes up what an earlier run left there.
     pub fn new(host: &Host) -> Result<Self, Error> {
         let settings = &host.config().collect;
         let (tls, token) = (Tls::load(&settings.tls, "collect")?, token(settings)?);
-        let gatherer = Gatherer::start(host)?;
+        let journal = host.state().journal()?;
+        let earlier = journal.as_ref().map(Log::sibling);
+        let gatherer = Gatherer::start(host, journal)?;
+        if let Some(earlier) = earlier {
+            replay::start(host, gatherer.clone(), earlier).inspect_err(|_| gatherer.close())?;
+        }
         let receiver = Receiver::new(host, gatherer.clone(), token);
         Ok(Self {
             host: host.clone(),
@@ -102,7 +111,7 @@ impl Collector {
         Ok(())
     }
 
-    /// Waits until every output has delivered all that was accepted, or until
+    /// Waits until every output has delivered all that was accepted, or stored it while its receiver is down, or until
     /// `collect.drain_timeout` has passed since the listeners were told to stop. What is left then
     /// is handed on as if the collector were dropped.
     pub async fn drain(self) {

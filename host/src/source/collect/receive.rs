@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tower_service::Service;
 
 use super::body::{self, Body};
-use super::gatherer::Gatherer;
+use super::gatherer::{Gatherer, NotAccepted};
 use super::reply::{Protocol, Refusal, Rejected};
 use crate::Host;
 use crate::codec::otlp::{self, DecodeError, GRPC_PATH, Received};
@@ -255,7 +255,15 @@ impl Shared {
             }
         })?;
         let rejected = received.rejected.take();
-        self.gatherer.add(received).map_err(|_| Refusal::full())?;
+        (self.gatherer.add(received, &counters.accepted_spans)).map_err(|why| match why {
+            NotAccepted::Closed => Refusal::full(),
+            NotAccepted::Journal(error) => Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!(
+                    "the collector cannot write to its journal in `state.dir`: {error}; try again"
+                ),
+            ),
+        })?;
         if let Some((count, reason)) = &rejected {
             counters.rejected_spans.add(*count);
             let reason = text::printable(reason);
