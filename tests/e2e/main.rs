@@ -53,6 +53,7 @@ mod saved_otlp;
 mod scale;
 mod sdk;
 mod snapshots;
+mod state;
 mod triton;
 mod upstream;
 mod variables;
