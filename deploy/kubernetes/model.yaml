@@ -1,10 +1,13 @@
 # A model server with the proxy as its sidecar. It needs Kubernetes 1.30.
 
 apiVersion: apps/v1
-kind: Deployment
+# A pod that replaces another gets its volumes, and so sends its backlog.
+kind: StatefulSet
 metadata:
   name: model
 spec:
+  serviceName: model
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: model}
   template:
@@ -15,6 +18,8 @@ spec:
     spec:
       # The server must finish its streams in this time, and leave the sidecar 5 s to flush.
       terminationGracePeriodSeconds: 120
+      # This lets the image's user write to the volumes, and leaves the modes of its files alone.
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: server
           image: model-server
@@ -29,7 +34,7 @@ spec:
         - name: spanloom
           restartPolicy: Always
           image: spanloom
-          args: [proxy, --config, /etc/spanloom/spanloom.toml]
+          args: [proxy, --config, /etc/spanloom/spanloom.toml, --output, usage=/var/log/spanloom/usage.jsonl]
           env:
             - name: POD
               valueFrom:
@@ -58,9 +63,20 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: settings, mountPath: /etc/spanloom, readOnly: true}
+            - {name: state, mountPath: /var/lib/spanloom}
+            - {name: usage, mountPath: /var/log/spanloom}
+            - {name: cache, mountPath: /var/cache}
       volumes:
         - name: settings
           configMap: {name: spanloom}
+        # The plugins are compiled once for each pod, for the processor of its node.
+        - name: cache
+          emptyDir: {sizeLimit: 256Mi}
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}
+    - metadata: {name: usage}
+      spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 10Gi}}}
 ---
 apiVersion: v1
 kind: Service

@@ -65,6 +65,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} drops traces ({{ $labels.reason }})."
 
+      - alert: SpanloomBacklogGrowingOld
+        expr: spanloom_output_backlog_age_seconds > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "The output {{ $labels.output }} of {{ $labels.instance }} has had traces on disk for {{ $value | humanizeDuration }}."
+
       - alert: SpanloomPluginFailing
         expr: rate(spanloom_plugin_failures_total[5m]) > 0
         for: 10m

@@ -66,6 +66,8 @@ tests:
       - {series: 'spanloom_output_dropped_total{output="o",reason="rejected",instance="ill"}', values: 0+1x20}
       - {series: 'spanloom_plugin_failures_total{plugin="p",instance="well"}', values: 5x20}
       - {series: 'spanloom_plugin_failures_total{plugin="p",instance="ill"}', values: 0+1x20}
+      - {series: 'spanloom_output_backlog_age_seconds{instance="well", output="o"}', values: 0x20}
+      - {series: 'spanloom_output_backlog_age_seconds{instance="ill", output="o"}', values: 0+60x20}
       - {series: 'spanloom_last_reload_successful{instance="well"}', values: 1x20}
       - {series: 'spanloom_last_reload_successful{instance="ill"}', values: 0x20}
     alert_rule_test:
@@ -86,6 +88,11 @@ tests:
             exp_annotations: {summary: "ill drops traces (withheld)."}
           - exp_labels: {severity: warning, instance: ill, output: o, reason: rejected}
             exp_annotations: {summary: "ill drops traces (rejected)."}
+      - alertname: SpanloomBacklogGrowingOld
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill, output: o}
+            exp_annotations: {summary: "The output o of ill has had traces on disk for 18m 0s."}
       - alertname: SpanloomPluginFailing
         eval_time: 18m
         exp_alerts:
