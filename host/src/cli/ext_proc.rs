@@ -6,7 +6,7 @@ use crate::cli::options::{self, Options};
 use crate::cli::serve::Server;
 use crate::cli::shutdown;
 use crate::source::ext_proc;
-use crate::source::listen::{Port, Tls};
+use crate::source::listen::{Port, Runtimes, Tls};
 
 #[derive(clap::Args)]
 pub(crate) struct ExtProc {
@@ -34,14 +34,14 @@ impl ExtProc {
         let tls = Tls::load(&settings.tls, "ext_proc")?;
         let port = Port::bind(&settings.listen, "--listen")?;
         let url = format!("{}://{}", settings.tls.scheme(), port.address());
-        let threads = ext_proc::Threads::start()?;
+        let runtimes = Runtimes::start("ext-proc")?;
         let Some((host, listener)) = server.start(configured, |_| port.open())? else {
             return Ok(());
         };
         log::info!("listening on {url} as an external processor");
 
         let result = server.unless_hurried(async {
-            ext_proc::serve(&host, listener, tls, &threads, server.stop()).await;
+            ext_proc::serve(&host, listener, tls, &runtimes, server.stop()).await;
             Ok(())
         });
         // While its threads live, so that streams still open are partial and not interrupted.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use crate::cli::options::{self, Options};
 use crate::cli::serve::Server;
 use crate::cli::shutdown;
-use crate::source::listen::Port;
+use crate::source::listen::{Port, Runtimes};
 use crate::source::proxy;
 
 #[derive(clap::Args)]
@@ -46,7 +46,13 @@ impl Proxy {
         proxy::check(config)?;
         let port = Port::bind(&config.proxy.listen, "--listen")?;
         let url = format!("{}://{}", config.proxy.tls.scheme(), port.address());
-        let open = |host: &_| Ok((proxy::Proxy::new(host, &upstream)?, port.open()?));
+        let runtimes = Runtimes::start("proxy")?;
+        let open = |host: &_| {
+            Ok((
+                proxy::Proxy::new(host, &upstream)?.on(&runtimes),
+                port.open()?,
+            ))
+        };
         let Some((host, (proxy, listener))) = server.start(configured, open)? else {
             return Ok(());
         };
@@ -54,7 +60,7 @@ impl Proxy {
 
         let result =
             server.unless_hurried(async { Ok(proxy.serve(listener, server.stop()).await?) });
-        // While the runtime lives, so that requests still open are partial and not cancelled.
+        // While the runtimes live, so that requests still open are partial and not cancelled.
         shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         result
     }

@@ -24,21 +24,18 @@ use std::time::Duration;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use tokio::net::TcpListener;
-use tokio::runtime::Runtime;
 
 use self::parked::Parked;
 use self::stream::Replies;
+use crate::Host;
 use crate::source::http::TraceLayer;
 use crate::source::listen::health::{self, Readiness};
-use crate::source::listen::{self, Tls, server};
+use crate::source::listen::{self, Runtimes, Tls, server};
 use crate::support::budget::Budget;
-use crate::support::thread;
 use crate::support::throttle::Throttle;
-use crate::{Error, Host};
 
 const METHOD: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";
 const MAX_ECHOED_BYTES: usize = 256 << 20;
-const MAX_THREADS: usize = 16;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 struct Processor {
@@ -51,10 +48,6 @@ struct Processor {
     echo_budget: Arc<Budget>,
     warnings: Throttle,
 }
-
-/// Each connection stays on one of these with all its streams. They share the connection's lock
-/// anyway, and waking another thread for each message costs more than handling it.
-pub(crate) struct Threads(Vec<Runtime>);
 
 /// Why a request went on untraced.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +65,7 @@ pub(crate) async fn serve(
     host: &Host,
     listener: TcpListener,
     tls: Option<Arc<Tls>>,
-    threads: &Threads,
+    runtimes: &Runtimes,
     stop: impl Future<Output = ()>,
 ) {
     let settings = &host.config().ext_proc;
@@ -85,7 +78,7 @@ pub(crate) async fn serve(
     let options = server::Options {
         // In full duplex, a stream waits for the client that its body goes to.
         bodies_may_stall: true,
-        runtimes: (threads.0.iter().map(Runtime::handle).cloned()).collect(),
+        runtimes: runtimes.handles(),
         ..server::Options::new(tls, settings.drain_timeout.0)
     };
     let (processor, (readiness, stop)) = (Processor::new(host), health::ready_until(stop));
@@ -105,14 +98,6 @@ pub(crate) async fn serve(
         () = sweep => {}
     }
     processor.give_up_parked(Duration::ZERO);
-}
-
-impl Threads {
-    pub(crate) fn start() -> Result<Self, Error> {
-        let count = std::thread::available_parallelism().map_or(1, usize::from);
-        let runtimes = (0..count.min(MAX_THREADS)).map(|_| thread::runtime("ext-proc"));
-        runtimes.collect::<Result<_, _>>().map(Self)
-    }
 }
 
 impl Processor {

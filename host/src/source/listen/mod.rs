@@ -3,11 +3,15 @@
 pub(crate) mod grpc;
 pub(crate) mod health;
 mod port;
+#[cfg(feature = "cli")]
+mod runtimes;
 pub(crate) mod server;
 mod tls;
 mod token;
 
 pub(crate) use port::Port;
+#[cfg(feature = "cli")]
+pub(crate) use runtimes::Runtimes;
 pub(crate) use tls::Tls;
 pub(crate) use token::Token;
 

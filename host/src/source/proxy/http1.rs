@@ -7,6 +7,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::runtime::{self, Handle};
 
 use super::replay::Attempt;
 use super::socket::Traffic;
@@ -15,6 +16,8 @@ use super::{BoxError, SendError};
 pub(super) struct Connection {
     sender: SendRequest<Attempt>,
     traffic: Arc<Traffic>,
+    /// The one that runs its task.
+    pub(super) runtime: runtime::Id,
 }
 
 impl Connection {
@@ -29,7 +32,11 @@ impl Connection {
         let (sender, connection) = handshake.await?;
         // Its errors reach the request that it has.
         tokio::spawn(connection.with_upgrades());
-        Ok(Self { sender, traffic })
+        Ok(Self {
+            sender,
+            traffic,
+            runtime: Handle::current().id(),
+        })
     }
 
     pub(super) fn is_ready(&self) -> bool {

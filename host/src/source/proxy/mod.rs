@@ -83,6 +83,13 @@ impl Proxy {
         })
     }
 
+    /// Spreads the connections over these, in place of the caller's runtime.
+    #[cfg(feature = "cli")]
+    pub(crate) fn on(mut self, runtimes: &crate::source::listen::Runtimes) -> Self {
+        self.options.runtimes = runtimes.handles();
+        self
+    }
+
     /// Serves until `stop` is ready, and then lets open requests finish for `proxy.drain_timeout`.
     /// It fails only if an upstream is the listener itself.
     pub async fn serve(

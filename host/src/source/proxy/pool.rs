@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 
 use super::connect::{Connection, Connector, Protocol};
@@ -166,10 +167,15 @@ impl Pool {
     }
 
     /// The one that was used last, which the upstream is least likely to be closing.
+    /// Only one of the caller's runtime, or each event would have to wake another thread.
     fn idle_http1(&self) -> Option<http1::Connection> {
+        let runtime = Handle::current().id();
         let mut idle = self.http1.lock();
-        let is_usable =
-            |one: &Idle| one.connection.is_ready() && one.since.elapsed() >= one.probation;
+        let is_usable = |one: &Idle| {
+            one.connection.runtime == runtime
+                && one.connection.is_ready()
+                && one.since.elapsed() >= one.probation
+        };
         let at = idle.iter().rposition(is_usable)?;
         (idle[at].since.elapsed() < self.idle_timeout).then(|| idle.remove(at).connection)
     }
