@@ -131,8 +131,9 @@ impl Client {
         buffer.put_bytes(0, prefix);
         if let Compressed::Now = compressed {
             // Writing to memory cannot fail, and dropping the encoder finishes the stream.
-            let mut encoder = GzEncoder::new(buffer.writer(), Compression::fast());
-            message.for_each(|part| drop(encoder.write_all(part)));
+            // Each write has a cost of its own, so the spans are joined first.
+            let whole = Vec::from_iter(message).concat();
+            drop(GzEncoder::new(buffer.writer(), Compression::fast()).write_all(&whole));
         } else {
             buffer.reserve(message.clone().map(<[u8]>::len).sum());
             message.for_each(|part| buffer.put_slice(part));
