@@ -1,7 +1,7 @@
 //! A bounded queue whose producers never make a system call.
 //!
 //! Waking a thread that sleeps costs several times as much as recording a request. So a push wakes
-//! nobody, and consumers poll: often after work, and ever less often while there is none.
+//! nobody, and consumers poll: the more often, the more work there is.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -12,10 +12,9 @@ use super::sync::{Condvar, Mutex};
 
 /// Shorter sleeps would add latency to requests, since each poll takes a core and its caches.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(5);
-/// A poll that finds fewer items than this mostly pays for cold caches, so the next one comes later.
-const WORTHWHILE_ROUND: usize = 64;
-/// That later poll comes after this share of the longest sleep.
-const LIGHT_LOAD_DIVISOR: u32 = 10;
+/// A poll that finds fewer items than this mostly pays for waking and for cold caches. So a consumer
+/// sleeps for as long as this many take to come.
+const WORTHWHILE_ROUND: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// A small queue is polled more often, so that a burst cannot fill it: one of 40,000 items a
 /// second, or of 320 MiB.
@@ -26,7 +25,6 @@ pub(crate) struct PolledQueue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
     longest_sleep: Duration,
-    light_load_sleep: Duration,
     /// The first sleep after work. The one idle consumer that polls holds it. The others wait for
     /// it, and use no CPU.
     polling: Mutex<Duration>,
@@ -45,7 +43,6 @@ impl<T> PolledQueue<T> {
         let longest_sleep = until_full.clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
         Self {
             longest_sleep,
-            light_load_sleep: SHORTEST_SLEEP.max(longest_sleep / LIGHT_LOAD_DIVISOR),
             items: ArrayQueue::new(capacity),
             closed: AtomicBool::new(false),
             polling: Mutex::new(SHORTEST_SLEEP),
@@ -56,7 +53,7 @@ impl<T> PolledQueue<T> {
 
     /// For items that must not wait long, even after a quiet time.
     pub(crate) fn polled_within(mut self, limit: Duration) -> Self {
-        self.longest_sleep = self.longest_sleep.min(limit);
+        self.longest_sleep = self.longest_sleep.min(limit.max(SHORTEST_SLEEP));
         self
     }
 
@@ -95,10 +92,9 @@ impl<T> PolledQueue<T> {
             let until = deadline.map_or(now + sleep, |time| time.min(now + sleep));
             let mut woken = (self.wake).wait_while(self.woken.lock(), |woken| !*woken, until);
             *woken = false;
-            *first_sleep = match self.len() {
-                WORTHWHILE_ROUND.. => SHORTEST_SLEEP,
-                _ => self.light_load_sleep,
-            };
+            let found = self.len().try_into().unwrap_or(u32::MAX).max(1);
+            *first_sleep = (now.elapsed() * WORTHWHILE_ROUND / found)
+                .clamp(SHORTEST_SLEEP, self.longest_sleep);
             sleep = self.longest_sleep.min(2 * sleep);
         }
     }
