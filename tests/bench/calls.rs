@@ -1,5 +1,7 @@
 //! The processor time that the proxy spends on each call, over all of its threads.
 
+use std::time::Instant;
+
 use crate::client::Client;
 use crate::process::{DELIVERED, Process};
 use crate::server::{self, CHAT};
@@ -30,24 +32,15 @@ fn measure(name: &str, request: &str, calls_per_connection: usize, flags: &[&str
     let nginx = Process::nginx(upstream.address);
 
     let calls = CONNECTIONS * calls_per_connection;
-    let call_all = |to: &Process| {
-        let call = || {
-            let mut client = Client::connect(to.address);
-            for _ in 0..calls_per_connection {
-                assert_eq!(client.call(request.as_bytes()), CHAT.chunks[0]);
-            }
-        };
-        std::thread::scope(|scope| (0..CONNECTIONS).for_each(|_| drop(scope.spawn(call))));
-    };
     let mut ours = Vec::new();
     let mut theirs = Vec::new();
     for round in 1..=ROUNDS {
         let before = nginx.cpu_seconds();
-        call_all(&nginx);
+        call_all(&nginx, request, calls_per_connection);
         theirs.push((nginx.cpu_seconds() - before) * 1e6 / calls as f64);
 
         let before = proxy.cpu_seconds();
-        call_all(&proxy);
+        call_all(&proxy, request, calls_per_connection);
         server::wait_for_spans(receiver.address, round * calls);
         ours.push((proxy.cpu_seconds() - before) * 1e6 / calls as f64);
     }
@@ -57,4 +50,40 @@ fn measure(name: &str, request: &str, calls_per_connection: usize, flags: &[&str
     figure(&format!("{name}_cpu_spanloom"), ours, "us");
     figure(&format!("{name}_cpu_nginx"), nginx, "us");
     ratio(&format!("{name}_cpu_vs_nginx"), ours, nginx);
+}
+
+/// Calls a second with the proxy on one core and on two. The prompt is long, so that the proxy and not
+/// the clients or the upstream takes most of the machine.
+pub(crate) fn cores() {
+    const CALLS_PER_CONNECTION: usize = 200;
+    let (upstream, receiver) = (Process::server(), Process::server());
+    let flags = [
+        format!("--upstream=http://{}", upstream.address),
+        format!("--output=otlp-http=http://{}", receiver.address),
+    ];
+    let proxies = ["0", "0,1"]
+        .map(|cores| Process::spanloom_on(cores, &["proxy", "--listen=0", &flags[0], &flags[1]]));
+    let request = CHAT.request_with(&forms::long_prompt());
+    let mut rates = [const { Vec::new() }; 2];
+    for _ in 0..ROUNDS {
+        for (proxy, rates) in proxies.iter().zip(&mut rates) {
+            let began = Instant::now();
+            call_all(proxy, &request, CALLS_PER_CONNECTION);
+            rates.push((CONNECTIONS * CALLS_PER_CONNECTION) as f64 / began.elapsed().as_secs_f64());
+        }
+    }
+    let [one, two] = rates.map(|mut rates| median(rates.split_off(1)));
+    figure("calls_on_one_core", one, "calls/s");
+    figure("calls_on_two_cores", two, "calls/s");
+    ratio("two_cores_vs_one", two, one);
+}
+
+fn call_all(to: &Process, request: &str, calls_per_connection: usize) {
+    let call = || {
+        let mut client = Client::connect(to.address);
+        for _ in 0..calls_per_connection {
+            assert_eq!(client.call(request.as_bytes()), CHAT.chunks[0]);
+        }
+    };
+    std::thread::scope(|scope| (0..CONNECTIONS).for_each(|_| drop(scope.spawn(call))));
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use prost::Message;
 
 use crate::client::{self, Client};
@@ -13,26 +14,36 @@ use crate::{figure, median, ratio, server};
 const RECORDED: &[u8] = include_bytes!("../fixtures/vllm/otlp/039-traces.pb");
 /// The SDKs' default batch.
 const SPANS_PER_REQUEST: usize = 512;
-const REQUESTS: usize = 30;
+const REQUESTS: usize = 60;
 const SPANS: usize = REQUESTS * SPANS_PER_REQUEST;
 const PAUSE: Duration = Duration::from_millis(25);
 /// The collectors take turns, and the first round is not counted.
-const ROUNDS: usize = 6;
+const ROUNDS: usize = 4;
 
 pub(crate) fn run() {
-    let receivers = [Process::server(), Process::server()];
-    let output = format!("--output=otlp-http=http://{}", receivers[0].address);
-    let mut collectors = [
-        Process::spanloom(&[
+    let receivers = [(); 4].map(|()| Process::server());
+    let spanloom = |receiver: &Process, flags: &[&str]| {
+        let output = format!("--output=otlp-http=http://{}", receiver.address);
+        let usual = [
             "collect",
             "--http=0",
             &output,
             "--set=outputs.otlp-http.gzip=true",
-        ]),
-        Process::rotel(receivers[1].address),
+        ];
+        Process::spanloom(&[&usual, flags].concat())
+    };
+    let no_journal = "--set=state.enabled=false";
+    let mut collectors = [
+        spanloom(&receivers[0], &[]),
+        spanloom(&receivers[1], &[no_journal]),
+        spanloom(
+            &receivers[2],
+            &[no_journal, "--set=plugins.genai.enabled=false"],
+        ),
+        Process::rotel(receivers[3].address),
     ];
     let mut random = fastrand::Rng::with_seed(1);
-    let mut costs = [const { Vec::new() }; 2];
+    let mut costs = [const { Vec::new() }; 4];
     for round in 1..=ROUNDS {
         let requests: Vec<_> = (0..REQUESTS).map(|_| request(&mut random)).collect();
         for ((collector, receiver), costs) in collectors.iter().zip(&receivers).zip(&mut costs) {
@@ -52,17 +63,21 @@ pub(crate) fn run() {
         ROUNDS * SPANS,
     );
 
-    let [ours, rotel] = costs.map(|mut costs| median(costs.split_off(1)));
+    let [ours, no_journal, bare, rotel] = costs.map(|mut costs| median(costs.split_off(1)));
     figure("collect_span_spanloom", ours, "ns");
+    figure("collect_span_no_journal", no_journal, "ns");
+    figure("collect_span_bare", bare, "ns");
     figure("collect_span_rotel", rotel, "ns");
-    for (name, receiver) in ["spanloom", "rotel"].iter().zip(&receivers) {
+    for (name, receiver) in [("spanloom", &receivers[0]), ("rotel", &receivers[3])] {
         let bytes = server::gzipped_bytes_at(receiver.address) as f64 / (ROUNDS * SPANS) as f64;
         figure(&format!("collect_sent_{name}"), bytes, "bytes");
     }
     ratio("collect_vs_rotel", ours, rotel);
+    ratio("collect_bare_vs_rotel", bare, rotel);
+    ratio("collect_journal_vs_none", ours, no_journal);
 }
 
-/// Copies of the recorded span, each in a trace of its own.
+/// Copies of the recorded span, each in a trace of its own and with its own times, counts and id.
 fn request(random: &mut fastrand::Rng) -> Vec<u8> {
     let mut export = ExportTraceServiceRequest::decode(RECORDED).unwrap();
     let spans = &mut export.resource_spans[0].scope_spans[0].spans;
@@ -70,6 +85,23 @@ fn request(random: &mut fastrand::Rng) -> Vec<u8> {
     for span in spans {
         random.fill(&mut span.trace_id);
         random.fill(&mut span.span_id);
+        let delay = random.u64(..5_000_000_000);
+        span.start_time_unix_nano += delay;
+        span.end_time_unix_nano += delay + random.u64(..1_000_000_000);
+        for pair in &mut span.attributes {
+            match pair.value.as_mut().and_then(|any| any.value.as_mut()) {
+                Some(Value::IntValue(count)) if pair.key.ends_with("_tokens") => {
+                    *count = random.i64(1..4000)
+                }
+                Some(Value::DoubleValue(seconds)) if pair.key.contains("latency") => {
+                    *seconds *= 0.5 + random.f64()
+                }
+                Some(Value::StringValue(id)) if pair.key.ends_with(".id") => {
+                    *id = format!("chatcmpl-{:032x}", random.u128(..))
+                }
+                _ => {}
+            }
+        }
     }
     let body = export.encode_to_vec();
     let content_type = "Content-Type: application/x-protobuf\r\n";

@@ -20,6 +20,7 @@ mod recording;
 mod scale;
 mod server;
 mod streams;
+mod subject;
 mod tracers;
 mod triton;
 
@@ -29,11 +30,11 @@ const GROUPS: [(&str, fn()); 16] = [
     ("threads", recording::threads),
     ("unsampled", recording::unsampled),
     ("metered", recording::metered),
-    ("plugins", recording::plugins),
     ("scale", scale::run),
     ("export", export::run),
     ("proxy", latency::chat),
     ("calls", calls::run),
+    ("cores", calls::cores),
     ("stream", streams::run),
     ("envoy", envoy::run),
     ("collect", collect::run),
@@ -49,6 +50,9 @@ fn main() {
     }
     if wanted == [envoy::FLAG] {
         return envoy::be_the_processor();
+    }
+    if wanted.first().is_some_and(|flag| flag == subject::FLAG) {
+        return subject::run(&wanted[1]);
     }
     wanted.retain(|argument| argument != "--bench");
     let names = GROUPS.map(|(name, _)| name);

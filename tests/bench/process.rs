@@ -64,12 +64,29 @@ impl Process {
     }
 
     pub(crate) fn spanloom(arguments: &[&str]) -> Self {
-        let (mut command, folder) = (Command::new(env!("CARGO_BIN_EXE_spanloom")), folder());
+        Self::spanloom_under(Command::new(env!("CARGO_BIN_EXE_spanloom")), arguments)
+    }
+
+    /// `cores` is a list for `taskset`, such as `0,1`.
+    pub(crate) fn spanloom_on(cores: &str, arguments: &[&str]) -> Self {
+        let mut command = Command::new("taskset");
+        command.args(["--cpu-list", cores, env!("CARGO_BIN_EXE_spanloom")]);
+        Self::spanloom_under(command, arguments)
+    }
+
+    /// Its admin listener is only for us, so what that would turn on stays off, as it is by default.
+    fn spanloom_under(mut command: Command, arguments: &[&str]) -> Self {
+        let folder = folder();
         command
             .args(arguments)
-            .args(["--admin=0", "--set=metrics.enabled=false"])
+            .args([
+                "--admin=0",
+                "--set=metrics.enabled=false",
+                "--set=recent.enabled=false",
+            ])
             .arg(format!("--set=cache.dir={CACHE}"))
             .env_clear()
+            .env("XDG_STATE_HOME", folder.path())
             .current_dir(&folder);
         Self::start(&mut command, folder, true).once_it_says_where()
     }

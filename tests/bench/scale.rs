@@ -6,7 +6,7 @@ use spanloom::Host;
 use spanloom::convert::Converter;
 
 use crate::process::{CACHE, Process};
-use crate::recording::process_nanos;
+use crate::subject::process_nanos;
 use crate::{median, ratio};
 
 #[path = "../e2e/support/shapes.rs"]

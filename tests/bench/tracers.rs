@@ -1,19 +1,24 @@
-//! The same request in each tracer: 3 spans, 11 events and 8 attributes, two of them texts that
-//! are known only at run time.
+//! The same request in each tracer: 3 spans, 11 events and 8 attributes, whose values
+//! vary from request to request.
 
 use std::hint::black_box;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fastrace::collector::{Reporter, SpanRecord};
 use fastrace::prelude::{Event, LocalSpan};
+use opentelemetry::metrics::{Histogram, MeterProvider};
 use opentelemetry::trace::{Span, SpanKind, TraceContextExt, Tracer as _, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData, ResourceMetrics};
+use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+use opentelemetry_sdk::metrics::{SdkMeterProvider, Temporality};
 use opentelemetry_sdk::trace::{
     BatchConfigBuilder, BatchSpanProcessor, Sampler, SdkTracer, SdkTracerProvider,
 };
@@ -24,23 +29,36 @@ use spanloom::llm::Operation;
 use crate::client::{self, Client};
 use crate::process::{CACHE, Process};
 use crate::server;
+use crate::subject::Counts;
 
 pub(crate) const SPANS: usize = 3;
-const MODEL: &str = "smollm2-135m-instruct";
-const ID: &str = "chatcmpl-d2IqlpRCwC7sUATnizGNIsnwRqCdYA3o";
+const MODELS: [&str; 3] = [
+    "smollm2-135m-instruct",
+    "qwen3-8b",
+    "llama-3.3-70b-instruct",
+];
 const ON_ARRIVAL: [&str; 2] = ["receive_start", "receive_end"];
 const IN_QUEUE: [&str; 3] = ["queue_start", "queue_end", "scheduled"];
 const IN_COMPUTE: [&str; 4] = ["input_ready", "prefill_end", "first_token", "decode_end"];
 const ON_RESPONSE: [&str; 2] = ["send_start", "send_end"];
 
 pub(crate) trait Tracer: Sync {
-    fn request(&self);
+    fn request(&self, call: &Call);
 
     /// Blocks until all that was recorded has been exported.
     fn flush(&self);
 
-    /// How many spans have arrived at the far end.
-    fn arrived(&self) -> usize;
+    fn counts(&self) -> Counts;
+}
+
+/// The values of one request.
+pub(crate) struct Call {
+    model: &'static str,
+    id: String,
+    max_tokens: u32,
+    temperature: f64,
+    input_tokens: u32,
+    output_tokens: u32,
 }
 
 pub(crate) struct Spanloom {
@@ -55,6 +73,19 @@ pub(crate) struct Sdk {
     pub(crate) receiver: Process,
 }
 
+/// The SDK with no sampled span, and the histograms that `genai` fills for this request.
+pub(crate) struct SdkMetrics {
+    unsampled: Sdk,
+    provider: SdkMeterProvider,
+    duration: Histogram<f64>,
+    tokens: Histogram<u64>,
+    exported: CountingExporter,
+}
+
+/// It keeps how many requests the histogram of durations has.
+#[derive(Clone, Default)]
+struct CountingExporter(Arc<AtomicUsize>);
+
 /// It counts what it is given, and exports nothing.
 #[derive(Clone, Default)]
 pub(crate) struct Fastrace(Arc<AtomicUsize>);
@@ -63,12 +94,26 @@ pub(crate) struct Fastrace(Arc<AtomicUsize>);
 #[derive(Debug)]
 struct Blocking(Mutex<Client>);
 
-impl Spanloom {
-    pub(crate) fn new(share: f64) -> Self {
-        Self::with(&[("sampling.ratio", &share.to_string())])
+impl Call {
+    pub(crate) fn many() -> Vec<Self> {
+        let mut random = fastrand::Rng::with_seed(1);
+        let call = |_| Self {
+            model: MODELS[random.usize(..MODELS.len())],
+            id: format!(
+                "chatcmpl-{}",
+                String::from_iter((0..32).map(|_| random.alphanumeric()))
+            ),
+            max_tokens: random.u32(16..4096),
+            temperature: random.f64(),
+            input_tokens: random.u32(10..30_000),
+            output_tokens: random.u32(1..2000),
+        };
+        (0..2500).map(call).collect()
     }
+}
 
-    pub(crate) fn with(settings: &[(&str, &str)]) -> Self {
+impl Spanloom {
+    pub(crate) fn new(settings: &[(String, String)]) -> Self {
         let receiver = Process::server();
         let host = (settings.iter())
             .fold(Host::builder(), |builder, (key, value)| {
@@ -84,31 +129,16 @@ impl Spanloom {
             receiver,
         }
     }
-
-    /// How many requests the metrics have.
-    pub(crate) fn measured(&self) -> usize {
-        let page = self.host.prometheus_metrics();
-        let count = (page.lines())
-            .find(|line| line.starts_with("gen_ai_server_request_duration_seconds_count"));
-        count.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
-    }
-
-    /// How many traces the `genai` plugin has edited.
-    pub(crate) fn edited(&self) -> u64 {
-        let plugins = self.host.stats().plugins;
-        let genai = plugins.iter().find(|p| p.name == "genai").unwrap();
-        genai.calls - genai.failures
-    }
 }
 
 impl Tracer for Spanloom {
-    fn request(&self) {
+    fn request(&self, call: &Call) {
         let root = self.tracer.request("request").start();
         ON_ARRIVAL.iter().for_each(|name| root.add_event(name));
         root.llm_request(Operation::Chat)
-            .model(black_box(MODEL))
-            .max_tokens(black_box(40))
-            .temperature(black_box(0.7))
+            .model(call.model)
+            .max_tokens(u64::from(call.max_tokens))
+            .temperature(call.temperature)
             .stream(black_box(true));
         let queue = root.child("queue").start();
         IN_QUEUE.iter().for_each(|name| queue.add_event(name));
@@ -116,10 +146,10 @@ impl Tracer for Spanloom {
         let compute = root.child("compute").start();
         IN_COMPUTE.iter().for_each(|name| compute.add_event(name));
         compute.end();
-        root.llm_response().id(black_box(ID));
+        root.llm_response().id(call.id.as_str());
         root.llm_usage()
-            .input_tokens(black_box(41))
-            .output_tokens(black_box(8));
+            .input_tokens(u64::from(call.input_tokens))
+            .output_tokens(u64::from(call.output_tokens));
         ON_RESPONSE.iter().for_each(|name| root.add_event(name));
     }
 
@@ -127,8 +157,22 @@ impl Tracer for Spanloom {
         self.host.flush(Duration::from_secs(60)).unwrap();
     }
 
-    fn arrived(&self) -> usize {
-        server::spans_at(self.receiver.address)
+    fn counts(&self) -> Counts {
+        let plugins = self.host.stats().plugins;
+        assert!(
+            plugins
+                .iter()
+                .all(|plugin| plugin.failures + plugin.skipped == 0)
+        );
+        let page = self.host.prometheus_metrics();
+        let counts = (page.lines())
+            .filter(|line| line.starts_with("gen_ai_server_request_duration_seconds_count"));
+        Counts {
+            arrived: server::spans_at(self.receiver.address),
+            measured: counts
+                .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
+                .sum(),
+        }
     }
 }
 
@@ -158,16 +202,16 @@ impl Sdk {
 }
 
 impl Tracer for Sdk {
-    fn request(&self) {
+    fn request(&self, call: &Call) {
         let root = (self.tracer.span_builder("request")).with_kind(SpanKind::Server);
         let context = Context::current_with_span(root.start(&self.tracer));
         let root = context.span();
         (ON_ARRIVAL.iter()).for_each(|&name| root.add_event(name, Vec::new()));
         root.set_attributes([
             KeyValue::new("gen_ai.operation.name", "chat"),
-            KeyValue::new("gen_ai.request.model", black_box(MODEL).to_owned()),
-            KeyValue::new("gen_ai.request.max_tokens", black_box(40)),
-            KeyValue::new("gen_ai.request.temperature", black_box(0.7)),
+            KeyValue::new("gen_ai.request.model", call.model.to_owned()),
+            KeyValue::new("gen_ai.request.max_tokens", i64::from(call.max_tokens)),
+            KeyValue::new("gen_ai.request.temperature", call.temperature),
             KeyValue::new("gen_ai.request.stream", black_box(true)),
         ]);
         for (name, events) in [("queue", &IN_QUEUE[..]), ("compute", &IN_COMPUTE)] {
@@ -175,9 +219,9 @@ impl Tracer for Sdk {
             (events.iter()).for_each(|&name| span.add_event(name, Vec::new()));
         }
         root.set_attributes([
-            KeyValue::new("gen_ai.response.id", black_box(ID).to_owned()),
-            KeyValue::new("gen_ai.usage.input_tokens", black_box(41)),
-            KeyValue::new("gen_ai.usage.output_tokens", black_box(8)),
+            KeyValue::new("gen_ai.response.id", call.id.clone()),
+            KeyValue::new("gen_ai.usage.input_tokens", i64::from(call.input_tokens)),
+            KeyValue::new("gen_ai.usage.output_tokens", i64::from(call.output_tokens)),
         ]);
         (ON_RESPONSE.iter()).for_each(|&name| root.add_event(name, Vec::new()));
     }
@@ -186,8 +230,84 @@ impl Tracer for Sdk {
         self.provider.force_flush().unwrap();
     }
 
-    fn arrived(&self) -> usize {
-        server::spans_at(self.receiver.address)
+    fn counts(&self) -> Counts {
+        Counts {
+            arrived: server::spans_at(self.receiver.address),
+            measured: 0,
+        }
+    }
+}
+
+impl SdkMetrics {
+    pub(crate) fn new() -> Self {
+        let exported = CountingExporter::default();
+        let provider = SdkMeterProvider::builder()
+            .with_periodic_exporter(exported.clone())
+            .build();
+        let meter = provider.meter("bench");
+        Self {
+            unsampled: Sdk::new(0.0),
+            duration: meter
+                .f64_histogram("gen_ai.server.request.duration")
+                .build(),
+            tokens: meter.u64_histogram("gen_ai.client.token.usage").build(),
+            provider,
+            exported,
+        }
+    }
+}
+
+impl Tracer for SdkMetrics {
+    fn request(&self, call: &Call) {
+        let began = Instant::now();
+        self.unsampled.request(call);
+        let labels = |kind: &'static str| {
+            [
+                KeyValue::new("gen_ai.operation.name", "chat"),
+                KeyValue::new("gen_ai.request.model", call.model.to_owned()),
+                KeyValue::new("gen_ai.token.type", kind),
+            ]
+        };
+        let input = labels("input");
+        self.duration
+            .record(began.elapsed().as_secs_f64(), &input[..2]);
+        self.tokens.record(call.input_tokens.into(), &input);
+        self.tokens
+            .record(call.output_tokens.into(), &labels("output"));
+    }
+
+    fn flush(&self) {}
+
+    fn counts(&self) -> Counts {
+        self.provider.force_flush().unwrap();
+        Counts {
+            measured: self.exported.0.load(Relaxed),
+            ..self.unsampled.counts()
+        }
+    }
+}
+
+impl PushMetricExporter for CountingExporter {
+    async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
+        for metric in metrics.scope_metrics().flat_map(|scope| scope.metrics()) {
+            if let AggregatedMetrics::F64(MetricData::Histogram(durations)) = metric.data() {
+                let count = durations.data_points().map(|point| point.count() as usize);
+                self.0.store(count.sum(), Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        Ok(())
+    }
+
+    fn shutdown_with_timeout(&self, _: Duration) -> OTelSdkResult {
+        Ok(())
+    }
+
+    fn temporality(&self) -> Temporality {
+        Temporality::Cumulative
     }
 }
 
@@ -227,7 +347,7 @@ impl Reporter for Fastrace {
 
 /// With `LocalSpan`, its cheapest form, which cannot leave its thread. Its values are all text.
 impl Tracer for Fastrace {
-    fn request(&self) {
+    fn request(&self, call: &Call) {
         use std::borrow::Cow;
         fn text(value: impl ToString) -> Cow<'static, str> {
             black_box(value).to_string().into()
@@ -240,9 +360,9 @@ impl Tracer for Fastrace {
         LocalSpan::add_properties(|| {
             [
                 ("gen_ai.operation.name", "chat".into()),
-                ("gen_ai.request.model", text(MODEL)),
-                ("gen_ai.request.max_tokens", text(40)),
-                ("gen_ai.request.temperature", text(0.7)),
+                ("gen_ai.request.model", text(call.model)),
+                ("gen_ai.request.max_tokens", text(call.max_tokens)),
+                ("gen_ai.request.temperature", text(call.temperature)),
                 ("gen_ai.request.stream", text(true)),
             ]
         });
@@ -252,9 +372,9 @@ impl Tracer for Fastrace {
         }
         LocalSpan::add_properties(|| {
             [
-                ("gen_ai.response.id", text(ID)),
-                ("gen_ai.usage.input_tokens", text(41)),
-                ("gen_ai.usage.output_tokens", text(8)),
+                ("gen_ai.response.id", text(&call.id)),
+                ("gen_ai.usage.input_tokens", text(call.input_tokens)),
+                ("gen_ai.usage.output_tokens", text(call.output_tokens)),
             ]
         });
         ON_RESPONSE.iter().for_each(event);
@@ -264,7 +384,10 @@ impl Tracer for Fastrace {
         fastrace::flush();
     }
 
-    fn arrived(&self) -> usize {
-        self.0.load(Relaxed)
+    fn counts(&self) -> Counts {
+        Counts {
+            arrived: self.0.load(Relaxed),
+            measured: 0,
+        }
     }
 }

@@ -25,7 +25,7 @@ fn host(state: &Path, receiver: &Collector, settings: &[(&str, &str)]) -> Host {
 
 fn record(host: &Host, names: &[&'static str]) {
     for name in names {
-        host.tracer().request(*name).start().end();
+        host.tracer().request(name).start().end();
     }
 }
 
