@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use crate::support::budget::Budget;
 use crate::support::counter::{ByReason, Counter};
 
-/// Of all workers together.
+/// Counters shared by all workers.
 #[derive(Default)]
 pub(crate) struct WorkerCounters {
     /// Tentative traces that no keep rule kept.

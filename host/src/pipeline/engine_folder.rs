@@ -12,7 +12,8 @@ use toml::{Table, Value};
 use crate::config::{Config, Layers};
 use crate::sampling::Sampler;
 
-/// A process of another version finds none, and so sends nothing that the host would misread.
+/// The name includes the version, so a process of another version finds no settings and sends nothing that
+/// the host would misread.
 const SETTINGS: &str = concat!("settings-", env!("CARGO_PKG_VERSION"), ".toml");
 
 #[derive(Clone)]
@@ -27,13 +28,15 @@ impl EngineFolder {
         self.with_socket(UnixStream::connect)
     }
 
-    /// A socket's path has at most 107 bytes, and a temporary folder's may be longer.
+    /// Opens the socket through `/proc/self/fd`, because a socket's path is limited to 107 bytes and a
+    /// temporary folder's path may be longer.
     fn with_socket<T>(&self, open: fn(String) -> io::Result<T>) -> io::Result<T> {
         let folder = File::open(&self.0)?;
         open(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()))
     }
 
-    /// What the processes need of a host's settings. The text changes with every update of `sampler`.
+    /// Renders, as TOML, the settings that the engine's processes need. The text changes with every update
+    /// of `sampler`.
     pub(crate) fn settings(config: &Config, sampler: &Sampler) -> Result<String, toml::ser::Error> {
         let (sampling, version) = sampler.as_settings()?;
         let measures = config.needs_every_request() && !config.process.is_sdk_disabled;

@@ -1,5 +1,5 @@
-//! Does for request threads what they must not do themselves: keeps the clock true, ends
-//! traces that are too old, and logs what was lost.
+//! Background work that request threads must not do: synchronizes the clock, ends traces that are too old,
+//! and logs losses.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +31,7 @@ pub(crate) fn start(pipeline: Arc<Pipeline>) -> Result<Thread, Error> {
     Ok(handle.thread().clone())
 }
 
-/// Logs what is new, and says whether anything was.
+/// Logs the losses since the last report. Returns whether there were any.
 pub(crate) fn report(pipeline: &Pipeline) -> bool {
     let (recorder, reported) = (&pipeline.recorder, &pipeline.reported);
     if recorder.ignored_context.load(Relaxed) && !reported.ignored_context.swap(true, Relaxed) {

@@ -1,7 +1,7 @@
 //! Joins the spans of an SDK in this process, and those recorded here, into one trace for each id.
 //!
-//! It exists once a span processor does. From then on every recorded trace passes through it, and
-//! it is what counts a trace as sampled.
+//! The joiner starts with the first span processor. From then on every recorded trace passes through it,
+//! and the joiner counts traces as sampled.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,11 +20,12 @@ use crate::support::polled_queue::PolledQueue;
 use crate::support::thread;
 
 const TICK: Duration = Duration::from_millis(50);
-/// A request is a start and an end for each of several spans, and a part of the queue is kept free.
+/// Queue entries per trace: each of its spans sends a start and an end, and part of the queue is kept free.
 const PARTS_PER_TRACE: usize = 16;
-/// Their queue takes its memory at once.
+/// Caps the joiner's queue, which allocates all of its memory up front.
 const MAX_PARTS: usize = 1 << 20;
-/// A recorded trace that is too old must be sealed first, so that it finds the rest still here.
+/// The joiner waits this much longer than `record.max_trace_age`, so that an expired recorded part arrives
+/// before the rest of its trace is released.
 const AGE_MARGIN: Duration = Duration::from_secs(2);
 
 struct Joiner {
@@ -34,7 +35,7 @@ struct Joiner {
     scratch: Trace,
 }
 
-/// Does nothing if there is one already.
+/// Starts the joiner's thread. Does nothing if a joiner is already running.
 pub(crate) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Error> {
     let capacity = MAX_PARTS.min(config.queue.max_traces * PARTS_PER_TRACE);
     let max_bytes = config.max_waiting_bytes();
@@ -59,8 +60,8 @@ pub(crate) fn start(pipeline: &Arc<Pipeline>, config: &Config) -> Result<(), Err
     Ok(())
 }
 
-/// Waits until the joiner, if there is one, has queued the traces that are complete now. With a
-/// `forced` reason, it queues the others too. Out of time, this returns how many it may still have.
+/// Waits until the joiner, if any, has queued all complete traces. With a `forced` reason, it queues
+/// incomplete traces too. Returns an upper bound on the traces left at the deadline, or 0 if it finished.
 pub(crate) fn flush(pipeline: &Pipeline, forced: Option<&'static str>, deadline: Instant) -> u64 {
     let Some(joiner) = pipeline.recorder.intake.joiner.get() else {
         return 0;
@@ -159,7 +160,7 @@ impl Joiner {
         }
     }
 
-    /// Counts the trace if `change` begins it.
+    /// Applies `change`, and counts trace `id` as sampled if the change added it to the gathering.
     fn counting<T>(&mut self, id: TraceId, change: impl FnOnce(&mut Gathering) -> T) -> T {
         let held = self.gathering.holds(id);
         let result = change(&mut self.gathering);
@@ -169,8 +170,8 @@ impl Joiner {
         result
     }
 
-    /// Queues the traces that are due, and says whether that was all of them. Those for which the
-    /// queue has no room wait here, unless this is their `last_chance`.
+    /// Queues the traces that are due, and returns whether all of them fitted. Traces that do not fit stay
+    /// in the gathering, unless `last_chance` is set.
     fn release(&mut self, forced: Option<&'static str>, last_chance: bool) -> bool {
         let intake = &self.pipeline.recorder.intake;
         let room = match last_chance {

@@ -1,4 +1,4 @@
-//! What the keep rules made of a trace's earlier parts.
+//! Remembers the keep rules' verdicts on a trace's earlier parts, so that its later parts are kept too.
 
 use indexmap::IndexMap;
 
@@ -25,7 +25,8 @@ impl KeptTraces {
         self.0.lock().get(&trace.id)?.kept_for
     }
 
-    /// Notes the verdict on a trace that sampling passed over, and marks it if it comes too late for a part.
+    /// Records the verdict on a tentative trace. Marks the trace as partial if it is kept after an earlier
+    /// part was dropped.
     pub(super) fn note(&self, trace: &mut Trace, kept_for: Option<&'static str>) {
         if kept_for.is_none() && trace.partial.is_none() {
             return;

@@ -35,18 +35,20 @@ use crate::record::{Recorder, SlotPool};
 use crate::state::{StateDir, Sweeper};
 use crate::support::counter::ByReason;
 
-/// How often a flush or a shutdown looks whether it is done.
+/// How often a flush or a shutdown checks whether it is done.
 pub(crate) const POLL: Duration = Duration::from_millis(1);
-/// The most that a source which waits for room hands in at once.
+/// The most bytes that a source with backpressure submits in one round.
 const MAX_ROUND_BYTES: usize = 8 << 20;
 /// Plugins add to a trace, so it must fit this many times in an output's queue.
 const GROWTH: usize = 4;
 
+/// The state shared by the host's threads: the recorder, work queues, plugins, outputs and counters.
 pub(crate) struct Pipeline {
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) plugins: Current,
     pub(crate) outputs: Vec<Output>,
-    /// In an engine's process, it takes every trace, and there are no plugins and outputs.
+    /// Set in an engine's process, where every trace goes to the uplink and there are no plugins or
+    /// outputs.
     pub(crate) uplink: Option<uplink::Uplink>,
     pub(crate) state: StateDir,
     pub(crate) sweeper: Option<Sweeper>,
@@ -122,8 +124,8 @@ impl Pipeline {
         self.outputs.iter().map(|output| &*output.queue)
     }
 
-    /// How many requests are missing from the metrics or from an output that takes all, or lack their
-    /// usage there, as far as the host can know.
+    /// How many requests are known to be missing, or to lack usage, in the metrics or in an output that
+    /// takes all requests.
     pub(crate) fn unmeasured(&self) -> u64 {
         if self.measured.is_none() {
             return 0;
@@ -143,8 +145,8 @@ impl Pipeline {
             + taking_all.map(dropped).max().unwrap_or(0)
     }
 
-    /// In the workers' queue. This is all that live traffic waits for, since one slow output must
-    /// not hold up the others.
+    /// Free capacity in the workers' queue. Live traffic waits only for this queue, so that one slow output
+    /// cannot hold up the others.
     pub(crate) fn queue_room(&self) -> Capacity {
         let intake = &self.recorder.intake;
         Capacity {
@@ -155,7 +157,8 @@ impl Pipeline {
         }
     }
 
-    /// In every queue on the way, for a source that must lose nothing.
+    /// Free capacity in the workers' queue and every output's queue, for a source that must not lose
+    /// traces.
     pub(crate) fn room(&self) -> Capacity {
         let first = Capacity {
             round_bytes: MAX_ROUND_BYTES,
@@ -168,14 +171,16 @@ impl Pipeline {
         })
     }
 
-    /// Lets every output take imported traces of this size beyond its limits, or with `None` ends that.
+    /// Lets every output's queue exceed its limits by `bytes` of imported traces. `None` restores the
+    /// limits.
     pub(crate) fn set_extra_room(&self, bytes: Option<usize>) {
         for queue in self.output_queues() {
             queue.set_extra_room(bytes.map(|bytes| bytes.saturating_mul(GROWTH)));
         }
     }
 
-    /// Waits until what is queued now has reached the outputs, and returns how much has not.
+    /// Waits until the traces queued so far have reached the outputs. Returns how many had not by the
+    /// deadline.
     pub(crate) fn drain(&self, deadline: Instant) -> u64 {
         self.work_queues().map(|queue| queue.drain(deadline)).sum()
     }

@@ -31,7 +31,7 @@ impl RecentTraces {
         }
     }
 
-    /// Keeps traces from now on, unless the settings say not to.
+    /// Starts keeping traces, unless the settings explicitly disable it.
     pub(crate) fn switch_on_by_default(&self) {
         self.is_on
             .store(self.settings.enabled != Some(false), Relaxed);
@@ -71,7 +71,8 @@ impl RecentTraces {
         self.ring.lock().added
     }
 
-    /// The oldest first, and how many others there have been. They still have their content.
+    /// Returns the traces, oldest first, and how many were evicted or too large. Content is not filtered
+    /// out.
     pub(crate) fn all(&self) -> (Vec<Arc<Trace>>, u64) {
         let ring = self.ring.lock();
         let traces = ring.traces.iter().map(|(trace, _)| trace.clone());

@@ -1,4 +1,5 @@
-//! Gives each output the traces that it has chosen, as it has chosen to have them.
+//! Routes each trace to the outputs whose filters accept it, applying each output's plugins and content
+//! setting.
 
 use smallvec::SmallVec;
 
@@ -37,7 +38,8 @@ impl<'a> Router<'a> {
         (self.routes.iter()).any(|(output, _)| output.takes_all_requests)
     }
 
-    /// `is_marked` says that this host has given it `spanloom.sampling.*`. `trace` may be left empty.
+    /// Sends `trace` to the outputs, and may leave it empty. `is_marked` means that this host added the
+    /// `spanloom.sampling.*` attributes.
     pub(super) fn send(&mut self, trace: &mut Trace, is_sampled: bool, is_marked: bool) {
         let mut sharing = SmallVec::<[&OutputQueue; 4]>::new();
         let limits = self.pipeline.span_limits.as_ref();

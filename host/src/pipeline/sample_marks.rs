@@ -1,10 +1,11 @@
-//! Says on a trace why it is traced when others are not.
+//! Records on a trace why it was sampled, and its sampling weight.
 
 use crate::model::{Trace, mark};
 use crate::sampling::without_threshold;
 
-/// `kept_for` is the keep rule that holds, if one does. Such a trace would have been kept whatever
-/// was drawn, so it stands for itself alone. Says whether there was anything to write.
+/// Writes the sampling reason and weight, and returns whether there was a reason to write. `kept_for` is
+/// the matching keep rule, if any. A trace kept by a rule has weight 1, since it did not depend on random
+/// sampling.
 pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) -> bool {
     let (reason, weight) = match (kept_for, trace.sampling.sample) {
         (Some(rule), _) => (rule, Some(1.0)),
@@ -12,7 +13,7 @@ pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) -> bool {
         (None, None) => return false,
     };
     trace.attributes_mut(0).set(mark::SAMPLING_REASON, reason);
-    // A trace from elsewhere may have been sampled there as well.
+    // An imported trace may already have been sampled upstream, so its weight is unknown.
     if trace.sampling.imported {
         return true;
     }
@@ -25,7 +26,7 @@ pub(super) fn write(trace: &mut Trace, kept_for: Option<&'static str>) -> bool {
     true
 }
 
-/// For an output that has every request, and so no sample.
+/// Removes the sampling marks, for an output that receives every request.
 pub(super) fn remove(trace: &mut Trace) {
     let mut attributes = trace.attributes_mut(0);
     for key in [mark::SAMPLING_REASON, mark::SAMPLING_WEIGHT] {

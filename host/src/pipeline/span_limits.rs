@@ -8,7 +8,7 @@ pub(super) fn apply(limits: &SpanLimits, trace: &mut Trace) {
     for index in 0..trace.span_count() {
         trace.span_mut(index).truncate_events(or_any(limits.events));
         trace.span_mut(index).truncate_links(or_any(limits.links));
-        // The host's marks say what is missing, so they stay whole.
+        // Exempt the host's marks from the limits, because they report what is missing.
         let marks = take_marks(&mut trace.attributes_mut(index));
         let mut truncated = false;
         for place in trace.exported_tables(index) {
@@ -32,7 +32,7 @@ pub(super) fn apply(limits: &SpanLimits, trace: &mut Trace) {
     }
 }
 
-/// The last comes first.
+/// Removes the host's marks from `table` and returns them in reverse order.
 fn take_marks(table: &mut TableMut<'_>) -> Vec<(String, OwnedValue, bool)> {
     let mut marks = Vec::new();
     for index in (0..table.read().len()).rev() {
@@ -49,7 +49,7 @@ fn take_marks(table: &mut TableMut<'_>) -> Vec<(String, OwnedValue, bool)> {
     marks
 }
 
-/// Says whether any was too long.
+/// Truncates the values that are longer than `length`. Returns whether any was truncated.
 fn truncate_values(table: &mut TableMut<'_>, length: usize) -> bool {
     let mut any = false;
     for index in 0..table.read().len() {
@@ -77,7 +77,8 @@ fn truncated(value: Value<'_>, length: usize) -> Option<OwnedValue> {
     }
 }
 
-/// The start of a text that is too long. The specification counts characters, not bytes.
+/// The first `characters` of `text`, or `None` if it already fits. The specification counts characters, not
+/// bytes.
 fn head(text: &str, characters: usize) -> Option<&str> {
     let (end, _) = text.char_indices().nth(characters)?;
     Some(&text[..end])

@@ -10,9 +10,9 @@ use crate::record::Direction;
 
 /// What the host has done since it started.
 ///
-/// Every trace that is `sampled` is at last `open`, `queued`, `not_kept`, `discarded`, `dropped`,
-/// or else `accepted` or `filtered` by every output. The numbers are read one after another, so they add up exactly when the host
-/// is at rest.
+/// Every `sampled` trace is in exactly one state: `open`, `queued`, `not_kept`, `discarded`, `dropped`, or
+/// else `accepted` or `filtered` by every output. The counters are not read atomically, so they add up
+/// exactly only when the host is idle.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
@@ -28,9 +28,9 @@ pub struct Stats {
     pub not_kept: u64,
     /// Traces that a plugin kept from the outputs on purpose, or that `spanloom ext-proc` gave up.
     pub discarded: u64,
-    /// Requests, sampled or not, that are missing from the metrics or from an output that takes all
-    /// requests, or whose usage may be: they were dropped, a plugin failed on them, or their response
-    /// could not be read. It is 0 while neither is in use.
+    /// Requests, sampled or not, that are missing or may lack usage in the metrics or in an output that
+    /// takes all requests. A request counts if it was dropped, a plugin failed on it, or its response could
+    /// not be read. Always 0 without metrics or such an output.
     pub unmeasured: u64,
     /// Traces lost before the outputs, by reason: `queue_full`, `too_many_open`, `withheld` by the
     /// failure of a plugin that has `on_error = "drop"`, `unfinished` if none of an SDK's spans had
@@ -57,7 +57,7 @@ pub struct Stats {
     /// Requests that are in flight now, by model.
     pub(crate) in_flight: BTreeMap<String, u64>,
     pub(crate) has_reload_failed: bool,
-    /// In the journal and the backlogs.
+    /// Unreadable records in the journal and the backlogs.
     pub(crate) damaged_records: u64,
     /// Each plugin, in the order in which they run.
     pub plugins: Vec<PluginStats>,
@@ -95,7 +95,7 @@ pub struct PluginStats {
     pub name: String,
     /// The version that it gives.
     pub version: String,
-    /// Hook calls. Enriching and naming a trace are one.
+    /// Hook calls. Enriching and naming a trace count as one call.
     pub calls: u64,
     /// Calls that returned an error, trapped or met a limit.
     pub failures: u64,
@@ -105,7 +105,7 @@ pub struct PluginStats {
     pub instances: u64,
     /// The time of all its calls.
     pub time: Duration,
-    /// Entries of its store that were forgotten for want of room.
+    /// Entries evicted from the plugin's store because it was full.
     pub(crate) evicted: u64,
 }
 
@@ -126,16 +126,16 @@ pub struct OutputStats {
     pub dropped: BTreeMap<&'static str, u64>,
     /// In its queue or its backlog, or being delivered.
     pub pending: u64,
-    /// Those of the pending ones that are in its backlog in `state.dir`, and so outlast the process.
+    /// The pending traces that are in the backlog in `state.dir`, and so survive a restart.
     pub stored: u64,
     pub(crate) backlog_bytes: u64,
     pub(crate) backlog_age: Duration,
-    /// Exports that failed in a way that another try may mend.
+    /// Exports that failed with a retryable error.
     pub retries: u64,
     /// Spans that an OTLP receiver said it rejected from requests that it accepted.
     pub rejected_spans: u64,
-    /// Set if its document's ending, such as a summary's table, could not be written: how many of
-    /// the delivered traces only that would have shown.
+    /// Set if the end of the output's document, such as a summary's table, could not be written. Counts the
+    /// delivered traces that would have appeared only there.
     pub(crate) lost_with_ending: Option<u64>,
 }
 

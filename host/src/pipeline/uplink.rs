@@ -1,7 +1,7 @@
-//! In an engine's process under `spanloom run`: the way to the one host.
+//! Sends the traces of an engine's process to the host of `spanloom run`.
 //!
-//! The workers write each trace to the host's socket. If the host is slow they wait, and their queue
-//! fills and counts what it drops, so no request's thread does.
+//! Workers write each trace to the host's socket. If the host is slow, the workers block, and their queue
+//! fills and counts the traces that it drops. Request threads never block.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ use crate::support::counter::Counter;
 use crate::support::sync::Mutex;
 use crate::support::thread;
 
-/// How often ended spans leave and the settings are read. A kill loses at most the spans of this time.
+/// How often ended spans are sent and the settings are reread. A kill loses at most one period's spans.
 const PERIOD: Duration = Duration::from_millis(100);
 /// A buffer that has grown past this gives its memory back.
 const MAX_KEPT_BYTES: usize = 1 << 20;
@@ -26,7 +26,7 @@ const MAX_KEPT_BYTES: usize = 1 << 20;
 pub(crate) struct Uplink {
     pub(crate) folder: EngineFolder,
     connection: Mutex<Connection>,
-    /// Traces that could not be written, of each work queue.
+    /// Traces that could not be written: one counter for traced requests, one for measured-only requests.
     unsent: [Counter; 2],
 }
 

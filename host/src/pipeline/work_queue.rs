@@ -11,7 +11,7 @@ pub(crate) struct WorkQueue {
     pub(crate) pool: Arc<SlotPool>,
     /// One for each worker.
     pub(crate) progress: Vec<Progress>,
-    /// Traces that a panic cost on a worker.
+    /// Traces lost to a panic in a worker.
     pub(crate) lost_to_panic: Counter,
     /// Traces on which a plugin failed that has `on_error = "drop"`.
     pub(crate) withheld: Counter,
@@ -64,7 +64,8 @@ impl WorkQueue {
         .sum()
     }
 
-    /// Waits until what is queued now has reached the outputs, and returns how much has not.
+    /// Waits until the traces queued so far have reached the outputs. Returns how many had not by the
+    /// deadline.
     pub(crate) fn drain(&self, deadline: Instant) -> u64 {
         let intake = &self.pool.intake;
         let wait = |done: &dyn Fn() -> bool| {

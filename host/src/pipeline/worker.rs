@@ -14,10 +14,11 @@ use crate::record::{Job, SlotPool};
 use crate::support::thread;
 use crate::{Error, Timestamp};
 
-/// A round of traces takes milliseconds, and a request's thread that wakes on the same core would wait
-/// for all of it. So a worker offers its core to others this often.
+/// How often a worker yields its core. A batch of traces takes milliseconds, and a request thread that
+/// wakes on the same core would otherwise wait for the whole batch.
 const TIME_SLICE: Duration = Duration::from_micros(100);
-/// It stops doing so once the queue is fuller than one in this many, so that it loses no traces by it.
+/// A worker stops yielding once its queue holds more than capacity divided by this, so that yielding never
+/// causes drops.
 const YIELDING_BACKLOG_DIVISOR: usize = 16;
 
 struct Worker<'a> {
@@ -31,7 +32,7 @@ struct Worker<'a> {
 /// What becomes of a trace, as far as is known before its plugins run.
 enum Judgement<'a> {
     Run(Verdict),
-    /// No rule has kept it. It goes to the pool that only measures, if there is one.
+    /// No keep rule matched. The trace goes to the measuring pool, if there is one.
     NotKept(Option<&'a SlotPool>),
 }
 
@@ -41,7 +42,7 @@ enum Verdict {
     Export { kept_for: Option<&'static str> },
     /// It goes only to the metrics, and to the outputs that take all requests.
     Measure,
-    /// Of another tracer's span, only a plugin can tell when its first token came.
+    /// The trace has another tracer's spans, whose time to first token is known only after the plugins run.
     ExportIfFirstTokenIsSlow,
 }
 
@@ -79,7 +80,7 @@ impl<'a> Worker<'a> {
     fn run(mut self, progress: &Progress) {
         let (recorder, pool) = (&self.pipeline.recorder, &self.queue.pool);
         let intake = &pool.intake;
-        // Every trace passes through this one, and leaves its buffers to the next.
+        // Reused for every trace, to keep its allocations.
         let mut trace = Trace::default();
         let note_taken = |job: &Job| match *job {
             Job::Early(_) => {}
@@ -92,7 +93,7 @@ impl<'a> Worker<'a> {
                 pool.note_dequeued(weight);
             }
         };
-        // It has the next job in hand as well, whose memory is fetched while the plugins run.
+        // Hold the next job too, so that its memory is prefetched while the plugins run.
         let mut next = None;
         let mut slice_began = Timestamp::now();
         while let Some(job) = next
@@ -121,7 +122,7 @@ impl<'a> Worker<'a> {
             {
                 self.queue.lost_to_panic.increment();
             }
-            // Its tensors and origins give their memory back to the budgets.
+            // Return the memory of the trace's tensors and origins to their budgets.
             trace.clear();
             progress.done.increment();
             if Timestamp::now().since(slice_began) > TIME_SLICE {
@@ -137,7 +138,7 @@ impl<'a> Worker<'a> {
 
     fn process(&mut self, trace: &mut Trace) {
         let counters = &self.pipeline.counters;
-        // Only a trace that sampling has chosen, or that the keep rules may choose, is in the counts.
+        // Measured-only traces are left out of the trace counters.
         let is_counted = !trace.sampling.measured_only;
         if trace.discarded {
             return counters.discarded.add(is_counted.into());
@@ -212,7 +213,8 @@ impl<'a> Worker<'a> {
         } else if keep.first_token_slower_than.is_some() && is_from_elsewhere() {
             Judgement::Run(Verdict::ExportIfFirstTokenIsSlow)
         } else if sampling.imported && recorder.measured.is_some() {
-            // `collect` and `convert` wait for room in this queue only, so the other could drop it.
+            // Measure it here: `collect` and `convert` wait for room only in this queue, so the measuring
+            // queue could drop it.
             Judgement::Run(Verdict::Measure)
         } else {
             Judgement::NotKept(recorder.measured.as_deref())
@@ -250,8 +252,8 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Leaves a trace that no rule has kept to the workers that only measure, so that its plugins take
-/// no time from sampled traces.
+/// Moves a trace that no rule kept to the measuring workers, so that running plugins on it does not delay
+/// sampled traces.
 fn hand_over(trace: &mut Trace, pool: &SlotPool) {
     trace.remove_sensitive();
     trace.sampling.measured_only = true;
@@ -260,7 +262,7 @@ fn hand_over(trace: &mut Trace, pool: &SlotPool) {
     pool.intake.submit_whole(trace, weight);
 }
 
-/// Whether an LLM responded and nobody said how many tokens that took.
+/// Whether an LLM responded and no span reports token usage.
 fn lacks_usage(trace: &Trace) -> bool {
     let has_usage = |span: SpanRef<'_>| span.facts().has_prefix("llm.usage.");
     let responded =

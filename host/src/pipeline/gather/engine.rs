@@ -11,22 +11,26 @@ use crate::config;
 use crate::model::{INHERITED_FACT, OwnedValue, SPLIT, Trace, TraceId};
 use crate::record::HeldSpan;
 
-/// Another process may have begun a part, and not yet said so.
+/// The minimum wait after a trace's latest part: another process may have started a part and not yet
+/// reported it.
 const QUIET: Duration = Duration::from_millis(400);
-/// For an open span whose parent has ended. Engines leave such spans open for good.
+/// How long to wait for an open span whose parent has ended. Engines may never end such spans.
 const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
-/// A process with open traces that is silent for this long is gone. Its children may hold its socket open.
+/// A process with open traces that is silent for this long is assumed dead. Its socket may never close,
+/// because its children can inherit it.
 const SILENCE: Duration = Duration::from_secs(5);
 const MAX_TRACE_BYTES: usize = 8 << 20;
 /// At least this many traces that were released while open are remembered.
 const REMEMBERED: usize = 8192;
-/// Of an id in a set that may be half empty.
+/// The memory used by one span id in a hash set that may be half empty.
 const ID_BYTES: usize = 2 * size_of::<u64>();
 
+/// Collects the parts of each trace from an engine's processes. Processes report the spans that they still
+/// hold, and a trace waits for those spans until a time or size limit is reached.
 pub(crate) struct EngineGathering {
     settings: config::Collect,
     traces: Pending<TraceId, Gathered>,
-    /// By the numbers of their connections.
+    /// Keyed by connection number.
     processes: HashMap<u64, Process>,
     continued: IndexSet<TraceId>,
 }
@@ -35,7 +39,7 @@ struct Gathered {
     parts: Parts,
     span_ids: HashSet<u64>,
     last_arrival: Instant,
-    /// The start of the earliest part. That process has made the request's sampling decision.
+    /// The start time of the earliest part, whose process made the request's sampling decision.
     earliest: u64,
     is_of_count: bool,
 }
@@ -46,7 +50,7 @@ struct Process {
     is_gone: bool,
 }
 
-/// What a trace still waits for, from the least to the most.
+/// What a trace is still waiting for. When several apply, the last variant wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Awaits {
     Nothing,
@@ -60,7 +64,7 @@ pub(crate) struct Released {
     parts: Parts,
     awaited: Awaits,
     is_continued: bool,
-    /// Whose request it is, by the spans that have yet to come.
+    /// Owner attributes taken from the spans that have not arrived yet.
     owners: Vec<(String, OwnedValue)>,
     pub(crate) is_of_count: bool,
 }
@@ -103,7 +107,7 @@ impl EngineGathering {
         trace.parts.push_recorded(part);
     }
 
-    /// Replaces what is known of a process's traces that it has yet to send.
+    /// Replaces the list of spans that `process` holds and has not sent yet.
     pub(crate) fn note_held(&mut self, process: u64, spans: Vec<HeldSpan>, now: Instant) {
         let mut open = HashMap::<_, Vec<_>>::new();
         for span in spans {
@@ -125,7 +129,7 @@ impl EngineGathering {
         }
     }
 
-    /// With `is_last`, every trace is due.
+    /// Removes and returns the traces that are due. With `is_last`, every trace is due.
     pub(crate) fn take_due(&mut self, is_last: bool, now: Instant) -> Vec<Released> {
         let mut bytes_left = self.traces.bytes();
         let mut due = Vec::new();
@@ -145,7 +149,7 @@ impl EngineGathering {
             };
             if quiet >= wait || is_forced {
                 bytes_left -= item.bytes;
-                // More may be on its way.
+                // The trace is released before it went quiet, so more parts may still arrive.
                 let is_early = quiet < QUIET && !is_last;
                 due.push((item.key, if is_early { Awaits::Span } else { awaited }));
             }
@@ -208,7 +212,7 @@ impl Released {
             trace.partial = trace.partial.or(Some(SPLIT));
         }
         for index in (0..trace.span_count()).filter(|_| self.awaited != Awaits::Nothing) {
-            // Of two with one key, the later was set later.
+            // Iterate in reverse, so that the last value set for a key wins.
             for (key, value) in self.owners.iter().rev() {
                 let (span, key) = (trace.span(index), [INHERITED_FACT, key].concat());
                 if span.parent.is_none() && span.facts().get(&key).is_none() {

@@ -1,7 +1,7 @@
 //! Decides when a trace whose spans arrive one by one is complete.
 //!
-//! Of spans from other processes only the ends are seen, so completeness is a guess: the trace has
-//! a top span, and has gone quiet. In this process the starts are counted too, and it is known.
+//! Other processes send only finished spans, so completeness is a guess: the trace has a top span and has
+//! gone quiet. For spans of this process, starts are counted too, so completeness is exact.
 
 use std::time::{Duration, Instant};
 
@@ -14,37 +14,39 @@ use crate::config;
 use crate::model::{SamplingDecision, SpanId, SpanKind, SpanRef, Trace, TraceId};
 use crate::output::Capacity;
 
-/// Released traces are remembered, to recognise a late span. This is how many, and how much of
-/// `max_size` it takes to afford one.
+/// The ids of released traces are remembered, to recognise late spans. These constants cap their number,
+/// and allow one id per this many bytes of `max_size`.
 const MAX_REMEMBERED: usize = 1 << 17;
 const BYTES_PER_REMEMBERED: usize = 1 << 10;
-/// What a trace takes besides its spans.
+/// The memory overhead of a trace, excluding its spans.
 const TRACE_BYTES: usize = Pending::<TraceId, OpenTrace>::ITEM_BYTES;
 /// The most that [`Gathering::add`] counts for a span besides its footprint.
 pub(crate) const SPAN_OVERHEAD: usize = TRACE_BYTES;
-/// The share of a later span in the spare room of its trace's list.
+/// The unused `Vec` capacity charged to each span after a trace's first.
 const SPARE_BYTES: usize = size_of::<Trace>() / 2;
 const _: () = assert!(SPARE_BYTES <= SPAN_OVERHEAD);
 /// A trace is released at this size, complete or not.
 const MAX_TRACE_BYTES: usize = 8 << 20;
 
-/// A trace that finds no room holds back those behind it for this long, in which the queues may
-/// empty for it. Other traffic can keep them from that for ever, so then some may overtake it.
+/// A trace that does not fit in the queues blocks younger traces for this long, so that the queues can
+/// drain. Other traffic may keep the queues from ever draining, so after that younger traces may overtake
+/// it.
 const MAX_HOLD_UP: Duration = Duration::from_secs(5);
 const MAX_OVERTAKEN: usize = 16;
 
-/// The reason for a forced release after which the host keeps running. A trace with no span to
-/// give can then stay.
+/// The reason for a forced release that is not a shutdown. A flush keeps traces that have no finished span.
 pub(crate) const FLUSH: &str = "flush";
 
+/// Buffers spans by trace id. A trace is released when it is complete, or as partial when it reaches
+/// `collect.max_wait`, grows too large, or must be evicted to free memory.
 pub(crate) struct Gathering {
     settings: config::Collect,
     open: Pending<TraceId, OpenTrace>,
-    /// Traces that may be due whatever their age, so that younger ones need no look.
+    /// Traces that may be due regardless of age. Listing them here avoids scanning all young traces.
     urgent: IndexSet<TraceId>,
     released: IndexSet<TraceId>,
     parents: Parents,
-    /// Something was refused, so old traces should make way.
+    /// Set when memory is short, so that old traces are evicted.
     under_pressure: bool,
 }
 
@@ -52,10 +54,10 @@ struct OpenTrace {
     parts: Parts,
     first_arrival: Instant,
     last_arrival: Instant,
-    /// A span that began the request in its process has come. Those end last.
+    /// Whether a root, remote-parent or server span has arrived. Such spans end last in their process.
     has_top: bool,
     awaited_parents: Vec<SpanId>,
-    /// The parts that have started and not ended, where starts are seen.
+    /// How many parts have started and not ended. `None` if this trace's starts are not observed.
     running: Option<u32>,
 }
 
@@ -94,19 +96,20 @@ impl Gathering {
         self.open.len()
     }
 
-    /// Spans are numbered as they arrive. All before this range have been released, and none after it has come.
+    /// The range of arrival numbers that may still be held. Earlier spans have all been released, and later
+    /// numbers are not assigned yet.
     #[cfg(feature = "collect")]
     pub(crate) fn arrivals(&self) -> std::ops::Range<u64> {
         self.open.arrivals()
     }
 
-    /// Something was refused for lack of room.
+    /// Records that spans were refused for lack of memory, so that old traces are evicted.
     pub(crate) fn note_pressure(&mut self) {
         self.under_pressure = true;
     }
 
-    /// Takes spans from other processes, each a trace of its own. The caller has found room for
-    /// their footprints, and for [`SPAN_OVERHEAD`] each.
+    /// Adds spans from other processes, each wrapped in its own `Trace`. The caller must have reserved
+    /// memory for each span's footprint plus [`SPAN_OVERHEAD`].
     pub(crate) fn add(&mut self, spans: Vec<Trace>) {
         let now = Instant::now();
         let is_top = |span: SpanRef<'_>| {
@@ -136,15 +139,15 @@ impl Gathering {
     /// A part of the trace has started. The trace waits for its [`end`](Self::end).
     pub(crate) fn start(&mut self, id: TraceId) {
         let bytes = if self.holds(id) { 0 } else { TRACE_BYTES };
-        // Without room, the part comes as a late one.
+        // If there is no room, the start is not tracked and the part is treated as late when it ends.
         if self.check_room(bytes).is_ok() {
             let item = self.open.add(id, bytes, || OpenTrace::new(Instant::now()));
             *item.value.running.get_or_insert(0) += 1;
         }
     }
 
-    /// A part has ended, or has been lost if there is none. If it was `recorded` here, its times
-    /// are monotonic.
+    /// Records the end of a part. `part` is `None` if it was lost. `recorded` means that it was recorded by
+    /// this host and has monotonic times.
     pub(crate) fn end(
         &mut self,
         id: TraceId,
@@ -185,16 +188,16 @@ impl Gathering {
     fn check_room(&mut self, bytes: usize) -> Result<(), Full> {
         let max = self.settings.max_size.0;
         if self.bytes() + bytes > max {
-            // Nothing makes way for what could never fit.
+            // Do not evict traces for a part that could never fit.
             self.under_pressure |= bytes <= max;
             return Err(Full);
         }
         Ok(())
     }
 
-    /// Takes the traces that are due, each with its size, as far as there is `room` for them. Also
-    /// says whether that was all. With a `forced` reason, every trace is due. `max_bytes` is the
-    /// size that the gathering may have.
+    /// Removes the due traces that fit in `room`, and returns them with their sizes and whether all due
+    /// traces fitted. With a `forced` reason, every trace is due. `max_bytes` is the gathering's memory
+    /// limit.
     pub(crate) fn take_due(
         &mut self,
         max_bytes: usize,
@@ -241,7 +244,8 @@ impl Gathering {
         (released, is_all)
     }
 
-    /// Nothing if the trace should stay, and otherwise why it is partial, if it is.
+    /// Returns `None` to keep the trace, `Some(None)` to release it as complete, and `Some(Some(reason))`
+    /// to release it as partial.
     fn due(
         &self,
         item: &Item<TraceId, OpenTrace>,
@@ -251,7 +255,7 @@ impl Gathering {
     ) -> Option<Option<&'static str>> {
         let trace = &item.value;
         let is_quiet = forced.is_some() || now - trace.last_arrival >= self.settings.wait.0;
-        // An open stream that has given nothing yet would free next to nothing.
+        // Evicting a trace that has no finished part would free almost no memory.
         let makes_way = must_make_way && !trace.parts.is_empty();
         let patience =
             (self.parents.patience(self.settings.wait.0, now)).min(self.settings.max_wait.0);

@@ -1,5 +1,6 @@
-//! An engine's span of one prompt can end long before the proxy's span above it, which has the same
-//! tokens. Released apart, both would count. So a trace waits longer for the parent of such a span.
+//! An engine's span for one prompt can end long before its parent span in the proxy, which reports the same
+//! tokens. If they were released separately, the tokens would be counted twice. So a trace waits longer for
+//! the parent of a span that has token usage.
 
 use std::time::{Duration, Instant};
 
@@ -10,20 +11,21 @@ use crate::model::{SpanId, SpanRef};
 const WAITS: u32 = 16;
 /// After this many timeouts in a row, assume that parent spans go to another collector, until one comes.
 const MAX_MISSES: u32 = 32;
-/// So they are when this many have been awaited for twice `collect.wait`, and none has come.
+/// Assume the same when this many parents have been awaited for twice `collect.wait` and none has arrived.
 const MAX_UNANSWERED: u32 = 256;
-/// In one trace.
+/// The most parents that one trace waits for.
 const MAX_AWAITED: usize = 256;
 
+/// Tracks whether awaited parent spans actually arrive, and turns the longer wait off while they do not.
 #[derive(Default)]
 pub(super) struct Parents {
     misses: u32,
-    /// How many have been awaited since the last one came, and when the first of those was.
+    /// How many parents have been awaited since one last arrived, and when the first of these waits began.
     unanswered: Option<(u32, Instant)>,
 }
 
 impl Parents {
-    /// Updates the parents that a trace awaits, for a span that is about to join its `parts`.
+    /// Updates `awaited`, the parents that a trace waits for. Call it before `span` is added to `parts`.
     pub(super) fn note(&mut self, span: SpanRef<'_>, parts: &Parts, awaited: &mut Vec<SpanId>) {
         if let Some(at) = awaited.iter().position(|&id| id == span.id) {
             awaited.swap_remove(at);
@@ -51,7 +53,7 @@ impl Parents {
         self.misses = self.misses.saturating_add(1);
     }
 
-    /// How long after its first span a trace stops waiting.
+    /// How long a trace waits for parents, counted from the arrival of its first span.
     pub(super) fn patience(&self, wait: Duration, now: Instant) -> Duration {
         let is_flood =
             |(count, since)| count >= MAX_UNANSWERED && now - since >= wait.saturating_mul(2);

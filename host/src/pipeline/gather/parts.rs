@@ -2,7 +2,7 @@
 
 use crate::model::{SamplingDecision, SpanId, Trace};
 
-/// Each part is a trace of its own, of one span or more.
+/// The parts of one trace that have arrived so far. Each part is a `Trace` of one or more spans.
 #[derive(Default)]
 pub(crate) struct Parts {
     /// With Unix times.
@@ -32,7 +32,8 @@ impl Parts {
         parts.map(|part| part.spans().len()).sum()
     }
 
-    /// Only the last parts are looked at, so that a long trace does not take quadratic time.
+    /// Whether span `id` is in a recently imported part. The search is bounded to avoid quadratic time on
+    /// long traces.
     pub(super) fn has_lately_got(&self, id: SpanId) -> bool {
         let last = self.imported.iter().rev().take(256);
         last.flat_map(Trace::spans).any(|span| span.id == id)
@@ -42,7 +43,7 @@ impl Parts {
         self.imported.is_empty() && self.recorded.is_empty()
     }
 
-    /// There is none if no span of it had ended.
+    /// Merges the parts into one trace. Returns `None` if there are no parts.
     pub(crate) fn into_trace(mut self) -> Option<Trace> {
         // The spans of a trace share one clock, and Triton's format keeps the monotonic one.
         let wall_offset = self.recorded.last().map_or(0, |part| part.wall_offset);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 pub(crate) struct Pending<K, V> {
-    /// By their order of arrival.
+    /// Keyed by arrival number.
     items: BTreeMap<u64, Item<K, V>>,
     arrivals: HashMap<K, u64>,
     next_arrival: u64,
@@ -33,7 +33,7 @@ impl<K: Copy + Eq + Hash, V> Pending<K, V> {
     pub(crate) const ITEM_BYTES: usize =
         2 * (size_of::<(u64, Item<K, V>)>() + size_of::<(K, u64)>());
 
-    /// Counts `bytes` more for the item of `key`, which `make` makes if there is none.
+    /// Adds `bytes` to the size of the item for `key`, creating the item with `make` if it is absent.
     pub(crate) fn add(
         &mut self,
         key: K,
@@ -75,8 +75,8 @@ impl<K: Copy + Eq + Hash, V> Pending<K, V> {
         self.iter().next().map(|item| item.key)
     }
 
-    /// The numbers that the oldest item got when it came, and that the next call of `add` gets.
-    /// They only grow.
+    /// The range from the oldest item's arrival number to the number that the next `add` will use. Both
+    /// ends only grow.
     pub(crate) fn arrivals(&self) -> std::ops::Range<u64> {
         let oldest = self.items.keys().next().copied();
         oldest.unwrap_or(self.next_arrival)..self.next_arrival
