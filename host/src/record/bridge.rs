@@ -1,4 +1,4 @@
-//! What it takes to put another tracing API, such as OpenTelemetry's, on top of this one.
+//! Support for building another tracing API, such as OpenTelemetry's, on top of this one.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::model::{ERROR_TEXTS, Origin, SpanContext};
 pub struct Scope(pub(super) Arc<Origin>);
 
 impl Tracer {
-    /// A scope for [`SpanHandle::set_scope`]. What is unknown is empty. Make it once, and keep it.
+    /// Creates a scope for [`SpanHandle::set_scope`]. Pass an empty string for unknown values. Create it
+    /// once and reuse it.
     pub fn scope(&self, name: &str, version: &str, schema_url: &str) -> Scope {
         Scope(Arc::new(Origin {
             resource: self.0.origin.load().resource.clone(),

@@ -16,15 +16,15 @@ const TEXT_BYTES: usize = 512;
 /// A buffer that has grown past this gives its memory back instead of keeping it for the next trace.
 const MAX_KEPT_BYTES: usize = 16 << 10;
 
-/// A buffer may weigh this much without drawing on the budget of all open traces.
+/// A buffer may use this many bytes without drawing on the budget shared by all open traces.
 const FREE_BYTES: usize = 4 << 10;
-/// What is kept free, when that budget runs out, to record how a request ended.
+/// Bytes reserved for recording how a request ended, in case the shared budget runs out.
 const ENDING_BYTES: usize = 1 << 10;
 
 /// Work that a worker does on a span before the trace is decoded.
 pub(super) type Deferred = Box<dyn FnOnce(&SpanHandle) + Send>;
 
-/// A key that the host itself names. The second reference makes it one word.
+/// A key defined by the host. The double reference makes it a thin pointer.
 pub(super) type StaticKey = &'static &'static str;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +50,8 @@ pub(super) enum BufferedValue {
 #[repr(Rust, packed)]
 pub(super) struct Packed<T: Copy>(pub(super) T);
 
-/// It owns nothing, so it is written straight into the buffer and never passes over the stack.
+/// One recorded operation. It is `Copy` and owns no memory, so it is written straight into the buffer
+/// without a copy on the stack.
 #[derive(Clone, Copy)]
 pub(super) enum Op {
     /// A span's index is the number of starts before its own. Its [`Name`](Self::Name) follows.
@@ -59,8 +60,8 @@ pub(super) enum Op {
         kind: SpanKind,
         time: Packed<Timestamp>,
     },
-    /// Precedes each start in a buffer that has been [split](super::parts). It has the new span's
-    /// index, and its parent's id.
+    /// Precedes each start in a buffer that has been [split](super::parts). Gives the new span's index and
+    /// its parent's id.
     Place(Packed<Option<SpanId>>),
     End(Packed<Timestamp>),
     Set {
@@ -69,7 +70,7 @@ pub(super) enum Op {
         value: BufferedValue,
         sensitive: bool,
     },
-    /// A fact that is no content.
+    /// Sets a non-sensitive fact with a static key.
     Known(Packed<StaticKey>, BufferedValue),
     Event {
         name: Text,
@@ -94,10 +95,11 @@ pub(super) enum Op {
     Truncated,
 }
 
-// Every cache line of a buffer goes to a worker's core and back, which is most of what it costs.
+// Keep operations small: most of a buffer's cost is moving its cache lines to a worker's core and back.
 const _: () = assert!(size_of::<(u32, Op)>() <= 24);
 
-/// The default has room for nothing.
+/// The operations and data recorded for one trace. Writes beyond the size limit or the shared budget are
+/// refused and set `overflowed`. The default buffer refuses everything.
 #[derive(Default)]
 pub(super) struct TraceBuffer {
     /// Each operation, with the index of its span (for a start, of the parent).
@@ -106,25 +108,25 @@ pub(super) struct TraceBuffer {
     pub(super) values: Vec<OwnedValue>,
     pub(super) links: Vec<SpanContext>,
     pub(super) scopes: Vec<Scope>,
-    /// Each with a number that stays the same when the buffer is split.
+    /// Each tensor has a number that stays the same when the buffer is split.
     pub(super) tensors: Vec<(u32, Tensor)>,
     pub(super) next_tensor: u32,
-    /// The spans that wait for a GPU, once for each thing that they wait for.
+    /// Indices of the spans that wait for a GPU, with one entry per pending result.
     pub(super) awaiting: Vec<u32>,
     /// Some of the trace's spans are in other buffers.
     pub(super) is_split: bool,
-    /// At this weight, the spans that have ended are passed on.
+    /// When the buffer reaches this size, its ended spans are split off and queued.
     pub(super) split_at: usize,
     pub(super) deferred: Vec<(u32, Deferred)>,
     /// Something was refused for lack of room.
     pub(super) overflowed: bool,
-    /// A span could not be marked as foreign, so all of them must count as that.
+    /// There was no room to mark a span as foreign, so every span must be treated as foreign.
     pub(super) lost_foreign_mark: bool,
-    /// The weight of all but the operations and the text.
+    /// Bytes used by everything except `ops` and `text`.
     pub(super) owned: usize,
     /// How many operations and bytes of text the last trace had.
     last: (usize, usize),
-    /// The weight that needs no more of the budget.
+    /// The size that the buffer can reach without taking more from the budget.
     allowed: usize,
     lease: Option<Lease>,
     pub(super) max_trace: usize,
@@ -234,7 +236,7 @@ impl TraceBuffer {
         }
     }
 
-    /// Returns its number.
+    /// Adds a tensor and returns its number, or `None` if there is no room.
     pub(super) fn tensor(&mut self, span: u32, tensor: Tensor, time: Timestamp) -> Option<u32> {
         self.has_room_to_grow().then(|| {
             let number = self.next_tensor;
@@ -265,7 +267,7 @@ impl TraceBuffer {
         text::head(text, max)
     }
 
-    /// Each caller gives one kind of value, and keeps only the code for that.
+    /// Inlined so that each caller, which passes one kind of value, keeps only that branch.
     #[inline(always)]
     pub(super) fn set(
         &mut self,
@@ -305,7 +307,7 @@ impl TraceBuffer {
             return None;
         }
         if value.truncate(self.max_value) {
-            // The copy leaves the whole value's capacity behind.
+            // Clone to release the capacity of the untruncated value.
             value = value.clone();
             self.push(span, Op::Truncated);
         }
@@ -321,7 +323,7 @@ impl TraceBuffer {
         prefetch::for_writing(self.text.as_ptr(), self.last.1);
     }
 
-    /// Asks for the start of what it holds.
+    /// Prefetches the first operations and text in the buffer.
     pub(super) fn prefetch_contents(&self) {
         prefetch::for_writing(self.ops.as_ptr(), self.ops.len().min(OPS));
         prefetch::for_writing(self.text.as_ptr(), self.text.len().min(TEXT_BYTES));

@@ -32,13 +32,14 @@ struct Reading {
     nanos: u64,
 }
 
-/// The clocks now, and what places earlier moments on them.
+/// A current reading of the clocks, with the history needed to convert earlier timestamps to nanoseconds.
 pub(crate) struct Anchor {
     now: Reading,
     /// Unix time less monotonic time.
     pub(crate) wall_offset: i64,
     history: Arc<Vec<Reading>>,
-    /// The last reading's ticks, and the nanoseconds of a tick since then. Most moments lie there.
+    /// The last reading's ticks, and nanoseconds per tick since then. This is the fast path for most
+    /// timestamps.
     recent: (u64, f64),
 }
 
@@ -55,7 +56,8 @@ impl Timestamp {
         Self(nanos.min(!IN_NANOS) | IN_NANOS)
     }
 
-    /// For two readings of [`now`](Self::now). It is cheap, and good only for comparing.
+    /// Ticks between two results of [`now`](Self::now). Cheap, but the unit is arbitrary, so use it only
+    /// for comparisons.
     pub(crate) fn ticks_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
@@ -99,7 +101,7 @@ pub(crate) fn synchronize() {
     let Anchor { now, history, .. } = Anchor::now();
     let is_due = |last: &Reading| now.nanos >= last.nanos + MIN_NANOS_APART;
     if history.last().is_none_or(is_due) {
-        // If another thread was quicker, its reading serves.
+        // If another thread updated the history first, keep that thread's reading.
         HISTORY.compare_and_swap(&history, Arc::new(extended(&history, now)));
     }
 }

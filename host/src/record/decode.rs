@@ -16,16 +16,17 @@ use crate::model::{
     ERROR_TEXTS, Key, OwnedValue, Place, SPLIT, SpanContext, SpanId, StatusCode, Text, Trace, mark,
 };
 
-/// The end of a span that has not ended. No timestamp comes to this.
+/// The end time of a span that has not ended. No real timestamp is this large.
 const NOT_ENDED: u64 = u64::MAX;
 const NO_PARENT: u32 = u32::MAX;
 
-/// Replaces `trace`. It fails only after a panic, which leaves the slot fit for the next.
+/// Decodes `slot` into `trace`, replacing its contents. Returns `None` only after a panic, and the slot is
+/// still reusable then.
 pub(super) fn decode(slot: &Arc<Slot>, recorder: &Recorder, trace: &mut Trace) -> Option<()> {
     let recorded_ops = run_deferred(slot, recorder);
     let mut state = slot.state.lock();
     let header = state.header.take()?;
-    // A handle that has outlived the trace takes the lock to learn that, and must not wait.
+    // Decode outside the lock: a stale handle takes the lock to check the generation, and must not block.
     let mut buffer = std::mem::take(&mut state.buffer);
     drop(state);
     let read = || read(&mut buffer, header, recorded_ops, recorder, trace);
@@ -45,7 +46,7 @@ fn read(
     buffer.prefetch_contents();
     let anchor = Anchor::now();
     trace.clear();
-    // The operations' ranges of this text now hold in the trace too.
+    // Copy the text first, so that the operations' text ranges are valid in the trace too.
     trace.store(&buffer.text);
     let mut decoder = Decoder {
         trace,
@@ -109,7 +110,7 @@ fn read(
     }
 }
 
-/// Does the work that was put off until now, and returns how many operations there were before it.
+/// Runs the deferred work, and returns how many operations the buffer had before that.
 fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
     let mut state = slot.state.lock();
     let ops = state.buffer.ops.len();
@@ -133,7 +134,7 @@ fn run_deferred(slot: &Arc<Slot>, recorder: &Recorder) -> usize {
         if let Some(live) = &mut handle.live {
             live.index = span;
         }
-        // This work reads bodies that strangers wrote. A bug in it costs facts, not the trace.
+        // Deferred work parses untrusted bodies. A panic in it loses some facts, but not the trace.
         if recorder.intake.contain(|| work(&handle)).is_none() {
             handle.mark_truncated();
         }
@@ -149,9 +150,9 @@ struct Decoder<'a> {
     has_scopes: bool,
     scopes: Drain<'a, Scope>,
     tensors: Drain<'a, (u32, Tensor)>,
-    /// In a part of a trace: for each span's index, the one that it has here.
+    /// For a split trace, maps each span's original index to its index in this part.
     indices: HashMap<u32, u32>,
-    /// What the last [`Op::Place`] said.
+    /// The span index and parent id from the last [`Op::Place`].
     place: Option<(u32, Option<SpanId>)>,
     foreign_spans: Vec<u32>,
     header: &'a Header,
@@ -160,7 +161,8 @@ struct Decoder<'a> {
 }
 
 impl Decoder<'_> {
-    /// What the program recorded itself `replaces` a value. What deferred work adds does not.
+    /// Applies one operation. `replaces` is false for deferred work, which must not overwrite values that
+    /// the program recorded.
     fn apply(&mut self, span: u32, op: Op, replaces: bool) {
         let (trace, anchor) = (&mut *self.trace, self.anchor);
         match op {
@@ -248,8 +250,8 @@ impl Decoder<'_> {
         }
     }
 
-    /// In a part of a trace, the index to [apply](Self::apply) `op` with. There is none if its span
-    /// has been passed on before.
+    /// For a split trace, the index to [apply](Self::apply) `op` with. `None` if its span was already sent
+    /// in an earlier part.
     fn index_of(&self, span: u32, op: Op) -> Option<u32> {
         match (op, self.indices.get(&span)) {
             (Op::Place(_), _) => Some(span),
@@ -259,7 +261,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// Drops what `op` would have taken.
+    /// Discards the value, link, scope or tensor that belongs to a skipped `op`.
     fn skip(&mut self, op: Op) {
         match op {
             Op::Set {
@@ -273,7 +275,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// For a span whose parent is not in this buffer.
+    /// Sets the parent id, flags and trace state of a span whose parent is not in this buffer.
     fn describe_top(&mut self, index: u32) {
         let header = self.header;
         let (own, parent_id) = self.place.unwrap_or((0, header.parent_id));

@@ -1,4 +1,4 @@
-//! What a GPU delivers after the call that asked for it has returned.
+//! Tensors and timings that a GPU delivers asynchronously.
 
 use super::buffer::{Op, Packed};
 use super::inference::{Described, leased_copy};
@@ -16,7 +16,7 @@ pub(crate) struct AwaitedTensor {
 /// A span whose device time is still to come.
 pub(crate) struct AwaitedTime(Hold);
 
-/// Keeps a span in its buffer, and its trace open, until it is dropped.
+/// Keeps a span in its buffer, and the trace open, until the `Hold` is dropped.
 struct Hold {
     span: SpanHandle,
     _holds_trace_open: Span,
@@ -34,7 +34,8 @@ impl SpanHandle {
         Some(AwaitedTensor { hold, number })
     }
 
-    /// Nothing, unless the request may be traced.
+    /// Holds the span until its device time arrives. `None` if the request is only measured or its trace is
+    /// closed.
     pub(crate) fn await_device_time(&self) -> Option<AwaitedTime> {
         (!self.is_measured_only() && self.is_open()).then(|| AwaitedTime(self.hold()))
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use arc_swap::ArcSwap;
 use rustc_hash::FxHashMap;
 
-/// Clients choose names. Beyond these limits a request is not counted.
+/// Model names come from clients, so they are bounded. A request beyond these limits is not counted.
 const MAX_MODELS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 
@@ -24,7 +24,7 @@ struct Model {
 /// A request is in flight until this is dropped.
 pub(crate) struct InFlightGuard {
     model: Arc<Model>,
-    /// How many were in flight when it began.
+    /// How many other requests were in flight when this one began.
     pub(crate) others: u32,
 }
 

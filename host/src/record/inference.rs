@@ -213,14 +213,15 @@ impl SpanHandle {
         self.push_tensor(tensor, data, stats);
     }
 
-    /// Whether a tensor of this size may keep its data. If not, the order of its elements does not matter.
+    /// Whether the data of a tensor of this size may be kept. If not, at most statistics are computed, so
+    /// the order of its elements does not matter.
     pub fn copies_tensor_of(&self, bytes: usize) -> bool {
         (self.recording())
             .is_some_and(|live| !live.statistics_only && bytes <= live.slot.intake.max_tensor)
     }
 
-    /// A handle to this span on which tensors have their statistics and no data. They are recorded at
-    /// every level, for the requests that may be traced.
+    /// Returns a handle to this span that records tensors' statistics without their data. It does so at
+    /// every level, unless the request is only measured.
     pub fn statistics_only(&self) -> Self {
         let mut handle = self.clone();
         if let Some(live) = handle.live.as_mut().filter(|live| !live.measured_only) {
@@ -258,7 +259,7 @@ impl SpanHandle {
         }
     }
 
-    /// Room for a copy of a tensor, if the budgets have it.
+    /// Reserves memory for a copy of a tensor, or returns the reason why it cannot be copied.
     pub(super) fn lease_tensor(&self, bytes: usize) -> Result<Lease, &'static str> {
         let live = self.recording().ok_or("dropped")?;
         let intake = &live.slot.intake;
@@ -274,7 +275,7 @@ impl SpanHandle {
         }
     }
 
-    /// Returns its number among the buffer's tensors.
+    /// Adds the tensor to the buffer, and returns its number there.
     pub(super) fn push_tensor(
         &self,
         tensor: Described<'_>,

@@ -1,4 +1,5 @@
-//! The way from request threads to the host's own. Nothing here waits: what does not fit is counted.
+//! The queues from request threads to the host's threads. Nothing here blocks: what does not fit is dropped
+//! and counted.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
@@ -14,7 +15,7 @@ use crate::support::budget::Budget;
 use crate::support::counter::{ByReason, Counter, StripedCounter};
 use crate::support::polled_queue::PolledQueue;
 
-/// What workers take from the queue. A number is the weight that it has taken of the budget.
+/// What workers take from the queue. The `usize` is the bytes charged to the queue's budget.
 pub(crate) enum Job {
     /// A sealed slot.
     Recorded(Arc<Slot>, usize),
@@ -41,9 +42,9 @@ pub(crate) const UNREAD_REASONS: [&str; 6] = [
     "unknown_encoding",
 ];
 
-/// What the joiner is told. A number is a weight, as in a [`Job`].
+/// A message to the joiner. The `usize` is the bytes charged to the queue's budget, as in a [`Job`].
 pub(crate) enum JoinMessage {
-    /// One of the next two will follow for this trace.
+    /// A part of this trace has started. A `Recorded` or `SdkSpan` message will follow.
     Started(TraceId),
     Recorded(Arc<Slot>, usize),
     SdkSpan(SdkSpan, usize),
@@ -59,7 +60,8 @@ pub(crate) struct SdkSpan {
     pub(crate) convert: Box<Convert>,
 }
 
-/// Makes a span a trace of its own, given a scratch one. That is too much work for a request's thread.
+/// Converts an SDK's span to a one-span trace, using a scratch trace. It runs on the joiner because it is
+/// too slow for a request thread.
 type Convert = dyn FnOnce(&mut Trace) -> Option<Trace> + Send;
 
 /// The part of a pool that slots refer to.
@@ -67,13 +69,14 @@ pub(crate) struct Intake {
     pub(crate) queue: PolledQueue<Job>,
     /// Present once an SDK's spans are joined with ours.
     pub(crate) joiner: OnceLock<PolledQueue<JoinMessage>>,
-    /// For the queue and the joiner's together.
+    /// The byte budget shared by `queue` and `joiner`.
     pub(crate) queue_budget: Arc<Budget>,
     pub(crate) tensor_budget: Arc<Budget>,
     pub(super) max_tensor: usize,
-    /// The modules whose stages are recorded. None means all.
+    /// The modules whose stages are recorded. Empty means all.
     pub(super) modules: Vec<String>,
-    /// The attributes that say whose request it is. A part of a trace takes them from the spans above it.
+    /// Keys of the attributes that identify a request's owner. Each part of a split trace inherits them
+    /// from its ancestor spans.
     pub(super) owner_keys: Vec<String>,
     pub(crate) counters: Counters,
     pub(super) pool: Weak<SlotPool>,
@@ -92,7 +95,7 @@ pub(crate) struct Counters {
     pub(crate) late_spans: Counter,
     /// Spans for which the joiner had no room.
     pub(crate) dropped_spans: Counter,
-    /// Traces that a panic cost while they were put together.
+    /// Traces lost to a panic while they were being joined.
     pub(crate) lost_to_panic: Counter,
     pub(crate) panics: Counter,
     /// Exchanges whose reader failed or was paused, or whose response was not read as far as its usage.
@@ -111,7 +114,7 @@ impl Job {
 }
 
 impl Intake {
-    /// Keeps a panic in `work` from its caller's thread, and counts it.
+    /// Runs `work`. If it panics, counts the panic and returns `None`.
     #[inline]
     pub(crate) fn contain<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let result = catch_unwind(AssertUnwindSafe(work));
@@ -120,7 +123,8 @@ impl Intake {
             .ok()
     }
 
-    /// It leaves half of the queue to the traces, which have no second chance.
+    /// Queues `work` only if the queue is less than half full. The rest is reserved for traces, which are
+    /// lost if they do not fit.
     pub(super) fn run_early(&self, work: Box<dyn FnOnce() + Send>) {
         if quarters_full(&self.queue) < 2 {
             drop(self.queue.push(Job::Early(work)));
@@ -156,7 +160,7 @@ impl Intake {
         }
     }
 
-    /// Tells the joiner, if there is one, to wait for a part of this trace, and says whether it will.
+    /// Tells the joiner, if any, to wait for a part of this trace. Returns whether the message was queued.
     #[inline]
     pub(crate) fn announce(&self, id: TraceId) -> bool {
         (self.joiner.get()).is_some_and(|joiner| {
@@ -172,7 +176,8 @@ impl Intake {
         }
     }
 
-    /// Tells the joiner not to wait for a part that was lost. Failing that, the trace ages out.
+    /// Tells the joiner not to wait for a part that was lost. If this message is lost too, the trace is
+    /// released at its age limit.
     #[cold]
     fn withdraw(&self, trace_id: TraceId) {
         let nothing = SdkSpan {

@@ -285,7 +285,7 @@ impl SpanHandle {
                 self.mark_truncated();
                 self.set_messages(key, &Vec::from_iter(messages.into_iter().map(Message)));
             }
-            // Half of it would not be JSON.
+            // Drop the value, since truncated JSON would be invalid.
             "llm.request.tools" if is_too_long => self.mark_truncated(),
             _ => self.set_content_fact(key, text),
         }

@@ -1,4 +1,4 @@
-//! Passes on the spans of an open trace that have ended, so that a long trace takes bounded memory.
+//! Splits ended spans off an open trace and queues them, so that a long trace uses bounded memory.
 //!
 //! They move to a slot of their own, which is queued like any other. A span keeps its index, so
 //! its handles stay valid, and an [`Op::Place`] tells the decoder where each span belongs.
@@ -16,14 +16,14 @@ use super::spin_lock::RawSpinLock;
 use super::value::Kind;
 use crate::model::{INHERITED_FACT, OwnedValue, SpanId, Text};
 
-/// The first span that a process still holds of a trace, which is open or waits for a worker.
+/// The first span of a trace that a process has not sent yet, because the trace is open or queued.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct HeldSpan {
     pub(crate) trace_id: u128,
     pub(crate) id: u64,
     /// 0 if it has none.
     pub(crate) parent_id: u64,
-    /// Its attributes that say whose request it is.
+    /// The span's attributes that identify the request's owner.
     pub(crate) owners: Vec<(String, OwnedValue)>,
 }
 
@@ -32,14 +32,15 @@ struct Started {
     parent: Option<u32>,
     parent_id: Option<SpanId>,
     id: SpanId,
-    /// It goes with the part.
+    /// Whether the span moves to the part that is split off.
     moves: bool,
-    /// The attributes that say whose request it is: its own, and those from above.
+    /// The owner attributes, both the span's own and those inherited from its ancestors.
     owners: Vec<(Text, BufferedValue)>,
 }
 
 impl Slot {
-    /// If there is no free slot, the spans stay for a later try.
+    /// Moves the ended spans to a new slot and queues it. If no slot is free, they stay until the next
+    /// attempt.
     #[cold]
     pub(super) fn pass_on_ended_spans(&self, mut guard: MutexGuard<'_, RawSpinLock, State>) {
         let (intake, state) = (&self.intake, &mut *guard);
@@ -56,7 +57,8 @@ impl Slot {
                 let mut part = slot.state.lock();
                 split(&mut state.buffer, &mut part.buffer, &spans);
                 let mut header = header.clone();
-                // The last part alone stands for the trace in a limited count.
+                // Only the last part carries the quota, so that the trace counts once against a count
+                // limit.
                 header.sampling.quota = None;
                 header.joins = header.joins && intake.announce(header.context.trace_id);
                 if !header.joins {
@@ -81,7 +83,7 @@ impl Slot {
 }
 
 impl State {
-    /// There is none in a slot that is free, or that a worker has taken.
+    /// The first span in this slot. `None` if the slot is free or a worker has taken it.
     pub(super) fn first_span(&self, owner_keys: &[String]) -> Option<HeldSpan> {
         let (header, buffer) = (self.header.as_ref()?, &self.buffer);
         let (index, id, parent_id) = match *buffer.ops {
@@ -149,7 +151,7 @@ fn survey(buffer: &TraceBuffer, header: &Header, owner_keys: &[String]) -> HashM
             span.owners.splice(..0, inherited);
         }
     }
-    // A trace has at least one span, and so has its last part.
+    // Keep one span back, so that the last part is never empty.
     if spans.values().all(|span| span.moves)
         && let Some(first) = order.first().and_then(|index| spans.get_mut(index))
     {
@@ -173,7 +175,7 @@ fn split(rest: &mut TraceBuffer, part: &mut TraceBuffer, spans: &HashMap<u32, St
     let deferred = take(&mut rest.deferred);
     (rest.is_split, part.is_split, rest.owned) = (true, true, 0);
     part.lost_foreign_mark = rest.lost_foreign_mark;
-    // It takes what was written on a span after that had been passed on.
+    // Receives and discards operations on spans that were already sent in an earlier part.
     let mut nowhere = TraceBuffer::default();
 
     let mut next = 0;
@@ -261,7 +263,7 @@ fn split(rest: &mut TraceBuffer, part: &mut TraceBuffer, spans: &HashMap<u32, St
 }
 
 impl Op {
-    /// The key and the value that it sets, if that says whose request it is.
+    /// The key and value that this operation sets, if the key is one of `owner_keys`.
     fn owner(self, owner_keys: &[String], text: &str) -> Option<(Text, BufferedValue)> {
         match self {
             Self::Set {

@@ -19,9 +19,12 @@ use crate::support::budget::Budget;
 use crate::support::polled_queue::PolledQueue;
 use crate::support::sync::Mutex;
 
-/// A kill must not lose the usage of a request that has ended 100 ms before it.
+/// The longest polling delay when there is a usage log. A kill must not lose the usage of a request that
+/// ended 100 ms earlier.
 const USAGE_DELAY: Duration = Duration::from_millis(30);
 
+/// Reusable slots for open and queued traces. Slots are allocated on demand up to a fixed limit, beyond
+/// which new requests are counted and not recorded.
 pub(crate) struct SlotPool {
     pub(crate) intake: Arc<Intake>,
     limits: config::Record,
@@ -30,13 +33,13 @@ pub(crate) struct SlotPool {
     free: ArrayQueue<Arc<Slot>>,
     /// The slots that workers hold.
     dequeued: CachePadded<AtomicUsize>,
-    /// Every slot there is, free or not: how traces that never end are found.
+    /// Every slot, free or in use. It is scanned to find traces that never end.
     all: Mutex<Vec<Arc<Slot>>>,
 }
 
 impl SlotPool {
     pub(super) fn new(config: &Config) -> Arc<Self> {
-        // A worker holds two.
+        // Each worker holds two slots: the current job and the next.
         let slots =
             config.record.max_open_traces + config.queue.max_traces + 2 * config.queue.workers;
         Arc::new_cyclic(|pool| Self {
@@ -81,7 +84,7 @@ impl SlotPool {
         self.free.pop().or_else(|| self.grow(1))
     }
 
-    /// `spare` is how far the open traces may be over their limit.
+    /// Allocates a slot, unless the open traces would exceed their limit by more than `spare`.
     #[cold]
     fn grow(&self, spare: usize) -> Option<Arc<Slot>> {
         let mut all = self.all.lock();
@@ -116,7 +119,7 @@ impl SlotPool {
         self.dequeued.fetch_sub(1, Relaxed);
     }
 
-    /// Queues the spans of the open traces that have ended.
+    /// Queues the ended spans of every open trace.
     pub(crate) fn pass_on_ended_spans(&self) {
         for slot in self.slots_if_any_is_taken() {
             let state = slot.state.lock();
@@ -126,7 +129,7 @@ impl SlotPool {
         }
     }
 
-    /// One for each trace and part that no worker has taken yet.
+    /// The first span of each trace or part that no worker has taken yet.
     pub(crate) fn held_spans(&self) -> impl Iterator<Item = HeldSpan> {
         let slots = self.slots_if_any_is_taken().into_iter();
         slots.filter_map(|slot| slot.state.lock().first_span(&self.intake.owner_keys))
@@ -141,7 +144,8 @@ impl SlotPool {
         }
     }
 
-    /// Seals and queues those traces. `make_room` is called before each of them is queued.
+    /// Seals and queues the traces that have been open for at least `age`. Calls `make_room` before
+    /// queueing each.
     pub(super) fn seal_older_than(
         &self,
         age: Duration,
@@ -161,7 +165,7 @@ impl SlotPool {
             if Duration::from_nanos(open_for) < age {
                 continue;
             }
-            // Spans still end in it, so it is long and has not leaked.
+            // Spans are still ending, so this is a long trace and not a leaked one.
             if state.has_news && !age.is_zero() {
                 slot.pass_on_ended_spans(guard);
             } else {

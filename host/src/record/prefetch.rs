@@ -1,11 +1,11 @@
-//! Asks for memory that another core had last, ahead of its use.
+//! Prefetches memory that another core used last.
 //!
-//! A slot goes from a request's core to a worker's and back. Its cache misses cost more than all
-//! else that is done with it, unless they overlap.
+//! A slot moves from a request's core to a worker's and back. The resulting cache misses are its largest
+//! cost, unless prefetching overlaps them.
 
 const LINE_BYTES: usize = 64;
 
-/// Returns at once. Any address will do, since nothing is accessed.
+/// Prefetches `count` items for writing, without blocking. Any address is safe, since nothing is accessed.
 #[inline]
 pub(super) fn for_writing<T>(start: *const T, count: usize) {
     let first = start.addr() & !(LINE_BYTES - 1);

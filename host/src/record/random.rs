@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 static PROCESS_SEED: AtomicU64 = AtomicU64::new(0);
 static THREADS: AtomicU64 = AtomicU64::new(0);
 
-/// Call it on a new thread: `RandomState` asks the system once on each.
+/// Reseeds the process. Call it on a new thread, because `RandomState` reads system randomness only once
+/// per thread.
 pub(super) fn seed() {
     PROCESS_SEED.store(RandomState::new().hash_one(()), Relaxed);
 }
@@ -19,7 +20,7 @@ pub(super) fn seed() {
 #[inline]
 pub(super) fn random() -> u64 {
     thread_local! {
-        /// The process's seed that it came from, and the generator's state.
+        /// The process seed that this generator was derived from, and the generator's state.
         static STATE: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
     }
     let (source, state) = STATE.get();

@@ -15,14 +15,16 @@ use crate::model::{Origin, Trace};
 use crate::sampling::Sampler;
 use crate::support::fork::Process;
 
+/// The state that all tracers of a host share. It samples each request and gives it a slot from one of two
+/// pools.
 pub(crate) struct Recorder {
     pub(crate) sampler: Sampler,
-    /// That of `traced`.
+    /// The intake of the `traced` pool.
     pub(crate) intake: Arc<Intake>,
     /// For the requests that are sampled, or that the keep rules will judge.
     pub(crate) traced: Arc<SlotPool>,
-    /// For the others, if they are measured. With a pool, a queue and workers of their own, they
-    /// never take a sampled request's room.
+    /// For unsampled requests, if they are measured. They have their own pool, queue and workers, so they
+    /// never displace a sampled request.
     pub(crate) measured: Option<Arc<SlotPool>>,
     /// Whether requests are measured while their level is OFF.
     pub(super) measures_while_off: bool,
@@ -76,7 +78,7 @@ impl Recorder {
         result
     }
 
-    /// Queues a trace that was recorded elsewhere. Its source sees to it that there is room.
+    /// Queues a trace that was recorded elsewhere. The caller must make sure that the queue has room.
     pub(crate) fn import(&self, mut trace: Trace) {
         trace.sampling.imported = true;
         trace.sampling.tentative = self.sampler.keep().is_set();

@@ -1,4 +1,4 @@
-//! The reusable home of one open trace.
+//! A slot: reusable storage for one open trace.
 
 use std::sync::Arc;
 
@@ -15,8 +15,8 @@ pub(crate) struct Slot {
 }
 
 pub(super) struct State {
-    /// A handle works only while this has the value that it was made with. It changes when the
-    /// trace is sealed, so a handle that outlives its trace can never write into the next one.
+    /// A handle is valid only while its generation equals this one. Sealing increments it, so a handle that
+    /// outlives its trace can never write into the next trace.
     pub(super) generation: u64,
     /// Present from the start of the trace until it is decoded.
     pub(super) header: Option<Header>,
@@ -26,23 +26,24 @@ pub(super) struct State {
     pub(super) spans: u32,
     /// A span has ended since the last part was passed on.
     pub(super) has_news: bool,
-    /// The outermost stage that began last, here or in the process before.
+    /// The most recently started outermost stage, in this process or in the one that handed off to it.
     pub(super) last_stage: Option<SpanId>,
     pub(super) buffer: TraceBuffer,
 }
 
 #[derive(Clone)]
 pub(super) struct Header {
-    /// The first span's.
+    /// The context of the trace's first span.
     pub(super) context: SpanContext,
     pub(super) parent_id: Option<SpanId>,
     pub(super) remote_parent: bool,
-    /// It has been announced to the joiner, and goes there.
+    /// Whether the trace was announced to the joiner, and so must be sent there.
     pub(super) joins: bool,
     pub(super) sampling: SamplingDecision,
-    /// It turned out to be no request, so no plugin, metric or output gets it.
+    /// The trace turned out not to be a request, so no plugin, metric or output receives it.
     pub(super) is_discarded: bool,
-    /// When recording began, whatever start the caller gave, or else when the last part was passed on.
+    /// When recording began, or when the last part was split off. A start time given by the caller does not
+    /// affect it.
     pub(super) opened: Timestamp,
     /// Why and when it was sealed with spans still open.
     pub(super) sealed_early: Option<(&'static str, Timestamp)>,
@@ -61,7 +62,7 @@ impl Slot {
         prefetch::for_writing(self, 1);
     }
 
-    /// This reads the state, so it should come a while after that was asked for.
+    /// Prefetches the buffer. This reads the state, so call it some time after `prefetch_state`.
     pub(crate) fn prefetch_buffer(&self) {
         self.state.lock().buffer.prefetch_contents();
     }

@@ -38,19 +38,19 @@ pub(super) struct Recording {
     pub(super) id: SpanId,
     /// The span itself is left out. `index` and `id` are those of its nearest recorded ancestor.
     pub(super) skipped: bool,
-    /// It is a stage, or inside one.
+    /// Whether the span is a stage or is inside one.
     pub(super) in_stage: bool,
     pub(super) level: Level,
     pub(super) detail: u8,
     pub(super) content: bool,
     /// Tensors keep no data.
     pub(super) statistics_only: bool,
-    /// It is only measured, so its context stays the one that it was given.
+    /// The request is measured but not traced, so its context is propagated unchanged.
     pub(super) measured_only: bool,
 }
 
 impl Recording {
-    /// For a trace's first span.
+    /// Creates the recording of a trace's first span.
     #[inline]
     pub(super) fn new(
         slot: Arc<Slot>,
@@ -82,14 +82,14 @@ impl Span {
     #[inline]
     pub fn end(self) {}
 
-    /// Ends the span at a time of the caller's.
+    /// Ends the span at the given time.
     pub fn end_at(mut self, time: impl Into<Timestamp>) {
         if let Some(live) = self.0.live.take() {
             end(&live, time.into());
         }
     }
 
-    /// Apart from `drop`, so that the check for a span that is not recorded is all that is inlined.
+    /// Separate from `drop`, so that only the check for an unrecorded span is inlined.
     fn end_now(&self) {
         if std::thread::panicking() {
             self.record_error("panic", "the thread panicked");
@@ -183,9 +183,8 @@ impl SpanHandle {
         self.context.as_ref()
     }
 
-    /// Whether it was recorded in a trace that takes no more spans: one that is complete, or that
-    /// belongs to the parent of this forked process. Later work needs a request of its own, with
-    /// this span's context as its parent.
+    /// Whether this span's trace accepts no more spans, because it is complete or belongs to the parent of
+    /// this forked process. Record later work as a new request, with this span's context as its parent.
     pub fn is_trace_closed(&self) -> bool {
         self.live.as_ref().is_some_and(|live| {
             !live.process.is_current() || live.slot.state.lock().generation != live.generation
@@ -283,7 +282,8 @@ impl SpanHandle {
         self.fail(kind, kind, Some(message), None);
     }
 
-    /// `summary` is the host's or the caller's own text, and `content` is someone else's.
+    /// Records an error. `summary` is written by the host or the caller. `content` is third-party text,
+    /// which is recorded only if content is on.
     pub(crate) fn fail(
         &self,
         kind: &str,
@@ -336,7 +336,7 @@ impl SpanHandle {
         }
     }
 
-    /// Keeps its whole trace from the plugins, the metrics and the outputs.
+    /// Discards this span's whole trace, so that no plugin, metric or output receives it.
     pub(crate) fn discard_trace(&self) {
         let Some(live) = self.recording() else { return };
         let mut state = live.slot.state.lock();
@@ -356,7 +356,7 @@ impl SpanHandle {
         self.write(|_, _| ()).is_some()
     }
 
-    /// Says on the span why a body gave fewer facts than it might have, and counts that.
+    /// Records on the span why a body was not fully read, and counts the reason.
     pub(crate) fn mark_unread(&self, body: Direction, reason: &'static str) {
         if let Some(live) = self.recording() {
             live.slot.intake.counters.unread[body as usize].increment(reason);
@@ -377,7 +377,7 @@ impl SpanHandle {
         }
     }
 
-    /// This reads the whole buffer, so it is for deferred work.
+    /// Whether this span has an error status. It scans the whole buffer, so call it only in deferred work.
     pub(crate) fn has_failed(&self) -> bool {
         let failed = |buffer: &mut TraceBuffer, span| {
             (buffer.ops.iter()).any(|op| matches!(op, (of, Op::Error(_)) if *of == span))

@@ -1,7 +1,7 @@
 //! The lock of a slot. A request takes it for every operation, and almost never finds it taken.
 //!
-//! An ordinary mutex must look for waiters when it is released, with a second atomic operation
-//! that costs as much as the operation itself. Here waiters look for themselves.
+//! An ordinary mutex checks for waiters on release, with a second atomic operation that costs as much as
+//! the work under the lock. Here waiters poll instead.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,7 +11,7 @@ use lock_api::{GuardSend, RawMutex};
 
 /// Enough for a holder that is running to finish an operation.
 const SPINS: u32 = 100;
-/// After that the holder has most likely been descheduled, and needs the core.
+/// How long to sleep once spinning has failed. The holder has probably been descheduled and needs the core.
 const NAP: Duration = Duration::from_micros(20);
 
 pub(super) type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;

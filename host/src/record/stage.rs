@@ -52,7 +52,7 @@ impl SpanHandle {
         self.start_stage(module, name, level, None)
     }
 
-    /// Like [`stage`](Self::stage), with a start of the caller's.
+    /// Like [`stage`](Self::stage), with an explicit start time.
     pub fn stage_at(
         &self,
         module: &str,

@@ -79,14 +79,14 @@ impl<'a> RequestBuilder<'a> {
         self
     }
 
-    /// Another kind than [`SpanKind::Server`].
+    /// Sets the span's kind. The default is [`SpanKind::Server`].
     #[inline]
     pub fn kind(mut self, kind: SpanKind) -> Self {
         self.kind = kind;
         self
     }
 
-    /// Another start than now.
+    /// Sets the start time. The default is now.
     #[inline]
     pub fn at(mut self, start: impl Into<Timestamp>) -> Self {
         self.start = Some(start.into());
@@ -261,14 +261,14 @@ impl SpanHandle {
 }
 
 impl SpanBuilder<'_> {
-    /// Another kind than [`SpanKind::Internal`].
+    /// Sets the span's kind. The default is [`SpanKind::Internal`].
     #[inline]
     pub fn kind(mut self, kind: SpanKind) -> Self {
         self.kind = kind;
         self
     }
 
-    /// Another start than now.
+    /// Sets the start time. The default is now.
     #[inline]
     pub fn at(mut self, start: impl Into<Timestamp>) -> Self {
         self.start = Some(start.into());
@@ -320,7 +320,8 @@ impl SpanBuilder<'_> {
         )
     }
 
-    /// Returns nothing if the trace has been sealed, and no index and id if the span is left out.
+    /// Adds the span to the buffer and returns its index and id. Returns `None` if the trace is sealed, and
+    /// `Some(None)` if the span is skipped.
     fn push(&self, parent: &Recording) -> Option<Option<(u32, SpanId)>> {
         let mut state = parent.slot.state.lock();
         if state.generation != parent.generation {

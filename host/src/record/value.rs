@@ -16,8 +16,8 @@ pub(super) enum Repr<'a> {
     Owned(OwnedValue),
 }
 
-/// The usual values, which have nothing to weigh, truncate or free. As a pair of integers it travels in
-/// registers, which an enum of these types would not.
+/// A fixed-size value, which needs no size accounting, truncation or drop. As a pair of integers it is
+/// passed in registers, which an enum of these types would not be.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Scalar(pub(super) Kind, pub(super) u64);
 

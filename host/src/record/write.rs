@@ -1,4 +1,4 @@
-//! The way from a handle to its trace's buffer. Every setter of a request passes here.
+//! Writes from a span handle to its trace's buffer. Every setter goes through here.
 
 use lock_api::{MappedMutexGuard, MutexGuard};
 
