@@ -1,4 +1,4 @@
-//! Checks what a reader declares, and takes out what it is not granted.
+//! Validates the APIs that a reader declares, and removes the headers and fields that it is not granted.
 
 use super::bindings::exchanges::{Api, Field, Socket, Take};
 use super::context::PluginContext;
@@ -15,7 +15,8 @@ const MAX_SOCKET_NAMES: usize = 64;
 const MAX_MARKERS: usize = 8;
 const MAX_MARKER_BYTES: usize = 32;
 
-/// Returns a warning for each setting that would grant more of what it has declared.
+/// Validates `apis` and restricts them to the plugin's grants. Returns one warning for each setting that
+/// lacks a grant.
 pub(super) fn settle(apis: &mut [Api], context: &PluginContext) -> Result<Vec<String>, String> {
     if apis.len() > MAX_APIS {
         return Err(format!(
@@ -131,7 +132,8 @@ fn names_in(socket: &Socket) -> usize {
         .sum()
 }
 
-/// A built-in is granted what it declares.
+/// Removes or downgrades what the plugin is not granted, and lists it in `missing`. Built-ins are granted
+/// everything that they declare.
 fn restrict(
     api: &mut Api,
     context: &PluginContext,
@@ -169,8 +171,8 @@ fn restrict(
     Ok(())
 }
 
-/// What a field falls back to, if it needs a grant. Content needs none of its own, since no outline
-/// has any unless the plugin is granted content.
+/// How a field is read without a grant, or `None` if it needs no grant. Content fields need none, because
+/// outlines hold content only if the plugin is granted content.
 fn without_grant(field: &Field) -> Option<Take> {
     // The numbers in a list may be a prompt's tokens, or a vector.
     let is_element = Pointer::pattern(&field.pointer).ends_in_element();

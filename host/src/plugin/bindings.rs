@@ -8,7 +8,7 @@ pub(crate) use exports::spanloom::plugin::{enrichment, formatting, naming, plugi
 
 use crate::model::{OwnedValue, Span, SpanKind, StatusCode, TraceId};
 
-// No plugin needs to have this world: each of its exports is looked up by itself.
+// A plugin need not implement this whole world: each export is looked up separately.
 wasmtime::component::bindgen!({
     path: "wit",
     inline: "

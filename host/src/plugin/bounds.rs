@@ -1,4 +1,4 @@
-//! Checks the indices that a plugin gives. One that does not exist fails its call.
+//! Bounds checks for the indices that a plugin passes. An index out of range fails the call.
 
 use wasmtime::{Result, bail};
 

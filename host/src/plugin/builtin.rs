@@ -4,7 +4,7 @@
 use self::Role::{Always, Configured, ForHttp, Formatter, OnDemand, Redactor};
 use crate::config::{self, Config};
 
-/// The first leaves some of its work to the second, which must therefore follow it in every chain.
+/// `cost` leaves some of its work to `list-prices`, which must therefore follow it in every chain.
 pub(super) const COST: &str = "cost";
 pub(super) const LIST_PRICES: &str = "list-prices";
 

@@ -23,7 +23,7 @@ const MAX_BYTES: u64 = 512 << 20;
 /// An entry is a checksum and then a serialized component.
 pub(super) struct Cache {
     folder: PathBuf,
-    /// Stands for wasmtime's version, its settings and the processor.
+    /// A hash of wasmtime's version, its settings and the processor.
     compiler: u64,
 }
 
@@ -58,7 +58,7 @@ impl Cache {
                 return None;
             }
         };
-        // Failing this, the entry is only evicted sooner.
+        // If this fails, the entry is only evicted sooner.
         let _ = file.set_modified(SystemTime::now());
         #[allow(unsafe_code, reason = "wasmtime cannot validate machine code")]
         // SAFETY: the checksum shows that these are the bytes that `store` wrote, in a folder to
@@ -87,14 +87,14 @@ impl Cache {
     }
 }
 
-/// It covers the name too, so that an entry is never taken for another's.
+/// The checksum includes the entry's name, so that a renamed entry is rejected.
 fn checksum(name: &str, code: &[u8]) -> [u8; HASH_BYTES] {
     let hasher = Sha256::new().chain_update(name).chain_update(code);
     hasher.finalize().into()
 }
 
-/// Deletes the entries that were used longest ago, until the rest fit in `max_bytes`. The drafts
-/// of processes that were killed count as entries.
+/// Deletes the least recently used entries until the rest fit in `max_bytes`. Temporary files left by
+/// killed processes count as entries.
 fn evict(folder: &Path, max_bytes: u64) -> io::Result<()> {
     let mut entries = Vec::new();
     for entry in folder.read_dir()?.flatten() {

@@ -13,22 +13,26 @@ use crate::model::{OwnedValue, Place, Trace, Transaction};
 /// A call gets this much more time for each byte of its trace: several times what it takes to
 /// format a byte of a tensor.
 const NANOS_PER_BYTE: u64 = 200;
-/// And this many more bytes to move. Text is up to seven times the size of the data it shows.
+/// Extra transfer allowance for each byte of the trace. Formatted text is up to seven times the size of its
+/// data.
 const TRANSFER_PER_BYTE: usize = 16;
 /// A formatter's last call sums up all of its traces, and gets this many times its `timeout`.
 const FINISH_TIMEOUTS: u32 = 10;
-/// A reader gets this much more memory, to index the outlines and to write messages from them.
+/// Extra memory that a reader gets for each byte of input, to index the outlines and build messages from
+/// them.
 const MEMORY_PER_BYTE: usize = 32;
 
+/// The state of one hook call. Its time and transfer limits grow with the size of its input, and exceeding
+/// either fails the call.
 #[derive(Default)]
 pub(super) struct Call {
     pub(super) trace: CallTrace,
     pub(super) output: Vec<u8>,
     pub(super) terminal: Terminal,
     pub(super) changes: Changes,
-    /// Whether it is left out while its plugin is paused, and whether its failure can cause a pause.
+    /// Whether this call is skipped while the plugin is paused, and whether its failure can cause a pause.
     pub(super) may_pause: bool,
-    /// Beyond the plugin's `max_memory`.
+    /// Memory allowed in addition to the plugin's `max_memory`.
     pub(super) extra_memory: usize,
     /// The bytes of the trace or the exchange, which its limits grow with.
     pub(super) size: usize,
@@ -47,13 +51,13 @@ pub(super) enum CallTrace {
     Frozen(Arc<Trace>),
 }
 
-/// A trace that is lent to a plugin, and what takes its edits back.
+/// A trace lent to a plugin, with the transaction that can roll back the plugin's edits.
 #[derive(Default)]
 pub(super) struct Editing {
     pub(super) trace: Trace,
     pub(super) transaction: Transaction,
-    /// The unclassified values that the plugin has removed from the last table that had any. One
-    /// that it sets there under another key is only renamed, and stays unclassified.
+    /// Unclassified values that the plugin removed, from the most recent table only. Setting such a value
+    /// under another key in that table is a rename, so the value stays unclassified.
     pub(super) removed: Vec<(Place, OwnedValue)>,
 }
 
@@ -70,7 +74,8 @@ impl Call {
             .get()
             .map_or(0, |trace| trace.weight() + trace.tensor_bytes());
         Self {
-            // A pause protects live traffic from a plugin that wastes time. A file can wait.
+            // Pausing protects live traffic from a slow plugin. Offline traces can wait, so they never
+            // pause it.
             may_pause: trace.get().is_ok_and(|trace| !trace.sampling.offline),
             trace,
             ..Self::of_size(context, size)
@@ -87,14 +92,14 @@ impl Call {
     /// For a reader, which is handed `size` bytes at once.
     pub(super) fn for_reading(context: &PluginContext, size: usize) -> Self {
         Self {
-            // No client's bodies may stop the built-in reader for all others.
+            // Never pause the built-in reader: one client's bad bodies would disable it for all clients.
             may_pause: context.path.is_some(),
             extra_memory: size * MEMORY_PER_BYTE,
             ..Self::of_size(context, size)
         }
     }
 
-    /// Keeps or takes back what it wrote to the store.
+    /// Commits the call's writes to the store if it succeeded, and rolls them back otherwise.
     pub(super) fn settle(&mut self, context: &PluginContext, has_succeeded: bool) {
         let max_bytes = context.settings.max_memory.0;
         std::mem::take(&mut self.changes).settle(&context.store, has_succeeded, max_bytes);

@@ -10,16 +10,17 @@ use super::set::{PluginSet, place};
 use crate::config::OnError;
 use crate::model::{ContentFilter, OwnedValue, Trace, mark};
 
+/// The plugins that one worker runs on each trace, in order. The redactor always runs last.
 pub(crate) struct Chain {
     set: Arc<PluginSet>,
-    /// An output's own plugins. Without this, it has those that run for all outputs.
+    /// The names of one output's plugins. `None` selects the plugins that run for all outputs.
     names: Option<Vec<String>>,
     steps: Vec<Step>,
 }
 
 enum Step {
     Run(Box<Runner>),
-    /// It runs from the first trace that needs it on.
+    /// A built-in that is not loaded until a trace needs it.
     Await(Arc<OnDemand>),
 }
 
@@ -43,7 +44,8 @@ impl Chain {
         chain
     }
 
-    /// Changes over to `set`. A plugin that is in both keeps its instance.
+    /// Switches to the plugins in `set`. A plugin that is in both the old and the new set keeps its
+    /// instance.
     pub(crate) fn follow(&mut self, set: &Arc<PluginSet>) {
         if Arc::ptr_eq(&self.set, set) {
             return;
@@ -95,7 +97,7 @@ impl Chain {
         self.set = set.clone();
     }
 
-    /// Says whether every plugin that wanted the trace has made its edits.
+    /// Runs the plugins on `trace`. Returns whether every plugin that wanted the trace made its edits.
     ///
     /// A plugin that is granted content may be there to redact it. So if it fails or is paused, the
     /// trace goes through `filter`, and neither later plugins nor the outputs get that content.

@@ -15,7 +15,7 @@ use crate::support::throttle::Throttle;
 
 /// A plugin's own lines in each of the log's windows.
 const LOG_LINES: u32 = 100;
-/// How a transcript's line begins that names what the plugin asked for and did not get.
+/// The prefix of transcript lines that name data which the plugin asked for and was denied.
 pub(crate) const HIDDEN: &str = "hidden: ";
 
 #[derive(Clone)]
@@ -26,7 +26,8 @@ pub(crate) struct PluginContext {
     pub(crate) path: Option<PathBuf>,
     pub(super) content: bool,
     pub(super) grants: Grants,
-    /// It is the built-in redactor, which must also see the headers and fields that others are granted.
+    /// Whether this is the built-in redactor, which must also see the headers and fields granted to other
+    /// plugins.
     pub(super) is_redactor: bool,
     pub(crate) counters: Arc<PluginCounters>,
     pub(crate) store: Arc<Store>,
@@ -97,7 +98,7 @@ impl PluginContext {
         may_see
     }
 
-    /// Whether it has the grant of content, which it needs for `what` it has asked for.
+    /// Whether the plugin is granted content. If not, notes in the transcript that `what` was hidden.
     pub(super) fn shows_content(&self, what: &str) -> bool {
         if !self.content {
             self.note_hidden(format_args!("{what}"), None);
@@ -105,7 +106,7 @@ impl PluginContext {
         self.content
     }
 
-    /// In a trial, says which grant would show something. Without a `grant`, it is that of content.
+    /// In a trial, notes which setting would reveal `what`. A `grant` of `None` means the content grant.
     #[cold]
     fn note_hidden(&self, what: std::fmt::Arguments<'_>, grant: Option<(Part, &str)>) {
         if !self.counters.has_transcript.load(Relaxed) {
@@ -160,7 +161,8 @@ impl PluginCounters {
             .unwrap_or_default()
     }
 
-    /// Says whether there is a transcript. A full one keeps its start and its latest line.
+    /// Appends `line` to the transcript, and returns false if there is no transcript. A full transcript
+    /// keeps its first lines and the latest one.
     fn transcribe(&self, line: std::fmt::Arguments<'_>) -> bool {
         let mut transcript = self.transcript.lock();
         transcript.as_mut().is_some_and(|lines| {

@@ -14,7 +14,8 @@ const MAX_KEY_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Declared {
-    /// By the plugin's id, each with the host's number if it has one.
+    /// Indexed by the plugin's key id. Each entry has the key's text, and the host's number for it if it
+    /// has one.
     keys: Vec<(String, Option<KeyNumber>)>,
     /// The plugin's id for each of the host's numbers. It is empty until a key is declared.
     ids: Vec<Option<u16>>,

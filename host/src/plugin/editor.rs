@@ -10,7 +10,7 @@ use crate::model::{
     Key, MAX_ENTRIES, Measurement, OVERHEAD, OwnedValue, Span, SpanId, Storable, Trace, TraceId,
 };
 
-/// The margin lets plugins describe a span that the program has filled.
+/// The extra 256 entries let plugins add to a table that the program has already filled.
 const MAX_EDITED_ENTRIES: usize = MAX_ENTRIES + 256;
 
 pub(super) struct Editor<'a> {
@@ -19,7 +19,7 @@ pub(super) struct Editor<'a> {
 }
 
 impl Editor<'_> {
-    /// Pays for an edit that adds `bytes`.
+    /// Charges an edit of `bytes` to the call's transfer limit, and returns the trace being edited.
     #[inline]
     fn editing(&mut self, bytes: usize) -> Result<&mut Editing> {
         self.call.spend(OVERHEAD + bytes)?;
@@ -29,7 +29,7 @@ impl Editor<'_> {
         }
     }
 
-    /// The same, for an edit of a span.
+    /// Like `editing`, and also checks that `span` exists.
     #[inline]
     fn trace_with(&mut self, span: u32, bytes: usize) -> Result<&mut Trace> {
         let trace = &mut self.editing(bytes)?.trace;
@@ -37,12 +37,13 @@ impl Editor<'_> {
         Ok(trace)
     }
 
-    /// For a call that sets nothing, which must name a table all the same.
+    /// Checks that `place` is an editable table, even if the call sets no entries.
     pub(super) fn check_place(&mut self, place: types::Place) -> Result<()> {
         bounds::editable_place(&self.editing(0)?.trace, place).map(drop)
     }
 
-    /// `weight` is that of the value.
+    /// Sets an entry, unless it would overwrite one that the plugin may not see. `weight` is the value's
+    /// size in bytes.
     #[inline]
     pub(super) fn set(
         &mut self,
@@ -174,7 +175,8 @@ impl Editor<'_> {
             .add_link(span, to, 0, None, ""))
     }
 
-    /// Values come from clients, so one that no metric can hold is no failure of the plugin.
+    /// Records a measurement. Negative and non-finite values are ignored without failing the plugin,
+    /// because they may come from clients.
     #[inline]
     pub(super) fn measure(&mut self, span: u32, instrument: u32, value: f64) -> Result<()> {
         let trace = self.trace_with(span, 0)?;

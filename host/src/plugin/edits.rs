@@ -102,7 +102,7 @@ impl HostEdits for Sandbox {
         for edit in edits {
             unpacker.apply(edit, &mut editor)?;
         }
-        // Each edit has paid for the text that it names. Text that none names has crossed too.
+        // Each edit was charged for the text that it refers to. Charge for the unreferenced text too.
         let paid = self.call.spent() - spent_before;
         self.call.spend(text.len().saturating_sub(paid))
     }
@@ -112,7 +112,7 @@ impl HostEdits for Sandbox {
     }
 }
 
-/// What the numbers of packed edits refer to.
+/// Resolves the text ranges and declared ids in packed edits.
 struct Unpacker<'a> {
     text: &'a str,
     declared: &'a Declared,

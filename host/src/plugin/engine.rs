@@ -79,7 +79,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        // The last owner may be in a runtime of its own, where waiting is not allowed.
+        // The engine may be dropped inside another async runtime, where blocking is not allowed.
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
         }

@@ -56,13 +56,14 @@ fn returned<T>(returned: wasmtime::Result<Result<T, String>>) -> Result<T, Failu
     returned?.map_err(|error| Failure::Refused(text::printable(&error)))
 }
 
-/// A store has one call at a time, so a handle needs to identify nothing.
+/// A borrowed resource handle. A store runs one call at a time, so the handle's number is unused.
 fn lent<T: 'static>() -> Resource<T> {
     Resource::new_borrow(0)
 }
 
 impl Instance {
-    /// The caller has entered the engine, here and in every other call.
+    /// Instantiates the plugin. The caller must hold the guard from `Engine::enter`, here and in every
+    /// other method.
     pub(super) fn new(code: &Code, context: &Arc<PluginContext>) -> Result<Self, Failure> {
         let sandbox = Sandbox {
             context: context.clone(),

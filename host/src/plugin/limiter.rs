@@ -6,7 +6,7 @@ const MAX_TABLE_ELEMENTS: usize = 200_000;
 
 pub(super) struct Limiter {
     max_memory: usize,
-    /// What the current call may have beyond that.
+    /// Memory that the current call may use beyond `max_memory`.
     pub(super) extra_memory: usize,
     memory: usize,
     table_elements: usize,
@@ -22,7 +22,8 @@ impl Limiter {
         }
     }
 
-    /// Memory never shrinks, so an instance that has used a call's extra must go.
+    /// Whether memory has grown past `max_memory`. Wasm memory never shrinks, so such an instance must be
+    /// replaced.
     pub(super) fn is_oversized(&self) -> bool {
         self.memory > self.max_memory
     }

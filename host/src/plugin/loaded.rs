@@ -19,13 +19,15 @@ use crate::support::text;
 /// A reader declares its APIs under the limits of a call of this size.
 const DECLARATION_BYTES: usize = 4 << 20;
 
+/// A loaded plugin, shared by all threads. Loading starts and configures one instance, so a plugin that
+/// cannot start is rejected before it sees a trace.
 pub(crate) struct Plugin {
     pub(super) code: Arc<Code>,
     pub(crate) context: Arc<PluginContext>,
     pub(crate) version: String,
-    /// Present if it is a formatter.
+    /// Set if the plugin is a formatter.
     pub(crate) framing: Option<Framing>,
-    /// What it reads, as far as it may. Empty unless it is a reader.
+    /// The APIs that the plugin reads, restricted to its grants. Empty unless it is a reader.
     pub(super) apis: Vec<exchanges::Api>,
     file_layout: FileLayout,
     prefixes: PrefixFilter,
@@ -33,7 +35,8 @@ pub(crate) struct Plugin {
 }
 
 impl Code {
-    /// Its own settings are not known before its name is, so this runs under the default limits.
+    /// Describes a plugin whose name is not known yet. Settings are looked up by name, so this runs under
+    /// the default limits.
     pub(crate) fn describe_unnamed(&self, path: &Path) -> Result<plugin::Description, String> {
         let context = PluginContext::new(
             &path.to_string_lossy(),
@@ -43,7 +46,7 @@ impl Code {
         self.describe(&Arc::new(context))
     }
 
-    /// Starts an instance only to ask what it is.
+    /// Starts a temporary instance to get the plugin's description.
     fn describe(&self, context: &Arc<PluginContext>) -> Result<plugin::Description, String> {
         let _entered = self.engine.enter();
         let described = Instance::new(self, context).and_then(|mut instance| instance.describe());
@@ -68,7 +71,7 @@ impl Plugin {
         )
     }
 
-    /// The built-in `report`, apart from the one that an output may use.
+    /// Loads the built-in `report` for the host's own use, separately from any output that uses it.
     pub(crate) fn report(engine: &Arc<Engine>, config: toml::Table) -> Result<Self, String> {
         let settings = config::Plugin {
             config,
@@ -152,15 +155,16 @@ impl Plugin {
         self.code.enrichment.is_some() || self.code.naming.is_some()
     }
 
-    /// A plugin that guards the outputs must see every trace, whatever it asks for.
+    /// Whether to run the plugin on `trace`. A plugin with `on_error = "drop"` guards the outputs, so it
+    /// sees every trace regardless of its prefixes.
     pub(crate) fn wants(&self, trace: &Trace) -> bool {
         self.context.settings.on_error == OnError::Drop
             || self.prefixes.is_empty()
             || has_key(trace, &self.prefixes)
     }
 
-    /// For an output of this `kind`, which this plugin formats. A plugin of WIT 1.0.0 cannot ask for
-    /// indexed files, and as `triton` it has them all the same.
+    /// The file layout for an output of this `kind`. `triton` always uses indexed files, because a plugin
+    /// built for WIT 1.0.0 cannot ask for them.
     pub(crate) fn file_layout(&self, kind: &str) -> FileLayout {
         if kind == "triton" {
             FileLayout::Indexed
@@ -170,7 +174,7 @@ impl Plugin {
     }
 }
 
-/// Whether some span has a fact or an attribute with such a key.
+/// Whether any span has a fact or an attribute whose key matches `prefixes`.
 pub(super) fn has_key(trace: &Trace, prefixes: &PrefixFilter) -> bool {
     let matches = |table: TableRef<'_>| table.iter().any(|entry| prefixes.matches(entry.key()));
     trace

@@ -1,6 +1,6 @@
 //! Loading plugins, and running them in their sandbox.
 
-// Imports point up this list.
+// Each module imports only from those listed above it.
 mod bindings;
 mod builtin;
 mod cache;

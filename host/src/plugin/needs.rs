@@ -1,11 +1,11 @@
-//! What a plugin says that it needs, against what it is granted.
+//! Checks a plugin's declared needs against its grants.
 
 use super::bindings::declarations::Need;
 use super::context::PluginContext;
 use crate::model::{Grant, Part};
 use crate::support::text;
 
-/// Content is no part of an exchange.
+/// The part of an exchange that `need` names. `None` for content, which has a separate grant.
 pub(super) fn part_of(need: &Need) -> Option<(Part, &str)> {
     Some(match need {
         Need::Content => return None,

@@ -34,8 +34,8 @@ impl OnDemand {
         has_key(trace, &self.triggers)
     }
 
-    /// The first call compiles it, and other workers that need it wait. Their traces stay in the queue
-    /// meanwhile, so none goes without it.
+    /// Compiles the plugin on the first call. Other workers that need it block meanwhile and their traces
+    /// stay queued, so no trace misses the plugin.
     pub(super) fn load(&self) -> Option<&Arc<Plugin>> {
         let load = || {
             let plugin = Plugin::with_defaults(&self.engine, self.builtin);

@@ -43,7 +43,8 @@ impl Sandbox {
         (table.iter()).filter(move |&entry| entry.has_prefix(prefix) && self.context.shows(entry))
     }
 
-    /// Counts a reply that is no larger than its part of the trace, so that making it first is safe.
+    /// Charges a reply to the call's transfer limit. The reply is no larger than the trace, so it is safe
+    /// to build it before charging.
     fn reply<T>(&mut self, reply: T, bytes: usize) -> Result<T> {
         self.call.spend(OVERHEAD + bytes).map(|()| reply)
     }
@@ -170,7 +171,7 @@ impl HostTrace for Sandbox {
         span: u32,
         tensor: u32,
     ) -> Result<Option<types::TensorStats>> {
-        // The range of a tensor of one element is that element.
+        // Statistics are content: for a one-element tensor, they reveal the element.
         let stats = self
             .tensor_at(span, tensor)?
             .stats

@@ -9,11 +9,14 @@ use super::loaded::Plugin;
 use crate::config::OnError;
 use crate::model::Trace;
 
-/// Traps in a row after which a plugin is left alone for a while. One bad trace costs only itself.
+/// Consecutive traps after which a plugin is paused. It is more than one, so that a single bad trace does
+/// not affect others.
 const TRAPS_BEFORE_PAUSE: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
+/// Calls one plugin's hooks on one thread. A trapped instance is replaced, and repeated traps pause the
+/// plugin with exponential backoff.
 pub(crate) struct Runner {
     pub(crate) plugin: Arc<Plugin>,
     instance: Option<Instance>,
@@ -34,7 +37,8 @@ impl Runner {
         }
     }
 
-    /// Makes all of the plugin's edits and returns `true`, or makes none.
+    /// Runs the plugin's edits as a transaction. Returns `true` if all were applied, and `false` if none
+    /// was.
     pub(crate) fn edit(&mut self, trace: &mut Trace) -> bool {
         // The store must own what its host functions use, so the trace moves there for the call.
         let mut editing = self.editing.take().unwrap_or_default();
@@ -65,7 +69,7 @@ impl Runner {
         self.paused_until = None;
     }
 
-    /// Whether the next call goes to the instance of the last one, with all that it remembers.
+    /// Whether the next call reuses the previous instance, and so its state.
     pub(crate) fn has_instance(&self) -> bool {
         self.instance.is_some()
     }
@@ -100,10 +104,12 @@ impl Runner {
             return None;
         }
         let entered = plugin.code.engine.enter();
-        // It is put back after the call, so that a panic in the host leaves no broken one behind.
+        // Take the instance out for the call, so that a panic in the host does not leave a broken instance
+        // behind.
         let instance = match self.instance.take() {
             Some(instance) => Ok(instance),
-            // An instance that refuses the configuration that its twin took is of no use either.
+            // Count a failed start as a trap, even if the instance only refused the configuration that was
+            // accepted at load time.
             None => (plugin.start().inspect(|_| started = Instant::now()))
                 .map_err(|failure| Failure::Trapped(failure.cause().into())),
         };

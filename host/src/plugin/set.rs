@@ -14,13 +14,15 @@ use crate::Error;
 use crate::config::{self, Config, OnError};
 use crate::support::text;
 
+/// The plugins that one configuration loads, in running order. A set never changes: a reload builds a new
+/// set, which shares the unchanged plugins.
 #[derive(Default)]
 pub(crate) struct PluginSet {
     pub(crate) plugins: Vec<Arc<Plugin>>,
     pub(super) on_demand: Vec<Arc<OnDemand>>,
-    /// The names of those that run only for the outputs that list them.
+    /// The names of the plugins that run only for the outputs that list them.
     pub(super) for_outputs: Vec<String>,
-    /// The names that the settings have, whether or not such a plugin is on.
+    /// The names under `plugins` in the settings, including disabled plugins.
     configured: Vec<String>,
     pub(crate) routes: Arc<Routes>,
     /// The host sees HTTP traffic, so it needs the built-in reader.
@@ -32,12 +34,12 @@ struct Loader<'a> {
     config: &'a Config,
     running: &'a PluginSet,
     plugins: Vec<Arc<Plugin>>,
-    /// Each name that is taken, and by what.
+    /// Each name in use, with the path of the plugin that has it.
     names: Vec<(String, String)>,
 }
 
 impl PluginSet {
-    /// What the first set is loaded from.
+    /// An empty set, from which the first set is loaded.
     pub(crate) fn empty(reads_http: bool) -> Self {
         Self {
             reads_http,
@@ -83,7 +85,7 @@ impl PluginSet {
             plugins: Vec::new(),
             names: Vec::new(),
         };
-        // The user's own are loaded first, since one of them wins over a built-in of its name.
+        // Load the user's plugins first, since each replaces a built-in of the same name.
         for (name, settings) in &config.plugins {
             if let Some(path) = &settings.path {
                 loader.file(path, Some(name))?;
@@ -170,7 +172,7 @@ impl PluginSet {
         Ok(())
     }
 
-    /// With those that have been loaded on demand.
+    /// All loaded plugins in running order, including those loaded on demand.
     pub(crate) fn loaded(&self) -> impl Iterator<Item = &Arc<Plugin>> {
         let on_demand = self.on_demand.iter().filter_map(|own| own.loaded());
         let mut all = Vec::from_iter(self.plugins.iter().chain(on_demand));
@@ -184,8 +186,8 @@ impl PluginSet {
             .find(|plugin| plugin.context.name == name)
     }
 
-    /// Whether some plugin is there to keep content from an output. Logs must then go nowhere, since no
-    /// plugin sees them.
+    /// Whether a plugin may be keeping content from an output. If so, logs must not be forwarded, because
+    /// they bypass the plugins.
     pub(crate) fn guards_content(&self) -> bool {
         self.plugins.iter().any(|plugin| {
             let context = &plugin.context;
@@ -193,7 +195,7 @@ impl PluginSet {
         })
     }
 
-    /// What `--output` could name.
+    /// The formatter names that `--output` accepts.
     pub(crate) fn formatters(&self) -> Vec<&str> {
         let loaded = self
             .plugins
@@ -211,9 +213,9 @@ impl PluginSet {
     }
 }
 
-/// Plugins run in the order of this.
+/// The sort key for the order in which plugins run.
 pub(super) fn place(context: &PluginContext) -> (bool, i32, usize) {
-    // A file that replaces a built-in takes its place, if that is one which always runs.
+    // A file that replaces an always-on built-in takes that built-in's position.
     let takes_its_place = |builtin: &Builtin| {
         builtin.name == context.name && (context.path.is_none() || builtin.role == Role::Always)
     };
@@ -328,7 +330,7 @@ impl Loader<'_> {
             None => {
                 let mut context = PluginContext::new(name, settings, path)?;
                 if let Some(old) = before {
-                    // Counters never go back, whatever is loaded under the name.
+                    // Keep the counters and the store across a reload, so that counters never decrease.
                     context.counters = old.context.counters.clone();
                     context.store = old.context.store.clone();
                 }

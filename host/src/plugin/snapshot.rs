@@ -14,7 +14,8 @@ struct Packer<'a> {
     unpacked_weight: usize,
 }
 
-/// Also returns its weight. It is no larger than the trace, so making it first is safe.
+/// Returns the snapshot and its weight. It is no larger than the trace, so it is safe to build it before
+/// charging the call.
 pub(super) fn pack(
     trace: &Trace,
     selection: &Selection,
@@ -30,7 +31,7 @@ pub(super) fn pack(
         unpacked_weight: 0,
     };
     let mut spans = Vec::new();
-    // For each span, the position of itself or else of its nearest ancestor among `spans`.
+    // For each span, its position in `spans`, or that of its nearest selected ancestor.
     let mut nearest = smallvec::SmallVec::<[Option<u32>; 16]>::new();
     for (span, index) in trace.spans().zip(0..) {
         let ancestor = span.parent.and_then(|parent| nearest[parent as usize]);

@@ -15,7 +15,7 @@ const MAX_VALUE_BYTES: usize = 64 << 10;
 const ENTRY_BYTES: usize = 256;
 
 type Key = Arc<[u8]>;
-/// When an entry expires, and a number that no other entry has.
+/// An entry's expiry time, and a unique number to break ties.
 type Expiry = (Instant, u64);
 
 #[derive(Default)]
@@ -38,7 +38,8 @@ struct Table {
 pub(super) struct Changes {
     /// `None` removes the key.
     pending: HashMap<Key, Option<(Vec<u8>, Duration)>>,
-    /// An insert must be decided at once, so it is made at once, and taken back if the call fails.
+    /// Keys added by `insert`. Its result is needed immediately, so it writes to the shared table at once
+    /// and is rolled back if the call fails.
     inserted: Vec<(Key, Expiry)>,
 }
 
@@ -65,7 +66,8 @@ impl Table {
         (*expires > Instant::now()).then_some(value)
     }
 
-    /// Forgets what has expired, and then what would expire first. Returns how many of the latter.
+    /// Removes expired entries, then evicts those closest to expiry until the table fits in `max_bytes`.
+    /// Returns the number evicted.
     fn trim(&mut self, max_bytes: usize) -> u64 {
         let now = Instant::now();
         let mut evicted = 0;
@@ -120,7 +122,7 @@ impl Changes {
         self.pending.insert(key.into(), None);
     }
 
-    /// Ends the call.
+    /// Commits the changes if the call succeeded, and rolls back its inserts otherwise.
     pub(super) fn settle(self, store: &Store, has_succeeded: bool, max_bytes: usize) {
         if self.pending.is_empty() && self.inserted.is_empty() {
             return;

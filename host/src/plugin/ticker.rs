@@ -1,4 +1,4 @@
-//! The clock that interrupts plugins. It runs only while one does, so an idle host uses no CPU.
+//! The epoch clock that interrupts plugins. It ticks only while a plugin runs, so an idle host uses no CPU.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -8,8 +8,8 @@ use std::time::Duration;
 use crate::Error;
 use crate::support::thread;
 
-/// A deadline is a number of these that the call was running at. Counting them, instead of
-/// comparing times, does not blame a plugin for a machine that is too busy to run it.
+/// Timeouts count the ticks that a call observes while running. Unlike wall time, this does not penalize a
+/// plugin when the machine is too busy to schedule it.
 pub(super) const TICK: Duration = Duration::from_millis(10);
 
 /// Ticks in a row with no call running, after which the clock stops until the next call.

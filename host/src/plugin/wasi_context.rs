@@ -66,7 +66,8 @@ impl Drop for Lines {
 }
 
 impl IsTerminal for Lines {
-    /// Runtimes hold back what they print to anything else, and an instance never exits.
+    /// Claim to be a terminal. Otherwise language runtimes buffer their output until exit, and an instance
+    /// never exits.
     fn is_terminal(&self) -> bool {
         true
     }

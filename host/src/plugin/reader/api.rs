@@ -9,19 +9,20 @@ use crate::plugin::bindings::exchanges::{self, Field, Take};
 use crate::plugin::{Plugin, Runner};
 use crate::support::sync::Mutex;
 
-/// The number under which a request's model is captured. Granted fields have the next ones.
+/// The capture number of a request's model. Granted fields use the numbers after it.
 pub(crate) const MODEL_CAPTURE: usize = 0;
 
 /// A plugin with the hook `read`.
 pub(super) struct Reader {
     pub(super) plugin: Arc<Plugin>,
-    /// Each worker takes one for a call, so there are never more than workers.
+    /// Runners that are not in use. A worker takes one for each call, so there are at most as many as
+    /// workers.
     pub(super) idle: Mutex<Vec<Runner>>,
 }
 
 pub(crate) struct Api {
     pub(super) reader: Arc<Reader>,
-    /// Its position among the reader's.
+    /// The index of this API in its reader's declarations.
     pub(super) index: usize,
     pub(crate) request: BodyPlan,
     pub(crate) response: BodyPlan,
@@ -37,9 +38,9 @@ pub(crate) struct GrantedField {
     pub(crate) capture: usize,
     /// The key of its fact.
     pub(crate) fact: String,
-    /// By what the API declares.
+    /// Whether the API's declarations make this field content.
     pub(crate) is_content: bool,
-    /// It may be in a list of token ids.
+    /// Whether the pointer ends at an array element, which could be a prompt's token id.
     pub(crate) is_element: bool,
 }
 
@@ -95,7 +96,7 @@ impl Api {
 }
 
 impl BodyPlan {
-    /// For a route that no reader has. There is none unless a field of this body is granted.
+    /// The plan for routes that have no reader. `None` unless some field of this body is granted.
     pub(super) fn plain(grants: &Grants, part: Part) -> Result<Option<Self>, String> {
         let is_wanted = grants.of(part).next().is_some();
         is_wanted
@@ -116,7 +117,7 @@ impl BodyPlan {
                 Use::Text | Use::Piece => own.contains(&pointer) && pointer.contains(own),
                 _ => false,
             });
-            // A value has one capture, and the model's pointer may have taken it.
+            // A value can have only one capture, so reuse the model's if the pointers are the same.
             let is_model = fields.contains(&(pointer.clone(), Use::Capture(MODEL_CAPTURE)));
             let capture = if is_model { MODEL_CAPTURE } else { number };
             granted.push(GrantedField {
@@ -144,7 +145,7 @@ impl BodyPlan {
     }
 }
 
-/// A measure is numbered by its field's position.
+/// The scanner's use of each field. A length or hash is identified by its field's index.
 fn uses(fields: &[Field]) -> impl Iterator<Item = (Pointer, Use)> {
     fields.iter().zip(0..).map(|(field, position)| {
         let purpose = match &field.take {
@@ -170,7 +171,8 @@ fn uses(fields: &[Field]) -> impl Iterator<Item = (Pointer, Use)> {
     })
 }
 
-/// A number at the end is ignored, as in `/prompt_2` and `/context/0`.
+/// Whether `pointer` or one of its segments is in `names`. A trailing number is ignored, as in `/prompt_2`
+/// and `/context/0`.
 fn has_content_name(pointer: &str, names: &[String]) -> bool {
     let is_numbering = |letter: char| letter.is_ascii_digit() || matches!(letter, '_' | '/');
     let mut candidates = pointer.split('/').chain([pointer]);

@@ -12,7 +12,7 @@ use crate::plugin::call::Call;
 use crate::plugin::instance::Failure;
 use crate::{SpanHandle, Value};
 
-/// Gives a text without the request's credentials, if it had any in it.
+/// Removes the request's credentials from a text. Returns `None` if the text has none.
 type Scrub<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// What a reader is given.
@@ -26,7 +26,7 @@ pub(crate) struct Exchange<'a> {
 }
 
 pub(crate) struct Message<'a> {
-    /// Each one's position among the declared headers, and its value.
+    /// Each header's index among the declared headers, and its value.
     pub(crate) headers: &'a [(usize, String)],
     pub(crate) body: &'a Scanned,
 }
@@ -51,12 +51,14 @@ struct Packer<'a> {
     events: Vec<exchanges::Event>,
     measures: Vec<exchanges::Measure>,
     text: String,
-    /// The built-in reader only passes texts on, and those that could echo a request are scrubbed then.
+    /// `None` for the built-in reader. It only passes texts through, and any that could echo a request are
+    /// scrubbed afterwards.
     scrub: Option<Scrub<'a>>,
 }
 
 impl Endpoint {
-    /// Returns nothing if the exchange is not this API's. It runs wasm, so it is for a worker.
+    /// Calls the reader. Returns `Ok(None)` if the exchange is not of this API. This runs wasm, so call it
+    /// only on a worker.
     pub(crate) fn read(&self, exchange: &Exchange<'_>) -> Result<Option<Reading>, ReadFailed> {
         let packed = self.pack(exchange);
         let reader = &self.api.reader;
@@ -211,7 +213,7 @@ impl Reading {
         })
     }
 
-    /// Those of its facts.
+    /// The keys of the reading's facts.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
         self.facts
             .iter()

@@ -9,16 +9,16 @@ use crate::Error;
 use crate::model::{Grants, Part};
 use crate::plugin::Plugin;
 
-/// What the plugins in force want of HTTP exchanges.
+/// The routes, APIs and grants of the current plugins, used to match and scan HTTP exchanges.
 #[derive(Default)]
 pub(crate) struct Routes {
-    /// The setting `http.routes`, longest first. An API of `None` keeps a path plain.
+    /// The setting `http.routes`, longest path first. A path whose API is `None` is not read.
     mapped: Vec<(Pattern, Option<Arc<Api>>)>,
-    /// The readers' own, in the order in which they match.
+    /// The routes that readers declare, in matching order.
     declared: Vec<DeclaredRoute>,
     /// The paths of the readers' WebSockets.
     sockets: Vec<(Pattern, Option<Arc<Api>>)>,
-    /// All that some plugin is granted. No other header or field is recorded.
+    /// The union of all plugins' grants. No other header or field is recorded.
     pub(crate) grants: Arc<Grants>,
     /// For the granted fields of the routes that no reader has.
     pub(crate) plain_request: Option<BodyPlan>,
@@ -31,7 +31,7 @@ pub(crate) struct Endpoint {
     pub(crate) api: Arc<Api>,
     /// Its position in the API's routes. Absent for a path in `http.routes`, and for a WebSocket.
     pub(super) route: Option<u32>,
-    /// What stood for `{model}` or `{id}`.
+    /// The part of the path that matched `{model}` or `{id}`.
     pub(super) parameter: Option<String>,
     names_model: bool,
     pub(crate) claim: Claim,
@@ -44,7 +44,7 @@ struct DeclaredRoute {
     endpoint: Endpoint,
 }
 
-/// The end of a path, where a parameter stands for one segment or the start of one.
+/// A path suffix to match. Its optional parameter matches one segment or the start of one.
 struct Pattern {
     /// What comes before the parameter, if there is one.
     before: Option<String>,
@@ -79,7 +79,8 @@ impl Routes {
         })
     }
 
-    /// What `http.routes` says of a path, if anything.
+    /// Looks `path` up in `http.routes`. Returns `None` if it is not listed, and `Some(None)` if it is
+    /// mapped to `none`.
     pub(crate) fn mapped(&self, path: &str) -> Option<Option<Endpoint>> {
         first_match(&self.mapped, path)
     }
@@ -213,7 +214,8 @@ impl Pattern {
         }
     }
 
-    /// If `path` ends as this does, its parameter, if it has one.
+    /// Matches the end of `path`. Returns `None` on a mismatch, and otherwise the decoded parameter, if the
+    /// pattern has one.
     fn find(&self, path: &str) -> Option<Option<String>> {
         let start = path.strip_suffix(&self.end)?;
         let Some(before) = &self.before else {
