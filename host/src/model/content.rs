@@ -1,4 +1,4 @@
-//! Takes content out of a trace, for wherever it must not go.
+//! Removes content from a trace, for destinations that must not receive it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::support::text;
 const MAX_LOGGED_KEYS: usize = 256;
 const MAX_LOGGED_KEY_BYTES: usize = 128;
 
-/// Removes all that is known to be content, and all of another tracer's that is not known to be safe.
+/// Removes sensitive values, and other tracers' values whose keys are not known to be safe.
 #[derive(Default)]
 pub(crate) struct ContentFilter {
     /// The user's patterns, besides those that the host knows.
@@ -61,7 +61,8 @@ impl ContentFilter {
         (self.safe_keys.iter()).any(|pattern| known_keys::matches(pattern, entry.key().as_str()))
     }
 
-    /// The entry's key as a log may show it, unless the log has it already.
+    /// Returns the entry's key in printable form the first time it is seen, until `MAX_LOGGED_KEYS` is
+    /// reached.
     fn name_once(&self, entry: EntryRef<'_>) -> Option<String> {
         let key = text::head(entry.key().as_str(), MAX_LOGGED_KEY_BYTES);
         let mut logged = self.logged_keys.lock();
@@ -114,7 +115,7 @@ fn filtered_table(
 }
 
 impl Trace {
-    /// Notes that another tracer wrote all that a span has so far.
+    /// Marks all of a span's current entries as written by another tracer.
     pub(crate) fn mark_foreign(&mut self, span: u32) {
         for place in self.exported_tables(span).chain([Place::Facts(span)]) {
             self.table_mut(place).mark_all_foreign();

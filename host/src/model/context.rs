@@ -49,7 +49,7 @@ macro_rules! id {
                 number.try_into().ok().map(Self)
             }
 
-            /// For random and derived numbers, where zero is as good as one.
+            /// Maps zero to one. For random and derived ids, where any nonzero value will do.
             #[inline]
             pub(crate) fn nonzero(number: $integer) -> Self {
                 Self::new(number).unwrap_or(Self(std::num::NonZero::<$integer>::MIN))

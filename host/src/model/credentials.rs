@@ -29,7 +29,8 @@ impl TableMut<'_> {
     }
 }
 
-/// `None` if the list has no credential. It may be a command's arguments, where a flag names the next.
+/// Redacts the credentials in a list, or returns `None` if it has none. The list may be a command line, so
+/// the item after a credential flag is redacted too.
 fn redact_list(texts: &[String]) -> Option<Vec<String>> {
     let mut redacted = None;
     let mut follows_flag = false;

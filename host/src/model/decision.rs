@@ -11,18 +11,19 @@ pub(crate) struct SamplingDecision {
     pub(crate) level: Level,
     /// It was not sampled, and is exported only if a keep rule says so.
     pub(crate) tentative: bool,
-    /// No keep rule judges it. It is recorded for metrics, and for the outputs that take every request.
+    /// The request is not traced and keep rules do not apply. It is recorded only for the metrics and the
+    /// outputs that take all requests.
     pub(crate) measured_only: bool,
-    /// Absent if all requests are traced, and for one that is not sampled.
+    /// Why the request was sampled. `None` if all requests are traced, or if this one was not sampled.
     pub(crate) sample: Option<Sample>,
     pub(crate) log_frequency: u32,
     /// Changes with every update of the trace's settings.
     pub(crate) settings_version: u64,
-    /// The count that it was drawn from, if that is limited.
+    /// The trace count that this trace was charged to, if the count is limited.
     pub(crate) quota: Option<Arc<Quota>>,
     /// It was recorded by another tracer, or in an earlier run.
     pub(crate) imported: bool,
-    /// It is read from a file, so no traffic waits behind it.
+    /// The trace was read from a file, so no live traffic waits for it.
     pub(crate) offline: bool,
 }
 
@@ -51,7 +52,8 @@ impl SamplingDecision {
         }
     }
 
-    /// For a trace of two parts. It is sampled if either was, and the later settings stand.
+    /// Merges the decisions of two parts of a trace. The result is sampled if either part was, and has the
+    /// newer settings.
     pub(crate) fn merge(self, other: Self) -> Self {
         let tentative = self.tentative && other.tentative;
         let later = std::cmp::max_by_key(self, other, |decision| decision.settings_version);

@@ -17,7 +17,7 @@ pub(crate) enum Kind {
     Content,
 }
 
-/// A name may be a prefix and `*`. Of two that match, the first counts.
+/// A name ending in `*` matches by prefix. The first match wins.
 const FACTS: &[(&str, Kind)] = &[
     ("llm.request.model", Model),
     ("llm.response.model", Model),
@@ -83,7 +83,7 @@ pub(crate) fn kind_of(key: &str) -> Option<Kind> {
     found.map(|&(_, kind)| kind)
 }
 
-/// In the order in which to prefer them.
+/// The names of the facts of this kind, in order of preference.
 pub(crate) fn names(kind: Kind) -> impl Iterator<Item = &'static str> {
     let own = FACTS.iter().filter(move |(_, own)| *own == kind);
     own.map(|&(name, _)| name)

@@ -9,9 +9,10 @@ use crate::support::{credentials, text};
 const MAX_NAME_BYTES: usize = 256;
 /// A pseudo-header of a request, which holds a fingerprint of its API key.
 pub(crate) const KEY_HASH: &str = ":key-hash";
-/// Another, which tells its credentials from others, however short they are. It holds only in this process.
+/// A pseudo-header that distinguishes clients by their credentials, even short ones. Its value is stable
+/// only within this process.
 pub(crate) const CLIENT_ID: &str = ":client-id";
-/// What the facts of every part but request headers begin with.
+/// The prefix of the facts of every `Part` except request headers.
 const EXCHANGE: &str = "exchange.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +28,7 @@ pub(crate) enum Part {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Grant {
     pub(crate) part: Part,
-    /// A header's is in lower case, and a field's is a JSON pointer.
+    /// A lower-case header name, a baggage key, or a field's JSON pointer.
     pub(crate) name: String,
     /// The key of its fact.
     pub(crate) fact: String,

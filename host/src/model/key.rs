@@ -1,8 +1,8 @@
 //! Keys as small numbers.
 //!
-//! The process has one table of the keys that it has seen. Clients choose keys, so the table is
-//! bounded, and a key that finds no place in it is stored as text in each trace that has it. A
-//! place is never freed, so a key is either always numbered or never.
+//! Keys are interned in one process-wide table. Clients choose keys, so the table is bounded, and a key
+//! that does not fit is stored as text in each trace. Entries are never freed, so a given key is either
+//! always numbered or never.
 
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -39,7 +39,7 @@ pub(crate) enum Key<'a> {
 /// Tests keys against some prefixes, and remembers the result for each numbered key.
 pub(crate) struct PrefixFilter {
     prefixes: Vec<String>,
-    /// By key number: 0 if not yet tested, and otherwise 1 more than the result.
+    /// Indexed by key number: 0 is untested, 1 is no match, and 2 is a match.
     results: Box<[AtomicU8; MAX_KEYS]>,
 }
 

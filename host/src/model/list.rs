@@ -12,16 +12,16 @@ pub(super) struct List {
     capacity: u32,
 }
 
-/// The items of many lists. A list that outgrows its place moves to the end, with room to double,
-/// and the old place stays unused until the pool is cleared.
+/// Backing storage for many lists. A list that outgrows its range moves to the end with double the
+/// capacity. Its old range stays unused until the pool is cleared.
 #[derive(Clone, Debug)]
 pub(super) struct Pool<T> {
     items: Vec<T>,
-    /// The items before this belong to a checkpoint, so a list is moved before one is changed.
+    /// Items before this index belong to a checkpoint, so a list there is copied before it is changed.
     frozen: u32,
 }
 
-/// A panic here costs one trace, of more than four gigabytes.
+/// Converts a position to `u32`. Panics on a trace over 4 GiB, which loses only that trace.
 #[inline]
 pub(super) fn offset(position: usize) -> u32 {
     assert!(position <= u32::MAX as usize, "a trace is over 4 GiB");
@@ -40,7 +40,7 @@ impl List {
         self.capacity = self.len;
     }
 
-    /// Follows its items, after their pool has been appended to one of this length.
+    /// Shifts the list after its pool was appended to a pool of `base` items.
     pub(super) fn rebase(&mut self, base: u32) {
         self.start += base;
     }
@@ -78,7 +78,8 @@ impl<T: Copy> Pool<T> {
         &mut self.items[list.range()]
     }
 
-    /// A checkpoint has only a list's first items, so this need not move it.
+    /// Appends an item. A frozen list need not be copied, because appending leaves the checkpoint's items
+    /// unchanged.
     #[inline]
     pub(super) fn push(&mut self, list: &mut List, item: T) {
         if list.len < list.capacity {
@@ -107,14 +108,14 @@ impl<T: Copy> Pool<T> {
         list.capacity = list.len;
     }
 
-    /// Adds the items of another pool. `rebase` mends what each of them points to.
+    /// Appends the items of `other`, calling `rebase` on each to fix its offsets.
     pub(super) fn append(&mut self, other: &Self, rebase: impl FnMut(&mut T)) {
         let start = self.items.len();
         self.items.extend_from_slice(&other.items);
         self.items[start..].iter_mut().for_each(rebase);
     }
 
-    /// Takes a checkpoint, which copies of the lists as they are now can go back to.
+    /// Takes a checkpoint. Copies of the current lists remain valid for a rollback.
     #[inline]
     pub(super) fn freeze(&mut self) {
         self.frozen = self.len();

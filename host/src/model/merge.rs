@@ -9,7 +9,8 @@ use super::value::Value;
 use super::{INHERITED_FACT, mark};
 
 impl Trace {
-    /// Becomes `other`. A small one is copied into this one's buffers, which have room for edits.
+    /// Replaces this trace with `other`. A small trace is copied into the existing buffers, whose spare
+    /// capacity serves later edits.
     pub(crate) fn refill(&mut self, mut other: Self) {
         if other.footprint() > MAX_REUSED_BYTES {
             *self = other;
@@ -83,8 +84,8 @@ impl Trace {
         self.wall_offset = wall_offset;
     }
 
-    /// Finds each span's parent by its id, and orders the spans by their starts, but each after its
-    /// parent. It also takes up the mark of a host before this one that the trace is partial.
+    /// Resolves each span's parent by id, and sorts the spans by start time with parents before children.
+    /// Also sets `partial` from a mark left by an upstream host.
     pub(crate) fn link_spans(&mut self) {
         if self.spans.len() > 1 {
             self.order_spans();
@@ -100,7 +101,7 @@ impl Trace {
         self.partial = partial;
     }
 
-    /// Gives the top spans of a part the attributes that say whose request it is.
+    /// Copies the inherited owner facts to the attributes of a split trace's top spans.
     pub(crate) fn inherit_owners(&mut self) {
         for index in 0..self.span_count() {
             let span = self.span(index);
@@ -112,7 +113,7 @@ impl Trace {
             for (key, value) in Vec::from_iter(missing) {
                 let mut attributes = self.attributes_mut(index);
                 attributes.set(&key, value);
-                // Who wrote it is no longer known.
+                // The value's author is unknown here, so treat it as foreign.
                 attributes.mark_foreign(attributes.read().len() - 1);
             }
         }

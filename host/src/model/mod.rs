@@ -49,17 +49,17 @@ pub(crate) mod mark {
     pub(crate) const UNFINISHED: &str = "spanloom.unfinished";
     /// On a span with a value that was truncated or left out for its size.
     pub(crate) const TRUNCATED: &str = "spanloom.truncated";
-    /// On the first span, unless all requests are traced: why this one is.
+    /// On the first span: why the request was sampled. Absent if all requests are traced.
     pub(crate) const SAMPLING_REASON: &str = "spanloom.sampling.reason";
-    /// With it: how many requests the trace stands for, if that is known.
+    /// On the first span: how many requests the trace represents, if known.
     pub(crate) const SAMPLING_WEIGHT: &str = "spanloom.sampling.weight";
     /// On a span with a GPU timer: the seconds that its work took on the device.
     #[cfg(feature = "cuda")]
     pub(crate) const DEVICE_TIME: &str = "spanloom.device_time";
-    /// With it: the seconds from the span's start until the device began that work.
+    /// On a span with a GPU timer: the seconds from the span's start until the device began its work.
     #[cfg(feature = "cuda")]
     pub(crate) const DEVICE_DELAY: &str = "spanloom.device_delay";
-    /// In their place: why the timer failed.
+    /// On a span whose GPU timer failed: the reason.
     #[cfg(feature = "cuda")]
     pub(crate) const DEVICE_PROBLEM: &str = "spanloom.device_problem";
     /// On the first span: the plugins whose edits are missing.
@@ -72,14 +72,14 @@ pub(crate) const IN_FLIGHT: &str = "request.others_in_flight";
 /// An OTLP attribute with this prefix is a fact.
 pub(crate) const FACT_ATTRIBUTE: &str = "spanloom.fact.";
 
-/// Why a trace is partial that lacks nothing: its other spans are passed on in other parts.
+/// The `partial` reason of a trace that is exported in several parts, with no spans lost.
 pub(crate) const SPLIT: &str = "split";
 
-/// A fact with this prefix is an attribute of a span above, which went with another part.
+/// A fact with this prefix holds an attribute of an ancestor span that is in another part of the trace.
 pub(crate) const INHERITED_FACT: &str = "inherited.";
 
-/// Two sizes are in use. A *footprint* is the memory that something holds, and queues are bounded
-/// by it. A *weight* is the size of what it says, and a plugin's limits grow with that.
+/// Sizes are measured in two ways. A *footprint* is allocated memory, and bounds the queues. A *weight* is
+/// the size of the data itself, and scales a plugin's limits.
 ///
 /// A weight counts this many bytes for each span, event, link and entry, besides its text. That is
 /// more than protobuf takes to frame any of them, so a weight also bounds the encoded size.

@@ -59,7 +59,7 @@ impl<T> PartialEq for FilteredCopy<T> {
 }
 
 impl Origin {
-    /// Without its resource.
+    /// Allocated memory, excluding the resource.
     pub(crate) fn footprint(&self) -> usize {
         let texts = [&self.scope_name, &self.scope_version, &self.scope_schema];
         footprint::of_arc(size_of::<Self>())
@@ -67,7 +67,7 @@ impl Origin {
             + texts.into_iter().map(footprint::of_string).sum::<usize>()
     }
 
-    /// At least its encoded size, without its resource.
+    /// An upper bound on the encoded size, excluding the resource.
     pub(crate) fn weight(&self) -> usize {
         let texts = self.scope_name.len() + self.scope_version.len() + self.scope_schema.len();
         2 * super::OVERHEAD + texts + self.scope.read().weight()
@@ -81,7 +81,7 @@ impl Resource {
             + footprint::of_string(&self.schema)
     }
 
-    /// At least its encoded size.
+    /// An upper bound on the encoded size.
     pub(crate) fn weight(&self) -> usize {
         super::OVERHEAD + self.schema.len() + self.attributes.read().weight()
     }

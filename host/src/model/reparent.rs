@@ -1,4 +1,4 @@
-//! A request whose body names its parent, as one of MCP does.
+//! Reparents a request whose body carries its trace context, as MCP requests do.
 
 use super::{SpanContext, Trace, Value};
 

@@ -6,7 +6,8 @@ use super::list::{List, Pool, offset};
 use super::value::{OwnedValue, Value};
 use crate::support::footprint;
 
-/// Tables are searched in order, which is fastest at their usual size and bounded by this.
+/// The most entries in a table. Lookups are linear, which is fastest at typical sizes, and this limit
+/// bounds their cost.
 pub(crate) const MAX_ENTRIES: usize = 1024;
 
 /// A range of a text buffer. The default is empty.
@@ -102,13 +103,13 @@ impl Text {
         &buffer[self.start as usize..self.end as usize]
     }
 
-    /// Its longest start that has at most `bytes` bytes.
+    /// The longest prefix of at most `bytes` bytes that ends on a character boundary.
     pub(super) fn head(self, buffer: &str, bytes: usize) -> Self {
         let end = self.start + self.of(buffer).floor_char_boundary(bytes) as u32;
         Self { end, ..self }
     }
 
-    /// Follows its text, after the buffer has been appended to one of this length.
+    /// Shifts the range after its buffer was appended to a buffer of `base` bytes.
     pub(super) fn rebase(&mut self, base: u32) {
         self.start += base;
         self.end += base;
@@ -222,7 +223,7 @@ impl<'a> TableRef<'a> {
             })
     }
 
-    /// This compares text, so that asking for a key does not spend a number on it.
+    /// Finds a key by comparing text, so that a lookup never interns the key.
     pub(crate) fn find(self, key: &str) -> Option<usize> {
         self.iter().position(|entry| entry.key().as_str() == key)
     }
@@ -301,7 +302,7 @@ impl TableMut<'_> {
         self.arena.table(*self.table)
     }
 
-    /// For the host's own few entries, which fit even in a full table.
+    /// Sets one of the host's own entries, ignoring `MAX_ENTRIES`.
     pub(crate) fn set(&mut self, key: &str, value: impl Storable) {
         let key = Key::new(key);
         self.write(self.read().position(key), key, value, false);
@@ -316,9 +317,9 @@ impl TableMut<'_> {
         }
     }
 
-    /// Replaces the entry at `position`, or without one adds an entry. The caller sees to it that
-    /// keys stay distinct. A key that is known to hold content is sensitive whatever it says, and
-    /// another tracer's entry stays foreign, since the new value may be made from the old.
+    /// Replaces the entry at `position`, or appends an entry if it is `None`. The caller must keep keys
+    /// distinct. A known content key is always sensitive. A foreign entry stays foreign, since the new
+    /// value may be derived from the old one.
     #[inline]
     pub(crate) fn write(
         &mut self,

@@ -23,6 +23,8 @@ use crate::support::footprint;
 /// A trace that has grown past this gives its memory back instead of keeping it for the next.
 pub(super) const MAX_REUSED_BYTES: usize = 256 << 10;
 
+/// The spans of one trace, stored in flat lists that can be reused. Text ranges and indices are valid only
+/// within the trace that issued them.
 #[derive(Clone, Debug)]
 pub(crate) struct Trace {
     pub(crate) id: TraceId,
@@ -47,7 +49,7 @@ pub(crate) struct Trace {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Measurement {
-    /// Its attributes are the labels.
+    /// The index of the span whose attributes supply the labels.
     pub(crate) span: u32,
     /// The instrument's number in the host's metrics.
     pub(crate) instrument: u32,
@@ -137,7 +139,7 @@ impl Trace {
         text.head(&self.arena.text, bytes)
     }
 
-    /// Those of all spans.
+    /// The tensors of all spans.
     pub(crate) fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
@@ -146,7 +148,7 @@ impl Trace {
         self.tensors.iter().map(|tensor| tensor.bytes().len()).sum()
     }
 
-    /// Without tensor data. It is quick, and counts what has been replaced or removed as well.
+    /// A quick estimate of the data's size, excluding tensor data. Replaced and removed values still count.
     pub(crate) fn weight(&self) -> usize {
         // Numbered keys take no room here, and most are shorter than this.
         const KEY_BYTES: usize = 32;
@@ -164,7 +166,8 @@ impl Trace {
             + self.tensors.iter().map(tensor_weight).sum::<usize>()
     }
 
-    /// Without its origins, which are shared, and tensor data, which has a budget of its own.
+    /// Allocated memory, excluding the origins, which are shared, and tensor data, which has its own
+    /// budget.
     pub(crate) fn footprint(&self) -> usize {
         let origins = match self.origins.spilled() {
             true => footprint::block(self.origins.capacity() * size_of::<usize>()),
@@ -366,7 +369,7 @@ impl Trace {
                 ("tensor.has_infinity", infinities),
             ] {
                 if count > 0 {
-                    // Like the statistics themselves.
+                    // These facts are sensitive, like the statistics that they come from.
                     self.facts_mut(index).put(Key::new(key), true, true);
                 }
             }
@@ -411,8 +414,8 @@ impl Trace {
         self.tensors.clear();
     }
 
-    /// A copy that holds no part of any budget, so that it can be kept for long, and the memory that
-    /// it takes. It has no tensor data.
+    /// Returns a copy without tensor data or budget leases, which can be kept indefinitely, and the copy's
+    /// size in memory.
     pub(crate) fn copy_without_leases(&self) -> (Self, usize) {
         let mut copy = self.clone();
         for tensor in &mut copy.tensors {
@@ -423,13 +426,14 @@ impl Trace {
             |origin: &Origin| origin.charge.is_held() || origin.resource.charge.is_held();
         for origin in copy.origins.iter_mut().filter(|origin| is_charged(origin)) {
             bytes += origin.footprint() + origin.resource.footprint();
-            // A clone of either has no charge.
+            // Cloning an origin or a resource leaves its budget charge behind.
             Arc::make_mut(&mut Arc::make_mut(origin).resource);
         }
         (copy, bytes)
     }
 
-    /// The trace with no spare room, to wait in a queue. This one is left [clear](Self::clear).
+    /// Moves the contents into a trace without spare capacity, for queueing. `self` is left
+    /// [clear](Self::clear).
     pub(crate) fn take(&mut self) -> Self {
         if self.footprint() <= MAX_REUSED_BYTES {
             let copy = self.clone();
@@ -540,7 +544,7 @@ impl<'a> SpanRef<'a> {
         &self.trace.tensors[self.trace.tensor_indices.get(self.tensors)[index as usize] as usize]
     }
 
-    /// At least the size of what is exported of it.
+    /// An upper bound on the span's exported size.
     pub(crate) fn exported_weight(self) -> usize {
         let events = self
             .events()

@@ -1,14 +1,14 @@
 //! Edits that apply whole or not at all.
 //!
-//! No edit overwrites what a trace held before the transaction, apart from the spans' own records.
-//! So going back is restoring those, and forgetting all that was appended.
+//! Edits never overwrite a trace's existing data, except for the span records. So a rollback restores the
+//! span records and truncates everything that was appended.
 
 use bytes::Bytes;
 
 use super::span::Span;
 use super::trace::Trace;
 
-/// What it takes to go back. It can be used again, and keeps its buffers.
+/// The state needed to roll back edits. It is reusable and keeps its buffers.
 #[derive(Default)]
 pub(crate) struct Transaction {
     spans: Vec<Span>,

@@ -112,7 +112,7 @@ impl OwnedValue {
             match self {
                 Self::Bool(_) | Self::Int(_) | Self::Double(_) => {}
                 Self::Text(text) => text.truncate(text.floor_char_boundary(max)),
-                // What is left of it is no longer JSON.
+                // Truncated JSON is invalid, so keep it as plain text.
                 Self::Other(text) => *self = Self::Text(std::mem::take(text)),
                 Self::Bytes(items) => items.truncate(keep(items.len(), weight)),
                 Self::Texts(items) => items.truncate(keep(items.len(), weight)),

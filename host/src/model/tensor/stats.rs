@@ -30,12 +30,12 @@ pub(crate) struct Finite {
 pub(crate) struct RunningStats {
     dtype: DataType,
     so_far: Stats,
-    /// Less than a chunk.
+    /// Buffered bytes that do not fill a chunk yet.
     pending: Vec<u8>,
 }
 
 impl RunningStats {
-    /// Whole blocks of any type, which stay in the processor's cache.
+    /// A multiple of the block size of every type, and small enough to stay in the processor's cache.
     const CHUNK_BYTES: usize = 32 << 10;
 
     /// `BYTES` have no statistics.
@@ -98,7 +98,7 @@ impl Stats {
         })
     }
 
-    /// Those of two parts of a tensor together.
+    /// Combines the statistics of two parts of a tensor.
     fn merge(self, other: Self) -> Self {
         let finite = match (self.finite, other.finite) {
             (Some(a), Some(b)) => {
@@ -204,7 +204,7 @@ fn of_numbers(numbers: impl ExactSizeIterator<Item = f64> + Clone) -> Stats {
     let mean = if sum.is_finite() {
         sum / finite
     } else {
-        // Doubles near the largest overflow their sum, and not their mean.
+        // The sum overflowed. Divide before adding, since the mean itself is finite.
         numbers
             .filter(|n| n.is_finite())
             .map(|n| n / finite)
