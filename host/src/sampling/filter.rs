@@ -44,7 +44,8 @@ impl Keep {
 }
 
 impl Only {
-    /// It must be of one of the models and ids, begin in the period, have each attribute, and meet one of the other rules, as far as each is set.
+    /// Whether `trace` passes every filter that is set. It must match one of the models and ids, start
+    /// within the period, have each attribute, and meet at least one of the error, latency or NaN rules.
     pub(crate) fn admits(&self, trace: &Trace) -> bool {
         let outcome = Keep {
             errors: self.errors,
@@ -65,7 +66,8 @@ impl Only {
     }
 }
 
-/// A span that had ended before its parent began, such as an inferred tool's, is no part of the request.
+/// The request's start time. Ignores spans that ended before their parent began, such as inferred tool
+/// calls.
 fn request_start(trace: &Trace) -> u64 {
     let is_within = |span: &SpanRef<'_>| {
         span.parent

@@ -33,6 +33,8 @@ pub(crate) enum SamplingResult {
     },
 }
 
+/// Decides whether each request is recorded. Requests read the rules without locking, and an update
+/// replaces all rules atomically.
 pub(crate) struct Sampler {
     /// Read by every request, and replaced whole by an update.
     rules: ArcSwap<Rules>,
@@ -48,7 +50,7 @@ impl Sampler {
         })
     }
 
-    /// Changes over to another configuration, unless it is the same. That undoes all updates.
+    /// Switches to `config` if it differs from the current configuration, discarding all runtime updates.
     pub(crate) fn reconfigure(&self, config: &config::Sampling) -> Result<(), Error> {
         let is_same = self.layers.lock().source == *config;
         if is_same {
@@ -58,7 +60,7 @@ impl Sampler {
         }
     }
 
-    /// Changes over to a configuration, whose counts start afresh.
+    /// Switches to `config` and resets the trace counts.
     pub(crate) fn replace(&self, config: &config::Sampling) -> Result<(), Error> {
         let mut layers = self.layers.lock();
         *layers = Layers {

@@ -21,7 +21,7 @@ pub(super) struct Rule {
     pub(super) quota: Option<Arc<Quota>>,
     pub(super) log_frequency: u32,
     pub(super) version: u64,
-    /// Requests so far: the rate's phase.
+    /// How many requests have been seen, to pick every `rate`-th one.
     pub(super) seen: Arc<AtomicU64>,
 }
 
@@ -52,20 +52,22 @@ pub(super) struct Layers {
     pub(super) global: Layer,
     pub(super) models: HashMap<String, Layer>,
     pub(super) detail: u8,
-    /// What they were made from.
+    /// The configuration that the layers were built from.
     pub(super) source: config::Sampling,
     pub(super) versions: u64,
 }
 
 impl Rule {
-    /// What is true of a request that it chooses, unless it chooses all.
+    /// The reason and weight for a request that this rule samples. `None` if the rule samples every
+    /// request.
     #[inline]
     pub(super) fn sample(&self) -> Option<Sample> {
         let (reason, weight) = match self.ratio {
             Some(ratio) => ("ratio", 1.0 / ratio),
             None => ("rate", self.rate.into()),
         };
-        // Nobody knows how many requests come after a count has run out.
+        // With a count limit the weight is unknown, since any number of requests may follow the last
+        // sampled one.
         let weight = Some(weight).filter(|_| self.quota.is_none());
         (weight != Some(1.0)).then_some(Sample { reason, weight })
     }
@@ -122,7 +124,7 @@ impl Layers {
             start_up: Rule {
                 level: config.level.unwrap_or_default(),
                 rate: config.rate.unwrap_or(1),
-                // A ratio may come from the environment, and a rate is always meant.
+                // The rate wins: it is always set explicitly, while a ratio may come from the environment.
                 ratio: config.ratio.filter(|_| config.rate.is_none()),
                 quota: Quota::of(config.count)?,
                 log_frequency: config.log_frequency,

@@ -129,7 +129,7 @@ impl Sampler {
         let mut layers = current.clone();
         update.apply(&mut layers, model).map_err(Error::config)?;
         let rules = layers.resolve();
-        // Rate 0, "only what a parent asks for", can be chosen at start-up alone.
+        // Rate 0 (trace only when a parent asks) can be set only at start-up.
         let idle = |rule: &Rule| rule.rate == 0 && rule.level != Level::OFF;
         let was_idle = |model| self.rules.load().of(model).rate == 0 && layers.start_up.rate == 0;
         let models = rules.models.keys().map(|model| Some(&**model));

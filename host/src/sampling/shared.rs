@@ -1,4 +1,5 @@
-//! One set of rules for an engine's processes. They sample, and their host has the settings.
+//! Shares sampling rules with an engine's processes. Each process samples for itself, using the host's
+//! settings.
 
 use std::sync::Arc;
 
@@ -23,15 +24,15 @@ impl Sampler {
         Ok((table, layers.versions))
     }
 
-    /// Whether a trace was drawn from the global count.
+    /// Whether a trace was charged to the global trace count.
     pub(crate) fn is_of_count(&self, sampling: &SamplingDecision) -> bool {
         let rules = self.rules.load();
         (rules.global.quota.as_ref().zip(sampling.quota.as_ref()))
             .is_some_and(|(a, b)| Arc::ptr_eq(a, b))
     }
 
-    /// Completes a decision that an engine's process has made. Each process draws from a copy of the
-    /// count, so a trace beyond the host's own count is not sampled after all.
+    /// Finalizes a sampling decision made in an engine's process. Each process has its own copy of the
+    /// trace count, so a trace that exceeds the host's count becomes unsampled here.
     pub(crate) fn adopt(&self, sampling: &mut SamplingDecision, is_of_count: bool) {
         let rules = self.rules.load();
         sampling.log_frequency = rules.global.log_frequency;

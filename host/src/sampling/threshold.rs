@@ -17,7 +17,7 @@ pub(crate) enum Threshold {
 }
 
 impl Threshold {
-    /// Makes the context say that, and no more.
+    /// Updates the threshold in the context's `tracestate`, and removes it if it is unknown.
     #[inline]
     pub(crate) fn write(self, context: &mut SpanContext) {
         let changed = match self {
@@ -66,8 +66,8 @@ fn bound(ratio: f64) -> u64 {
 
 /// The `tracestate` of a new trace that [`is_within`] a ratio.
 ///
-/// That test reads other bits than a threshold does, and takes the low numbers. So the bits that it
-/// read are given, inverted, as the trace's explicit randomness.
+/// The ratio test uses different bits of the trace id than a threshold does, and samples low values instead
+/// of high ones. So the bits that it used are inverted and written as explicit randomness (`rv`).
 fn of_ratio(ratio: f64, trace_id: TraceId) -> String {
     let threshold = (1 << BITS) - bound(ratio).div_ceil(1 << (63 - BITS));
     let randomness = !(trace_id.0.get() as u64) >> (64 - BITS);
