@@ -102,18 +102,18 @@ impl Builder {
         }
     }
 
-    /// Keeps state in the user's folder for that, unless a setting names another.
+    /// Keeps state in the user's XDG state folder, unless a setting names another.
     #[cfg(feature = "cli")]
     pub(crate) fn user_state(mut self) -> Self {
         self.sources.default_state_dir = user_folder("XDG_STATE_HOME", ".local/state");
         self
     }
 
-    /// For a host inside a server that must start whatever becomes of tracing.
+    /// For a host embedded in a server that must start even if tracing cannot.
     ///
-    /// A file, a disk or an admin port that is not available is then no error. It is logged, costs
-    /// only its own output or listener, and is tried again. An output whose file another process is
-    /// writing uses `NAME.PID.EXT`. Wrong settings are still an error.
+    /// An unavailable file, disk or admin port is then not an error. It is logged and retried, and affects
+    /// only its own output or listener. An output whose file another process is writing uses
+    /// `NAME.PID.EXT`. Invalid settings are still an error.
     pub fn guest(mut self) -> Self {
         self.sources.is_guest = true;
         self
@@ -187,7 +187,7 @@ impl Configured {
     }
 }
 
-/// Ours, in one of the XDG base directories.
+/// The `spanloom` folder in an XDG base directory.
 fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
     let base = std::env::var_os(variable)
         .map(PathBuf::from)
@@ -196,11 +196,12 @@ fn user_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
     Some(base.join("spanloom"))
 }
 
-/// A host like that of the parent process. Exporters cannot be copied, so it lacks those.
+/// Starts a host in a forked child with the parent's settings. Embedded exporters cannot be copied, so they
+/// are left out.
 pub(super) fn restart(parent: &Running) -> Result<Host, Error> {
     if let Some(uplink) = &parent.pipeline.uplink {
         let resource = parent.config.resource.clone();
-        // The thread that forked has its parent's random numbers.
+        // Start on a new thread, because the thread that forked still has the parent's random state.
         return thread::run("start", || Host::in_engine(uplink.folder.clone(), resource));
     }
     let Reloader {
@@ -330,7 +331,7 @@ pub(super) fn origin(config: &Config, multiprocess: bool) -> Result<Origin, Erro
         };
         attributes.set(key, value);
     }
-    // A back end would take the metrics of two processes with one resource for one series.
+    // Give each process its own resource, or a back end would merge their metrics into one series.
     if multiprocess {
         let (key, pid) = ("service.instance.id", std::process::id());
         let given = config.resource.get(key).and_then(toml::Value::as_str);

@@ -1,5 +1,5 @@
-//! A host in an engine's process under `spanloom run`. It samples and records, and has no plugins,
-//! outputs or metrics: those are the one host's.
+//! The host inside an engine's process under `spanloom run`. It only samples and records. Plugins, outputs
+//! and metrics run in the host of `spanloom run` itself.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! In a forked child, a host stands for a new one with the same settings, and with threads, ids and
-//! files of its own. That starts when it is first needed.
+//! In a forked child, an inherited host forwards to a new host with the same settings and its own threads,
+//! ids and files. The new host starts on first use.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -9,17 +9,18 @@ use super::{Host, Running, builder};
 use crate::pipeline::POLL;
 use crate::support::fork::Process;
 
-/// It has no lock, since a process may fork again while another of its threads is in here.
+/// The host that replaces this one in a forked child. It uses no lock, because the process may fork again
+/// while another thread holds it.
 #[derive(Default)]
 pub(super) struct ForkedHost {
-    /// Holds nothing if it could not start, or was shut down first.
+    /// Set to `None` if the host failed to start, or was shut down before it started.
     host: OnceBox<Option<Host>>,
-    /// The last process in which a thread has taken on to set `host`.
+    /// The last process in which a thread claimed the job of setting `host`.
     claimed_in: AtomicU32,
 }
 
 impl Running {
-    /// This process's host, which a forked child starts now.
+    /// Returns this process's host, starting it first in a forked child.
     pub(super) fn here(&self) -> Option<&Self> {
         self.find(Self::start_forked)
     }

@@ -8,7 +8,7 @@ use crate::plugin::reader::Routes;
 use crate::support::fork::Process;
 use crate::support::thread;
 
-/// It follows reloads and forks, and does not keep its host running.
+/// A handle to the current routes. It follows reloads and forks, and does not keep the host alive.
 #[derive(Clone)]
 pub(crate) struct LiveRoutes {
     plugins: Current,

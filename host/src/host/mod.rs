@@ -48,7 +48,7 @@ struct Running {
     pipeline: Arc<Pipeline>,
     /// For the requests that are traced, and for those that are only measured.
     body_budgets: [Arc<Budget>; 2],
-    /// An engine's process has no plugins and no settings of its own.
+    /// `None` in an engine's process, which has no plugins or settings of its own.
     reloader: Option<reload::Reloader>,
     reporter: report::Reporter,
     metrics_exporter: Option<MetricsExporter>,
@@ -64,7 +64,8 @@ struct Running {
 #[error("{traces} traces had not reached an output in time")]
 #[non_exhaustive]
 pub struct Unflushed {
-    /// How many traces were left: those before the outputs, and those of the output with the most.
+    /// How many traces were left: those not yet handed to the outputs, plus the largest count pending in
+    /// any one output.
     pub traces: u64,
 }
 
@@ -230,8 +231,8 @@ impl Host {
         joiner::start(&self.running().pipeline, &self.running().config)
     }
 
-    /// Makes an SDK's resource and the host's alike, so that both kinds of span belong to one
-    /// service. The host's `resource` settings come first, and each keeps its `telemetry.sdk.*`.
+    /// Merges an SDK's resource with the host's, so that the spans of both belong to one service. The
+    /// host's `resource` settings take precedence, and each side keeps its own `telemetry.sdk.*`.
     pub(crate) fn share_resource(&self, sdk: &mut OwnedTable) {
         let (origin, set) = (
             &self.running().pipeline.recorder.origin,
@@ -249,7 +250,7 @@ impl Host {
         origin.store(Arc::new(ours));
     }
 
-    /// What every queue can take now of imported traces.
+    /// The capacity for imported traces that every queue has now.
     pub(crate) fn room(&self) -> Capacity {
         self.running().pipeline.room()
     }
@@ -274,7 +275,7 @@ impl Host {
         self.running().pipeline.traced.backlog() > 0
     }
 
-    /// The traces before the outputs, and those of the output that has the most.
+    /// The workers' backlog, plus the largest count pending in any one output.
     pub(crate) fn pending(&self) -> u64 {
         let backlog = self.running().pipeline.traced.backlog();
         let outputs = self.running().pipeline.output_queues();
@@ -317,7 +318,8 @@ impl Host {
         &self.running().pipeline.collect
     }
 
-    /// If a forked child has no host of its own, this is the parent's, whose counters stand still.
+    /// This process's host. In a forked child that has none, it is the parent's, whose counters no longer
+    /// change.
     fn running(&self) -> &Running {
         self.0.here().unwrap_or(&self.0)
     }
@@ -359,7 +361,7 @@ impl Running {
                     std::thread::sleep(POLL);
                 }
             });
-            // Outputs keep a share of the time, so that files are finished whatever happens.
+            // Reserve part of the timeout for the outputs, so that they can always finish their files.
             let early = deadline - timeout.min(DROP_TIMEOUT) / 10;
             let before_outputs =
                 joiner::flush(pipeline, Some("shutdown"), early) + pipeline.drain(early);

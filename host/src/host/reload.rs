@@ -72,8 +72,9 @@ impl Reloader {
 
     /// The settings as they are now, and the keys that differ from those at the start.
     ///
-    /// Plugins and sampling are written for the outputs that stand beside them. Applied to the old
-    /// outputs, they could send content where neither the old nor the new settings would.
+    /// Fails if settings that decide what each output receives have changed. New plugins and sampling are
+    /// meant for the new outputs. Applied to the old outputs, they could send content where neither
+    /// configuration would.
     fn read(&self) -> Result<(Config, BTreeSet<String>), Error> {
         let (new, layers) = self.sources.read(true).map_err(Error::config)?;
         let changed = self.at_start.differences(&layers);

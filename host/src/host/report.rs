@@ -12,7 +12,7 @@ use crate::support::sync::Mutex;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Page {
     Still,
-    /// It asks its own address for newer traces.
+    /// The page polls its own URL for newer traces.
     Live,
 }
 

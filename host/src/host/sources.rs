@@ -18,7 +18,7 @@ pub(super) enum Step {
     File(PathBuf),
     Set(String, String),
     Output(String, String),
-    /// Where the first of Triton's flags came. They are read together.
+    /// The position of the first `--trace-config` flag. All such flags are applied together there.
     TraceConfig,
 }
 
@@ -52,7 +52,7 @@ impl Sources {
         Ok((config, layers))
     }
 
-    /// All but the environment's.
+    /// Builds the settings layers from every source except the environment.
     pub(crate) fn layers(&self) -> Result<(Layers, Option<config::triton::Reported>), String> {
         let (mut layers, mut opentelemetry_mode) = (Layers::default(), None);
         let (mut steps, mut flags, mut source) = (
@@ -61,7 +61,7 @@ impl Sources {
             "--trace-config",
         );
         if flags.is_empty() {
-            // The setting stands where its flags would.
+            // With no flags, use the `trace_config` setting, and apply it right after the last file.
             (flags, source) = (
                 self.plain_settings()?.config()?.trace_config,
                 "trace_config",
