@@ -16,7 +16,7 @@ pub(crate) struct Definition {
     pub(crate) kind: Kind,
     /// Keys of the measured span's attributes.
     pub(crate) labels: Vec<String>,
-    /// Each stands unless `labels` has given its key a value.
+    /// Default label values, each used unless `labels` supplies a value for its key.
     pub(crate) fixed_labels: Vec<(String, String)>,
 }
 
@@ -59,7 +59,7 @@ impl Definition {
         plain(&self.name) == plain(&other.name)
     }
 
-    /// Makes this a part of the metric that `earlier` began, whose buckets and description stay.
+    /// Merges this definition into the existing metric `earlier`, adopting its buckets and description.
     pub(super) fn join(&mut self, earlier: &Self) -> Result<(), String> {
         let is_counter = |one: &Self| one.kind == Kind::Counter;
         if (&self.name, &self.unit, is_counter(self))

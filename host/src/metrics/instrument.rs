@@ -13,8 +13,8 @@ pub(super) struct Instrument {
     /// Instruments of one name share this.
     metric: Arc<Metric>,
     labels: Vec<Label>,
-    /// The series for measurements that find no room. It keeps the fixed labels, or else input
-    /// tokens would be added to output tokens.
+    /// The labels of the series used once the series limit is reached. Fixed labels are kept, so that input
+    /// tokens are not added to output tokens.
     overflow: LabelValues,
 }
 

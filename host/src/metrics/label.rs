@@ -1,4 +1,4 @@
-//! The way from a span to the value of one label.
+//! Reads label values from spans.
 
 use std::sync::Arc;
 
@@ -16,21 +16,22 @@ pub(super) const OVERFLOW: &str = "otel.metric.overflow";
 
 pub(super) struct Label {
     key: Arc<str>,
-    /// Its number in the metric, as a character.
+    /// The label's number in its metric, encoded as a character.
     code: char,
     number: Option<KeyNumber>,
-    /// How many spans are asked for the attribute: the measured one, and then those above it.
+    /// How many spans are searched for the attribute, starting at the measured span and going up its
+    /// ancestors.
     reach: usize,
     fixed: Option<Arc<str>>,
 }
 
-/// The labels of a series, as one text that can be looked up. Each value follows two characters:
-/// its key's number and its length. An empty one is absent, as it is to Prometheus.
+/// The labels of a series, encoded as one string for use as a map key. Each value is preceded by two
+/// characters: its key's number and its length. Empty values are omitted, as in Prometheus.
 #[derive(Default)]
 pub(crate) struct LabelValues(String);
 
 impl Label {
-    /// Those of `definition`, and the `common` ones that the settings add to every instrument.
+    /// The labels of `definition`, and the `common` labels that the settings add to every instrument.
     pub(super) fn all(
         definition: &Definition,
         common: &[String],
@@ -40,7 +41,7 @@ impl Label {
         let mut keys: Vec<_> = (definition.labels.iter().chain(common))
             .chain(fixed.iter().map(|(key, _)| key))
             .collect();
-        // All instruments of a metric must spell the same labels alike.
+        // Sort, so that all instruments of a metric encode the same labels identically.
         keys.sort_unstable();
         keys.dedup();
         let label = |key: &String| {
@@ -106,7 +107,8 @@ impl LabelValues {
         }
     }
 
-    /// Escaping comes before the lookup, so that two series never look the same on a page.
+    /// Appends a label. The value is escaped first, so that two series never render identically in
+    /// Prometheus's format.
     fn push(&mut self, code: char, value: &str) {
         let escaped = text::for_prometheus(text::head(value, MAX_VALUE_BYTES));
         let value = text::head(&escaped, MAX_VALUE_BYTES);

@@ -12,8 +12,10 @@ use crate::support::sync::Mutex;
 /// While a metric is full, it is searched for idle series this often.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
+/// All series of one metric name. At the series limit, idle series are evicted, and measurements that still
+/// do not fit go to an overflow series.
 pub(super) struct Metric {
-    /// That of its first instrument. The labels of others may differ.
+    /// The definition of the metric's first instrument. Later instruments may have other labels.
     pub(super) definition: Definition,
     limits: Limits,
     state: Mutex<State>,
@@ -139,7 +141,7 @@ impl Metric {
 }
 
 impl State {
-    /// Says whether another series fits. If the metric is full, it forgets those that are idle.
+    /// Returns whether another series fits, first evicting idle series if the metric is full.
     fn make_room(&mut self, limits: Limits, now: Instant) -> bool {
         let may_sweep = self
             .last_sweep

@@ -30,14 +30,15 @@ const MIN_IDLE_TIME: Duration = Duration::from_secs(10 * 60);
 
 pub(crate) struct Metrics {
     settings: config::Metrics,
-    /// By their numbers. None is ever removed, so counts do not go back when a plugin is reloaded.
+    /// Indexed by instrument number. Instruments are never removed, so reloading a plugin does not reset
+    /// its counts.
     instruments: ArcSwap<Vec<Arc<Instrument>>>,
     /// One for each name. The lock is held throughout a declaration.
     metrics: Mutex<Vec<Arc<Metric>>>,
 }
 
 impl Metrics {
-    /// For settings that may be turned off, and must be right all the same.
+    /// Validates the settings, even if metrics are off.
     pub(crate) fn check(settings: &config::Metrics) -> Result<(), Error> {
         definition::check_labels(&settings.labels)
             .map_err(|problem| Error::config(format!("metrics.labels: {problem}")))?;
@@ -97,7 +98,7 @@ impl Metrics {
     fn limits(&self) -> Limits {
         Limits {
             max_series: self.settings.max_series,
-            // An export must have had the series' last value.
+            // Keep a series long enough for its last value to be exported.
             min_idle_time: MIN_IDLE_TIME.max(self.settings.interval.0.saturating_mul(3)),
         }
     }
