@@ -25,9 +25,9 @@ pub(crate) struct Capture {
     /// How many bytes have passed, and how many will at most.
     length: usize,
     expected: usize,
-    /// Why `bytes` is not all of the body.
+    /// Set to the reason once `bytes` cannot hold the whole body.
     incomplete: Option<Unread>,
-    /// How much of its start is worth keeping even so.
+    /// How many leading bytes to keep even if the copy is incomplete.
     head: usize,
     max: usize,
     complete: bool,
@@ -53,8 +53,8 @@ impl Capture {
         }
     }
 
-    /// For a body whose first `head` bytes say what it is, and whose rest is tensor data, which is
-    /// copied only if `rest` is wanted. A compressed body can only be read whole.
+    /// For a body whose first `head` bytes are metadata and whose remainder is tensor data. The remainder
+    /// is copied only if `rest` is true. A compressed body is always copied whole.
     pub(super) fn with_head(mut self, head: usize, rest: bool) -> Self {
         if matches!(
             (self.encoding, self.incomplete),
@@ -87,7 +87,7 @@ impl Capture {
         }
     }
 
-    /// Pays for the copy from another budget, or gives it up if that has no room.
+    /// Charges the copy to another budget, and discards the copy if that budget is full.
     pub(super) fn move_to(&mut self, budget: &Arc<Budget>) {
         let mut lease = budget.lease();
         if !lease.grow(self.lease.bytes()) {
@@ -118,7 +118,7 @@ impl Capture {
         self.max
     }
 
-    /// Whether more of the body would tell anything.
+    /// Whether more bytes of the body would be kept.
     pub(crate) fn wants_more(&self) -> bool {
         !self.complete && (self.incomplete.is_none() || self.bytes.len() < self.head)
     }
@@ -135,7 +135,7 @@ impl Capture {
         }
     }
 
-    /// The whole body, or else as much of its start as there is and why that is all.
+    /// The whole body, or else its available prefix and the reason why the rest is missing.
     pub(super) fn body_or_head(&self) -> (Cow<'_, [u8]>, Option<Unread>) {
         match (self.body(), self.encoding) {
             (Ok(body), _) => (body, None),

@@ -18,6 +18,8 @@ use crate::record::{Direction, InFlightGuard};
 use crate::support::credentials::REDACTED;
 use crate::{SpanHandle, Timestamp, Tracer};
 
+/// Observes one recorded HTTP request and its response. Bodies are scanned as they pass, and a worker turns
+/// the results into facts after the trace is complete.
 pub(crate) struct Exchange {
     route: Route,
     /// An exchange ends with the readers and the grants that it began with.
@@ -26,13 +28,13 @@ pub(crate) struct Exchange {
     detail: Detail,
     /// Whether it keeps its span if it turns out to be no inference.
     pub(super) keeps_plain_span: bool,
-    /// Is told if this is a stream without usage.
+    /// Notified if the response is a stream without usage.
     pub(super) silent_models: Option<Arc<SilentModels>>,
     /// The proxy has added the option that asks for usage.
     was_asked: bool,
-    /// For the reader.
+    /// The request's path, which is passed to the reader.
     path: String,
-    /// Those of the request's headers and its query.
+    /// The credentials in the request's headers and query.
     secrets: Secrets,
     times: Times,
     transport: Transport,
@@ -46,7 +48,7 @@ pub(crate) struct Exchange {
     request: RequestBody,
     response: Scan,
     kserve_response: Option<kserve::Response>,
-    /// Those that the reader has declared.
+    /// The headers that the reader has declared, each with its index in the declaration.
     request_headers: Vec<(usize, String)>,
     response_headers: Vec<(usize, String)>,
     granted_response_headers: granted::Facts,
@@ -108,7 +110,7 @@ impl Exchange {
         exchange
     }
 
-    /// Whether it wants to hear of the request's body.
+    /// Whether the rest of the request's body must be observed.
     pub(super) fn reads_request(&self) -> bool {
         !self.request.is_complete() && (self.route.is_read() || self.request.wants_more())
     }
@@ -132,7 +134,8 @@ impl Exchange {
         }
     }
 
-    /// On a worker. An exchange whose trace was sealed early has not ended.
+    /// Records the exchange's facts and status, on a worker. The exchange may not have ended, if its trace
+    /// was sealed early.
     fn record(mut self, span: &SpanHandle) {
         self.request.scan.end(false);
         self.end_response(false);
@@ -209,7 +212,7 @@ impl Exchange {
         Some(read.outcome)
     }
 
-    /// Passes on what this stream has shown of its model.
+    /// Updates `models` with whether this stream lacked usage, and whether asking for usage worked.
     fn tell(&self, models: &SilentModels, read: &reading::Read) {
         let model = || self.route.model(Some(&self.request)).unwrap_or_default();
         let is_whole =
@@ -260,11 +263,12 @@ impl Exchange {
         if self.transport.end == Some(End::Unseen)
             && outcome.and_then(|outcome| outcome.finished) != Some(true)
         {
-            // Its duration must not pass for the request's.
+            // Mark the span, so that its duration is not mistaken for the request's.
             span.set_attribute(mark::UNFINISHED, true);
             return span.mark_unread(Direction::Response, INCOMPLETE);
         }
-        // A response that broke off has an error that says so, and an error page is no surprise.
+        // Do not mark a truncated response, which already has an error, or an error page that does not
+        // parse.
         let is_error = self
             .transport
             .status

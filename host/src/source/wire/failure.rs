@@ -32,11 +32,11 @@ pub(super) struct Outcome {
     /// Whether a stream came to its logical end, if it was read well enough to tell.
     pub(super) finished: Option<bool>,
     pub(super) response_unread: Option<Unread>,
-    /// A span inside the request's that fails with it.
+    /// A child span that must also be marked as failed if the request fails.
     pub(super) inner: Option<SpanHandle>,
 }
 
-/// What HTTP and gRPC say about it.
+/// The HTTP and gRPC status of an exchange, and how its response ended.
 #[derive(Default)]
 pub(super) struct Transport {
     pub(super) status: Option<StatusCode>,
@@ -48,15 +48,15 @@ pub(super) struct Transport {
 pub(super) struct Failure {
     /// For `error.type`.
     pub(super) kind: String,
-    /// In our words.
+    /// The host's own description of the failure.
     pub(super) summary: String,
-    /// In the server's, so it is content.
+    /// The server's message, which is content.
     pub(super) message: Option<String>,
 }
 
 impl Transport {
-    /// `outcome` is absent for a request that is no inference. The conventions blame some failures of
-    /// those on the client, whereas an inference that got one has failed.
+    /// Returns the failure, if any. `outcome` is `None` for a request that is not an inference. For such
+    /// requests the conventions do not count client errors as failures, but for an inference they count.
     pub(super) fn failure(
         self,
         outcome: Option<&mut Outcome>,

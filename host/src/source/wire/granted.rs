@@ -109,8 +109,9 @@ fn unless_a_credential(value: &str) -> String {
     text::head(value, MAX_TEXT_BYTES).into()
 }
 
-/// Only scalars are captured, since an object or a list may hold anything. In a stream, the last event
-/// that has a field gives its value. Unless the body `is_known` to a reader, any text may be a prompt.
+/// Records the granted fields as facts. Only scalars are captured, since objects and arrays may hold
+/// prompts. In a stream, the last event with the field wins. Unless a reader recognized the body
+/// (`is_known`), all text is treated as content.
 pub(super) fn record_fields(
     plan: &BodyPlan,
     body: &Scanned,

@@ -62,7 +62,7 @@ pub(super) fn is_context_signed(head: &request::Parts) -> bool {
         })
 }
 
-/// The position in `names` and the value of each that `headers` have.
+/// The index and value of each header in `names` that is present in `headers`.
 pub(super) fn declared(names: &[String], headers: &HeaderMap) -> Vec<(usize, String)> {
     let found = |(position, name): (usize, &String)| {
         let value = unless_a_credential(headers, name)?;

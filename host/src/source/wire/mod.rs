@@ -36,7 +36,7 @@ pub(crate) use tracer::{HttpTracer, PendingRequest, UnknownVersion};
 
 use crate::{SpanHandle, Timestamp};
 
-/// Is told of everything that passes in one HTTP exchange.
+/// Receives the events of one HTTP exchange as they happen.
 trait Observer: Send {
     fn request_data(&mut self, chunk: &[u8]);
     fn request_end(&mut self);

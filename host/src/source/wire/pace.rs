@@ -1,4 +1,4 @@
-//! When the output of a stream came, so that one which froze differs from one which trickled.
+//! The timing of a stream's output, which distinguishes a stall from a steadily slow stream.
 
 use crate::codec::body::Event;
 use crate::{SpanHandle, Timestamp};
@@ -8,12 +8,12 @@ pub(super) struct Pace {
     first: Timestamp,
     last: Timestamp,
     chunks: u64,
-    /// The two chunks that lie furthest apart.
+    /// The times of the two consecutive chunks with the longest gap between them.
     longest_gap: (Timestamp, Timestamp),
 }
 
 impl Pace {
-    /// `chunks` are in order. There is no pace without one.
+    /// Computes the pace of `chunks`, which must be in order. `None` if there are no chunks.
     pub(super) fn of<'a>(mut chunks: impl Iterator<Item = &'a Event>) -> Option<Self> {
         let Event { times, count, .. } = chunks.next()?;
         let mut pace = Self {
@@ -24,7 +24,7 @@ impl Pace {
         };
         let length = |&(from, to): &(Timestamp, Timestamp)| to.ticks_since(from);
         for Event { times, count, .. } in chunks {
-            // Another choice's run may have gone on until after this one began.
+            // With several choices, the previous run of events may end after this one starts.
             let overlaps = pace.last.ticks_since(times.first) > 0;
             let before = (
                 if overlaps { times.previous } else { pace.last },

@@ -1,4 +1,4 @@
-//! Has an exchange read by its API's reader, and records what that makes of it.
+//! Passes an exchange to its API's reader, and records the resulting facts.
 
 use super::failure::{ApiError, Outcome};
 use super::kserve::Times;
@@ -12,7 +12,7 @@ use crate::record::Direction;
 /// What a reader has made of an exchange.
 pub(super) struct Read {
     pub(super) outcome: Outcome,
-    /// It is a language model's successful response, and has no count of tokens.
+    /// Whether this is a successful LLM response without token counts.
     pub(super) lacks_usage: bool,
 }
 
@@ -24,7 +24,7 @@ pub(super) fn record(
     times: &Times,
 ) -> Option<Read> {
     let (request, response) = (exchange.request.body, exchange.response.body);
-    // Most of what a fallback matches is no JSON at all, and not worth a call.
+    // Most responses on a fallback route are not JSON, so skip the call to the reader.
     if endpoint.claim == Claim::Fallback && response.events.is_empty() {
         return None;
     }

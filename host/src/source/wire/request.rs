@@ -17,7 +17,8 @@ use crate::support::budget::Budget;
 pub(crate) struct RequestBody {
     pub(super) scan: Scan,
     pub(super) kserve: Option<kserve::RequestCopy>,
-    /// Present while content is recorded, since only content can repeat them.
+    /// Credentials found in the body. Collected only while content is recorded, since only content can
+    /// repeat them.
     pub(super) secrets: Option<BodySecrets>,
     /// How many more bytes may be held back while sampling waits for the model's name.
     may_hold: usize,
@@ -111,7 +112,7 @@ impl RequestBody {
         self.is_complete
     }
 
-    /// Whether more of the body would tell anything.
+    /// Whether the scanner or the KServe copy needs more of the body.
     pub(super) fn wants_more(&self) -> bool {
         self.scan.wants_more()
             || self
@@ -124,7 +125,7 @@ impl RequestBody {
     pub(crate) fn is_awaited(&self) -> bool {
         match &self.kserve {
             Some(copy) => copy.wants_more(),
-            // To wait for a form would be to hold its audio.
+            // Never wait for a form, because that would hold back its audio upload.
             None => self.scan.wants_more() && !self.scan.is_form() && self.may_hold > 0,
         }
     }
@@ -146,7 +147,7 @@ impl RequestBody {
         })
     }
 
-    /// Pays from another budget, or gives up what it has if that has no room.
+    /// Charges the buffered data to another budget, and discards the data if that budget is full.
     pub(super) fn move_to(&mut self, budget: &Arc<Budget>) {
         self.scan.move_to(budget);
         if let Some(capture) = self.kserve.as_mut().and_then(kserve::RequestCopy::capture) {

@@ -58,12 +58,12 @@ impl Route {
         }
     }
 
-    /// Whether its bodies may be an inference's.
+    /// Whether the bodies are read, because the request may be an inference.
     pub(super) fn is_read(&self) -> bool {
         !matches!(self, Self::Other)
     }
 
-    /// Whether its path is one that some protocol has.
+    /// Whether the path matches a protocol's route, other than a fallback.
     fn is_matched(&self) -> bool {
         match self {
             Self::Api(endpoint) => endpoint.claim != Claim::Fallback,
@@ -71,7 +71,7 @@ impl Route {
         }
     }
 
-    /// Whether it may be an application's own.
+    /// Whether the request may be an application's own endpoint instead of an inference.
     pub(crate) fn may_be_other(&self) -> bool {
         match self {
             Self::Api(endpoint) => endpoint.claim != Claim::Exclusive,

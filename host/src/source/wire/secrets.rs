@@ -7,7 +7,7 @@ use crate::support::credentials::{self, REDACTED, has_scheme, is_credential};
 /// Anything shorter is no secret, and replacing it would garble the message.
 const MIN_BYTES: usize = 6;
 const MAX_SECRETS: usize = 64;
-/// The scanner cuts no shorter text off.
+/// The scanner never truncates text shorter than this.
 const MIN_CUT_BYTES: usize = 4096;
 /// A body is searched in windows that overlap by the length of the longest secret.
 const WINDOW_BYTES: usize = 32 << 10;
@@ -62,7 +62,7 @@ impl Secrets {
             .into_iter()
             .map(|range| &part[range])
         {
-            // One more than can be looked for is enough to say that there are too many.
+            // Stop at one past the limit, which is enough for `scrub` to detect the overflow.
             let has_room = self.0.len() <= MAX_SECRETS;
             if has_room && secret.len() >= MIN_BYTES && self.0.iter().all(|own| own != secret) {
                 self.0.push(secret.into());
@@ -70,14 +70,14 @@ impl Secrets {
         }
     }
 
-    /// The longest come first, since one may be a part of another.
+    /// Adds `more`, sorting longest first because one secret may contain another.
     pub(super) fn add(&mut self, more: Self) {
         self.0.extend(more.0);
         self.0.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         self.0.dedup();
     }
 
-    /// Nothing, if there are too many secrets to look for.
+    /// Returns `text` with the secrets redacted, or `None` if there are too many secrets to search for.
     pub(super) fn scrub(&self, text: &str) -> Option<String> {
         if self.0.len() > MAX_SECRETS {
             return None;
@@ -85,7 +85,8 @@ impl Secrets {
         let mut text = self.0.iter().fold(text.to_owned(), |text, secret| {
             text.replace(secret, REDACTED)
         });
-        // The scanner may have cut a long text off in the middle of one.
+        // The scanner may have truncated a long text in the middle of a secret, so redact a trailing prefix
+        // too.
         let starts = self
             .0
             .iter()

@@ -1,4 +1,4 @@
-//! The models that have shown that their streams have no usage unless it is asked for.
+//! Tracks the models whose streams report usage only if the request asks for it.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -24,7 +24,7 @@ pub(crate) struct SilentModels {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Asking {
-    /// Some stream that was asked has come to its end.
+    /// Whether a stream has completed after the proxy asked for its usage.
     pub(crate) has_worked: bool,
     failures: u8,
 }
@@ -52,8 +52,8 @@ impl SilentModels {
         });
     }
 
-    /// A request has failed with the option. Unless asking has worked before, one such failure that
-    /// `is_refusal` is enough.
+    /// Records that a request failed after usage was asked for. A single refusal (`is_refusal`) stops the
+    /// asking, unless it has worked for this model before.
     pub(crate) fn note_failure(&self, model: &str, is_refusal: bool) {
         let has_stopped = self.update(model, |asking| {
             let was_on = asking.is_on();
@@ -86,7 +86,7 @@ impl SilentModels {
         self.models.lock().values().any(|asking| asking.is_on())
     }
 
-    /// Nothing, if the model is not to be asked.
+    /// The model's state, or `None` if the proxy should not ask it for usage.
     pub(crate) fn get(&self, model: &str) -> Option<Asking> {
         let models = self.models.lock();
         models

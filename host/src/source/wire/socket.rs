@@ -18,7 +18,7 @@ use crate::codec::{INTERNAL_ERROR, UNKNOWN_ENCODING, Unread};
 use crate::plugin::reader::{Endpoint, Routes, Socket};
 use crate::{SpanHandle, Timestamp};
 
-/// On one connection. Further ones get no span.
+/// The limit for one connection. Further exchanges get no span.
 const MAX_OPEN_EXCHANGES: usize = 256;
 
 /// A request for a WebSocket that some reader knows. It travels in that request's extensions.
@@ -37,7 +37,7 @@ pub(crate) enum Peer {
     Server,
 }
 
-/// Is told of all bytes that pass. Dropping it ends the exchanges that are still open.
+/// Observes all bytes of one WebSocket. Dropping it ends the exchanges that are still open.
 pub(crate) struct SocketReader {
     /// By [`Peer`]. `None` once that direction cannot be read.
     deframers: [Option<Deframer>; 2],
@@ -54,20 +54,22 @@ struct Exchanges {
     from_server: Option<Scan>,
     /// Oldest first.
     open: Vec<Open>,
-    /// When the next exchange without a request has begun.
+    /// The time of the last cue message, used as the start of the next exchange that has no request
+    /// message.
     cued: Option<Timestamp>,
     closed_by: Option<Peer>,
 }
 
 struct Open {
     key: String,
-    /// Absent if it is neither traced nor counted. It still holds its place in the order.
+    /// `None` if the exchange is neither traced nor counted. It stays in the list so that responses are
+    /// matched in order.
     pending: Option<PendingResponse>,
     content_limit: Option<usize>,
     has_started: bool,
 }
 
-/// What a message's outline says of its place.
+/// The fields of a message that decide which exchange it belongs to.
 struct Label {
     kind: String,
     key: String,
@@ -134,8 +136,8 @@ fn is_websocket(headers: &HeaderMap) -> bool {
 }
 
 impl SocketReader {
-    /// An error comes once for each direction, whose later bytes are then not looked at. Responses are
-    /// still read without their requests, but not the other way round.
+    /// Reads bytes sent by one peer. After an error, that peer's bytes are ignored. An error on the
+    /// client's side leaves responses readable, but one on the server's side stops both directions.
     pub(crate) fn push(&mut self, from: Peer, bytes: &[u8]) -> Result<(), Unread> {
         let Some(deframer) = &mut self.deframers[from as usize] else {
             return Ok(());
@@ -233,7 +235,8 @@ impl Exchanges {
 
     /// Returns the position of the response's exchange.
     fn start_response(&mut self, key: String) -> Option<usize> {
-        // The exchanges of one key run in order, so this one's last message could not be read.
+        // Exchanges with one key run in order. If an earlier one is still open, its last message was
+        // unreadable.
         if let Some(position) = self
             .oldest(&key)
             .filter(|&found| self.open[found].has_started)

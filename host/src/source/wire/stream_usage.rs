@@ -17,7 +17,8 @@ use crate::codec::sse;
 use crate::plugin::reader::{Claim, Endpoint};
 use crate::support::budget::Budget;
 
-/// With one of these, a changed body would be refused or misread.
+/// Headers that bind a request to its body. If one is present, a modified body would be rejected or
+/// misread.
 const BOUND_TO_BODY: [&str; 8] = [
     "content-digest",
     "content-md5",
@@ -36,7 +37,7 @@ struct Request<'a> {
     #[serde(default)]
     model: Value,
     stream: bool,
-    /// Also if it is `null`.
+    /// `Some` even if the value is `null`.
     #[serde(borrow, default, deserialize_with = "present")]
     stream_options: Option<&'a RawValue>,
 }
@@ -54,7 +55,7 @@ pub(crate) struct Streaming<'a> {
 /// It goes line by line, since some servers leave out the blank line that ends an event.
 #[derive(Default)]
 pub(crate) struct UsageFilter {
-    /// What may yet turn out to be the usage.
+    /// Bytes held back because they may belong to the usage event.
     held: Vec<u8>,
     /// Where the current line begins in `held`.
     line_start: usize,
@@ -62,7 +63,7 @@ pub(crate) struct UsageFilter {
     is_passing: bool,
     /// The usage has been hidden, and the end of its event has not come yet.
     is_hiding: bool,
-    /// What became of the last line, if the last byte was its CR. An LF goes the same way.
+    /// The verdict on the previous line, if it ended in CR. An LF that follows gets the same verdict.
     after_cr: Option<Verdict>,
 }
 
@@ -86,8 +87,8 @@ pub(crate) fn may_ask(head: &request::Parts) -> bool {
 }
 
 impl<'a> Streaming<'a> {
-    /// Nothing, if the body needs no change or cannot be read. It uses the scanner, which is many
-    /// times faster than serde on a long prompt.
+    /// Parses a request body. `None` if it needs no change or cannot be read. This uses the scanner, which
+    /// is many times faster than serde on a long prompt.
     pub(crate) fn of(body: &'a Bytes) -> Option<Self> {
         static POINTERS: LazyLock<Option<Arc<Pointers>>> = LazyLock::new(|| {
             let fields = [
@@ -146,7 +147,7 @@ impl<'a> Streaming<'a> {
     }
 }
 
-/// Nothing, if the client's options must stay as they are.
+/// Returns `options` with `include_usage` set, or `None` if the client's options must stay unchanged.
 fn with_usage(options: &RawValue) -> Option<String> {
     let options: Option<Map<_, _>> = serde_json::from_str(options.get()).ok()?;
     let is_null = options.is_none();
@@ -162,7 +163,7 @@ fn present<'a, D: Deserializer<'a>>(input: D) -> Result<Option<&'a RawValue>, D:
 }
 
 impl UsageFilter {
-    /// What may be passed on now. Data waits only until its JSON is whole.
+    /// Returns the bytes that can be forwarded now. A data line is held only until its JSON is complete.
     pub(crate) fn push(&mut self, chunk: &Bytes) -> Bytes {
         let is_between_events =
             self.held.is_empty() && !self.is_passing && !self.is_hiding && self.after_cr.is_none();
@@ -236,7 +237,7 @@ impl UsageFilter {
     }
 }
 
-/// A quick look, which clears nearly every chunk of a stream.
+/// A fast check that rules out nearly every chunk of a stream.
 fn may_have_usage(chunk: &[u8]) -> bool {
     const NAME: &[u8] = br#""usage""#;
     static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(NAME));

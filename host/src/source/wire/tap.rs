@@ -11,7 +11,8 @@ use crate::record::{Direction, Intake};
 use crate::support::sync::Mutex;
 use crate::{Span, SpanHandle, Timestamp, Tracer};
 
-/// Both bodies write to it, and a worker takes it when the trace is complete.
+/// An observer shared by the request's and the response's body. A worker takes it when the trace is
+/// complete.
 #[derive(Clone)]
 struct SharedObserver(Arc<Observed>);
 
@@ -49,7 +50,7 @@ fn content_length(headers: &HeaderMap) -> Option<u64> {
 }
 
 impl SharedObserver {
-    /// A bug in a reader costs this exchange's facts, and never the body that is passing.
+    /// Runs `note` on the observer. A panic in it loses this exchange's facts, but never affects the body.
     fn with(&self, body: Direction, note: impl FnOnce(&mut dyn Observer)) {
         let Observed {
             observer,
@@ -150,7 +151,7 @@ impl PendingResponse {
         self.tell_of_end(end, trailers, Timestamp::now());
     }
 
-    /// For an end that became known only later.
+    /// Ends the response at an earlier `time`, when its end was detected late.
     pub(crate) fn end_at(mut self, end: End, time: Timestamp) {
         self.tell_of_end(end, None, time);
         if let Some(span) = self.span.take() {

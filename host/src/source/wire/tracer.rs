@@ -41,17 +41,17 @@ pub(crate) struct PendingRequest {
     time: Timestamp,
     /// Absent if it gets no span.
     route: Option<(Route, Arc<Routes>)>,
-    /// The OpenTelemetry context that it came in, if the layer hangs under that.
+    /// The OpenTelemetry context that was current on arrival, if `under_current_span` is set.
     pub(crate) current: Option<Context>,
-    /// Its body, if the decision needs that.
+    /// The body read so far, if sampling needs the model's name from it.
     ahead: Option<RequestBody>,
-    /// Pays for the bytes that the source holds back meanwhile.
+    /// The budget lease for the bytes that the source holds back until sampling is decided.
     held: Option<Lease>,
     /// The budget is full, or the body cannot be read.
     has_given_up: bool,
 }
 
-/// In a request's extensions, this says that its version is only the default.
+/// A request extension that says the HTTP version is unknown, and the request's version is only a default.
 #[derive(Clone)]
 pub(crate) struct UnknownVersion;
 
@@ -92,7 +92,7 @@ impl PendingRequest {
         }
     }
 
-    /// For a source that holds those bytes for longer than until the span starts.
+    /// Takes the lease, for a source that keeps the held bytes after the span has started.
     pub(crate) fn take_lease(&mut self) -> Option<Lease> {
         self.held.take()
     }
@@ -122,7 +122,8 @@ impl HttpTracer {
         }
     }
 
-    /// A bug of ours, here or in [`start`](Self::start), costs only the request's span.
+    /// Routes a request before it is sampled. A panic here or in [`start`](Self::start) loses only the
+    /// request's span.
     pub(crate) fn arrive(&self, head: &request::Parts) -> PendingRequest {
         self.contain(|| self.route(head))
             .unwrap_or_else(|| PendingRequest::new(Timestamp::now(), None, None))
@@ -172,7 +173,7 @@ impl HttpTracer {
     ) -> Option<PendingResponse> {
         self.contain(|| self.start_span(head, arrived))
             .unwrap_or_else(|| {
-                // Handlers count on finding one.
+                // Handlers expect a span handle in the extensions.
                 head.extensions.insert(SpanHandle::default());
                 None
             })
@@ -322,7 +323,8 @@ impl HttpTracer {
     }
 }
 
-/// Any other method would let a client choose the span's name.
+/// The method's name if it is standard. Other methods are excluded so that a client cannot choose the
+/// span's name.
 fn known_method(method: &Method) -> Option<&'static str> {
     let known = [
         "POST", "GET", "HEAD", "PUT", "DELETE", "PATCH", "OPTIONS", "CONNECT", "TRACE", "QUERY",

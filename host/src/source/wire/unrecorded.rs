@@ -1,4 +1,5 @@
-//! A request that is not recorded. It only counts as in flight, for the sake of those that are.
+//! A request that is not recorded. It is still counted as in flight, because recorded requests report that
+//! count.
 
 use http::{HeaderMap, response};
 

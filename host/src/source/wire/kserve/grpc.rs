@@ -76,7 +76,7 @@ pub(super) fn payload(
     }
 }
 
-/// The message after the prefix, decompressed, and why it is not whole.
+/// Returns the decompressed message without its prefix, and the reason if it is incomplete.
 pub(super) fn message_of(
     bytes: &[u8],
     incomplete: Option<Unread>,
@@ -86,7 +86,8 @@ pub(super) fn message_of(
     let Some(frame) = grpc::unframe(bytes) else {
         return (Cow::default(), incomplete);
     };
-    // A client may leave as soon as it has the message, and then the message is whole all the same.
+    // A client may disconnect right after the message, so a complete message counts even if the body is
+    // incomplete.
     let incomplete = (frame.missing > 0).then(|| incomplete.unwrap_or(MALFORMED));
     if !frame.is_compressed {
         return (frame.message.into(), incomplete);

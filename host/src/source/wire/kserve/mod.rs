@@ -64,7 +64,7 @@ struct Message<'a> {
     unread: Option<Unread>,
 }
 
-/// What a request's body calls its model and itself.
+/// The model name, model version and request id from a request's body.
 #[derive(Clone, Default)]
 pub(in crate::source::wire) struct Names {
     model: String,

@@ -11,12 +11,12 @@ use crate::codec::Unread;
 use crate::source::wire::Capture;
 use crate::support::sync::Mutex;
 
-/// A smaller copy costs less to hold than the worker's extra turn does.
+/// Smaller copies are cheaper to hold than to queue for an early read.
 const MIN_EARLY_BYTES: usize = 16 << 10;
 
 pub(in crate::source::wire) enum RequestCopy {
     Held(Payload),
-    /// A worker may have got to it. Nothing on the request's thread takes this lock.
+    /// Handed to a worker, which may have read it already. The request's thread never takes this lock.
     Handed(Arc<Mutex<Early>>),
 }
 
@@ -30,7 +30,8 @@ impl RequestCopy {
         Self::Held(payload)
     }
 
-    /// It is always there if it has tensors that are wanted.
+    /// The payload, unless it was handed to a worker. A payload whose tensors are recorded is never handed
+    /// over.
     pub(in crate::source::wire) fn payload(&self) -> Option<&Payload> {
         match self {
             Self::Held(payload) => Some(payload),
@@ -50,7 +51,7 @@ impl RequestCopy {
             .is_some_and(|payload| payload.capture.wants_more())
     }
 
-    /// For a copy that is complete.
+    /// Hands a large copy to a worker to be read and freed early. Call it only when the copy is complete.
     pub(in crate::source::wire) fn read_early(self, span: &SpanHandle) -> Self {
         match self {
             Self::Held(payload)
@@ -65,7 +66,7 @@ impl RequestCopy {
         }
     }
 
-    /// Also returns why it could not be read.
+    /// The request's names, and the reason if the body could not be read.
     pub(super) fn names(&self) -> (Names, Option<Unread>) {
         match self {
             Self::Held(payload) => payload.names(),

@@ -28,7 +28,8 @@ pub(crate) struct Streamed {
     secrets: Secrets,
     requests: Splitter,
     responses: Splitter,
-    /// Oldest first. Those that are not recorded are here too, since they get responses too.
+    /// Unfinished requests, oldest first. Unrecorded requests are included, so that responses are matched
+    /// correctly.
     open: VecDeque<Open>,
 }
 
@@ -173,7 +174,7 @@ impl Streamed {
                 });
             });
         }
-        // A decoupled model says when it is not done. Anything else responds once.
+        // A decoupled model marks responses that are not final. Other models respond once.
         if is_final != Some(false)
             && let Some(open) = self.open.remove(at)
         {
@@ -209,7 +210,7 @@ impl Open {
         }
     }
 
-    /// A request ends with its last response, however much later that is known to be the last.
+    /// Ends the spans at the time of the last response, even if it was only later known to be the last.
     fn close(self) {
         let end = self.responded.unwrap_or_else(Timestamp::now);
         self.model.add_event_at(activity::REQUEST_END, end, []);
@@ -257,7 +258,8 @@ impl Observer for Streamed {
             (None, End::Complete | End::Unseen) => None,
         };
         for open in self.open.drain(..) {
-            // A decoupled request that has had responses may well have had them all.
+            // Do not fail a decoupled request that already has responses, since it may have received them
+            // all.
             if let Some((kind, summary)) = failure.filter(|_| open.responded.is_none()) {
                 open.fail(kind, summary, message.as_deref());
             }
