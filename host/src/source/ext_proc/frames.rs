@@ -8,7 +8,8 @@ use super::Untraced;
 use crate::codec::grpc::Deframer;
 use crate::support::budget::{Budget, Lease};
 
-/// Gathering this much needs no room in the budget, so that a full budget stops no small message.
+/// Messages up to this size are buffered outside the budget, so that a full budget never blocks a small
+/// message.
 const FREE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
@@ -48,7 +49,7 @@ impl Frames {
             Some((_, length)) => self.length = length,
             None => {}
         }
-        // An empty slice does not keep the connection's buffer while the stream is quiet.
+        // If `rest` is empty, this releases the connection's buffer while the stream is idle.
         self.unread = chunk.slice_ref(rest);
         if piece.is_last && self.partial.is_empty() {
             return Ok(Some(chunk.slice_ref(piece.data)));

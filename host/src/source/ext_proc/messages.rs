@@ -15,11 +15,12 @@ use super::Untraced;
 pub(super) mod body_mode {
     pub(in super::super) const NONE: i32 = 0;
     pub(in super::super) const BUFFERED_PARTIAL: i32 = 3;
-    /// From this one on, the gateway keeps no copy and passes on what we send back.
+    /// In this mode and above, the gateway keeps no copy of the body and forwards what we send back.
     pub(in super::super) const FULL_DUPLEX_STREAMED: i32 = 4;
 }
 
-/// What a message may have besides a body. Decoded, headers take far more than on the wire.
+/// The most bytes in a message besides its body. Headers take far more memory once decoded than on the
+/// wire.
 pub(super) const MAX_OVERHEAD: usize = 1 << 20;
 const OVERWRITE_IF_EXISTS_OR_ADD: i32 = 2;
 
@@ -36,7 +37,7 @@ pub(super) struct ProcessingRequest {
     pub(super) protocol_config: Option<BodyModes>,
 }
 
-/// Those fields of a [`ProcessingRequest`], not decoded.
+/// The body fields of a [`ProcessingRequest`], left undecoded.
 #[derive(Message)]
 struct Bodies {
     #[prost(bytes = "bytes", tag = "4")]
@@ -70,7 +71,7 @@ pub(super) struct BodyModes {
     pub(super) response: i32,
 }
 
-/// `HttpHeaders`, and without the flag `HttpTrailers`.
+/// `HttpHeaders`, and also `HttpTrailers`, which lacks `end_of_stream`.
 #[derive(Clone, Message)]
 pub(super) struct Headers {
     #[prost(message, optional, tag = "1")]
@@ -89,7 +90,7 @@ pub(super) struct HeaderList {
 pub(super) struct Header {
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) key: Bytes,
-    /// Where Envoy put it before 1.27.
+    /// Envoy before 1.27 sends the value here instead of in `raw_value`.
     #[prost(bytes = "bytes", tag = "2")]
     pub(super) value: Bytes,
     #[prost(bytes = "bytes", tag = "3")]
@@ -204,7 +205,7 @@ impl Headers {
         })
     }
 
-    /// Pseudo-headers too.
+    /// The first value of a header or pseudo-header.
     pub(super) fn get(&self, name: &str) -> Option<&[u8]> {
         (self.pairs()).find_map(|(key, value)| (key == name.as_bytes()).then_some(value))
     }
@@ -224,7 +225,7 @@ impl Headers {
         map
     }
 
-    /// What gives these headers the values that `wanted` has under `names`.
+    /// The mutation that makes each header in `names` match `wanted`. `None` if nothing changes.
     pub(super) fn mutation_to(&self, wanted: &HeaderMap, names: &[&str]) -> Option<HeaderMutation> {
         let mut mutation = HeaderMutation::default();
         for &name in names {

@@ -1,7 +1,7 @@
 //! Exchanges that have started, and wait for the stream that will observe them.
 //!
-//! A filter that cannot hold a request up cannot change it either. So one filter sends only the
-//! request's headers and gets `traceparent` set, and the next one observes the request with that.
+//! An Envoy filter that does not block a request cannot modify it. So two filters are used: the first sends
+//! only the request's headers and gets `traceparent` set, and the second observes the whole request.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -15,6 +15,8 @@ use crate::support::sync::Mutex;
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_PARKED: usize = 4096;
 
+/// Exchanges started by the first filter, keyed by method, path, request id and `traceparent`. The
+/// observing stream claims its exchange, and unclaimed exchanges are discarded.
 #[derive(Default)]
 pub(super) struct Parked {
     hasher: RandomState,
@@ -22,7 +24,7 @@ pub(super) struct Parked {
 }
 
 impl Parked {
-    /// `headers` are those that it started from.
+    /// Stores `exchange` until it is claimed. `headers` are the request headers that started it.
     pub(super) fn park(&self, headers: &Headers, exchange: Exchange) -> Result<(), Untraced> {
         let traceparent = exchange.headers().get("traceparent");
         let key = self.key(headers, traceparent.map(|value| value.as_bytes()));
@@ -46,8 +48,9 @@ impl Parked {
         Some(*self.exchanges.lock().remove(&key)?.1)
     }
 
-    /// Returns how many were being recorded. If our reply was late, the observing stream has made a span
-    /// of its own, so these must not make a second.
+    /// Discards the exchanges parked for at least `older_than`, and returns how many were being recorded.
+    /// They are not exported, because if our reply was late the observing stream has already made its own
+    /// span.
     pub(super) fn discard(&self, older_than: Duration) -> usize {
         let is_old = |_: &u64, (since, _): &mut (Instant, _)| since.elapsed() >= older_than;
         let old: Vec<_> = self.exchanges.lock().extract_if(is_old).collect();
@@ -61,7 +64,7 @@ impl Parked {
     }
 }
 
-/// Says whether it was being recorded.
+/// Discards the exchange's trace. Returns whether it was being recorded.
 fn discard(mut exchange: Exchange) -> bool {
     let span = exchange.start();
     span.discard_trace();

@@ -1,4 +1,4 @@
-//! What a gateway is told about one request. Each message gets the reply that lets it continue.
+//! The ext-proc conversation about one request. Every message gets a reply that lets the request continue.
 
 use std::sync::Arc;
 
@@ -21,12 +21,13 @@ const ROLE: &str = "spanloom-role";
 
 pub(super) struct Session {
     processor: Arc<Processor>,
-    /// That of the gateway's own span, if it traces.
+    /// The context of the gateway's own span, if the gateway traces.
     gateway_context: Option<SpanContext>,
     only_sets_context: bool,
     /// The gateway waits for no reply.
     is_observing: bool,
-    /// Absent unless the gateway has said.
+    /// The gateway's body modes. `None` until the gateway reports them, unless `ext_proc.full_duplex` is
+    /// set.
     modes: Option<BodyModes>,
     tracing: Tracing,
 }
@@ -53,7 +54,7 @@ impl Session {
         }
     }
 
-    /// Whether the gateway can be spared the rest of the stream.
+    /// Whether the stream can be closed early, because no more replies or tracing are needed.
     pub(super) fn is_done(&self) -> bool {
         let needs_no_replies =
             self.is_observing || (self.only_sets_context && !self.echoes_a_body());
@@ -81,7 +82,7 @@ impl Session {
     /// For a message that cannot be read. Returns the status to end the stream with.
     pub(super) fn give_up(&mut self, why: Untraced) -> Code {
         self.stop_tracing(why);
-        // A body with a hole in it must not pass for a whole one.
+        // Fail the stream, so that a body with a missing chunk is not forwarded as if it were complete.
         if self.echoes_a_body() {
             Code::DataLoss
         } else {
@@ -169,7 +170,7 @@ impl Session {
                 self.gateway_context.as_ref(),
             )?),
         };
-        // A reply cannot wait for the body. If sampling needs that, the context stays as it is.
+        // The reply cannot wait for the body. If sampling needs the body, leave the context unchanged.
         let has_started = !exchange.awaits_body();
         let mutation = headers.mutation_to(exchange.headers(), &["traceparent", "tracestate"]);
         let mutation = mutation.filter(|_| has_started && !self.is_observing);

@@ -35,7 +35,7 @@ struct Open {
 
 enum Next {
     Reply(Bytes),
-    /// We have no more to say. After `Ok`, a gateway goes on without us.
+    /// End the stream with this status. After `Ok`, the gateway continues the request without us.
     Close(Code),
     GatewayClosed,
 }
@@ -65,7 +65,7 @@ impl Open {
                 Ok(None) => match ready!(Pin::new(&mut self.incoming).poll_frame(cx)) {
                     Some(Ok(frame)) => self.frames.push(frame.into_data().unwrap_or_default()),
                     Some(Err(error)) if !is_reset(&error) => {
-                        // The request may well go on, so this says nothing about its end.
+                        // The request may continue after the connection is lost, so its outcome is unknown.
                         self.session.stop_tracing(Untraced::Disconnected);
                         return Poll::Ready(Next::GatewayClosed);
                     }
@@ -100,8 +100,9 @@ impl Body for Replies {
             Next::Reply(reply) => return Poll::Ready(Some(Ok(Frame::data(reply)))),
             Next::Close(code) => {
                 if let Some(Open { mut incoming, .. }) = self.0.take() {
-                    // Dropping it would reset the stream. h2 takes what then still comes for errors,
-                    // and after 1,024 of them it closes the connection.
+                    // Drain the request body instead of dropping it, which would reset the stream. h2
+                    // counts frames that arrive after a reset as errors, and closes the connection after
+                    // 1,024 of them.
                     let read_out = async move { while let Some(Ok(_)) = incoming.frame().await {} };
                     tokio::spawn(tokio::time::timeout(LINGER, read_out));
                 }
@@ -116,7 +117,7 @@ impl Body for Replies {
 }
 
 impl Drop for Replies {
-    /// hyper drops it when the stream is reset, and what came before that is still there to read.
+    /// hyper drops the body when the stream is reset. Process the messages that arrived before the reset.
     fn drop(&mut self) {
         if let Some(open) = &mut self.0 {
             let mut cx = Context::from_waker(Waker::noop());

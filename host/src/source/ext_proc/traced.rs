@@ -1,4 +1,4 @@
-//! A gateway's messages, as the exchange that the proxy would have seen.
+//! Translates a gateway's messages into the HTTP exchange that the proxy would have seen.
 
 use std::net::Ipv4Addr;
 
@@ -18,7 +18,8 @@ use crate::{SpanContext, SpanHandle, Timestamp};
 /// Of Envoy's response flags, "no healthy upstream" and "upstream connection failure".
 const UNREACHABLE: u64 = 0x2 | 0x20;
 
-/// Dropping it ends the span at the last message, since Envoy closes a stream up to 5 s after that.
+/// The exchange of one ext-proc stream. Dropping it ends the span at the time of the last message, since
+/// Envoy closes a stream up to 5 s later.
 pub(super) struct Traced {
     exchange: Exchange,
     /// Kept until the span is sure to have started.
@@ -122,7 +123,7 @@ impl Traced {
         Ok(None)
     }
 
-    /// Ends the span with what is known, and blames nobody.
+    /// Ends the span without an error, when the rest of the exchange cannot be observed.
     pub(super) fn end_unobserved(mut self) {
         self.end(End::Unseen);
     }
@@ -176,7 +177,7 @@ impl Drop for Traced {
             (_, Some(body_mode::NONE | body_mode::BUFFERED_PARTIAL), _)
             // The gateway has not said whether it sends bodies at all.
             | (Progress::ResponseHeaders, None, _) => End::Unseen,
-            // A unary call has no more than that.
+            // One whole message is a complete unary response.
             (_, _, Some(1)) => End::Complete,
             // A stream may have ended or been cut off.
             (_, _, Some(2..)) => End::Unseen,
