@@ -1,4 +1,4 @@
-//! The part of a text that is being read, which can be read again after a fault.
+//! A buffered reader that tracks its line and column, and can rewind to a mark after a parse error.
 
 use std::io::{self, Read};
 
@@ -9,13 +9,13 @@ pub(super) const MAX_VALUE_BYTES: usize = 256 << 20;
 const READ_BYTES: usize = 64 << 10;
 
 pub(super) struct Cursor<R> {
-    /// Absent at its end, and after an error.
+    /// `None` after the end of the input or a read error.
     input: Option<R>,
     bytes: Vec<u8>,
-    /// The next byte, and where to go back to.
+    /// The index and position of the next byte, and those of the mark that `rewind` returns to.
     next: (usize, Position),
     mark: (usize, Position),
-    /// How many bytes may yet be read again. Damage must not make the time quadratic.
+    /// How many more bytes may be reread. The limit keeps damaged input from taking quadratic time.
     rewind_allowance: usize,
 }
 
@@ -81,7 +81,7 @@ impl<R: Read> Cursor<R> {
         read.map(drop)
     }
 
-    /// Passes the first byte that [`ahead`](Self::ahead) gave.
+    /// Consumes the first byte that [`ahead`](Self::ahead) returned.
     #[inline]
     pub(super) fn skip(&mut self) {
         let (index, position) = &mut self.next;

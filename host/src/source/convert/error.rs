@@ -35,7 +35,7 @@ pub(super) struct Faults {
 }
 
 impl Faults {
-    /// Fails only if reading cannot go on.
+    /// Records a fault in the input. Returns the error instead if it is fatal.
     pub(super) fn note(&mut self, error: ConvertError) -> Result<(), ConvertError> {
         if let ConvertError::Output = error {
             return Err(error);

@@ -1,5 +1,5 @@
-//! Steps through the outer levels of JSON without holding them, and knows its place. The values
-//! inside are serde_json's to read.
+//! A streaming reader for the outer levels of JSON, which tracks its position. Inner values are parsed by
+//! serde_json.
 
 use std::io::{self, Read};
 
@@ -29,7 +29,7 @@ impl Position {
         ))
     }
 
-    /// Where an error is, in a value that begins here.
+    /// The position of `error` in the input, for a value that starts at `self`.
     fn after(self, error: &serde_json::Error) -> Self {
         let (line, column) = (error.line().max(1) as u64, error.column().max(1) as u64);
         Self {
@@ -92,12 +92,12 @@ impl<R: Read> Reader<R> {
         }
     }
 
-    /// Passes the byte that `peek` gave.
+    /// Consumes the byte that `peek` returned.
     pub(super) fn skip(&mut self) {
         self.input.skip();
     }
 
-    /// Passes one of `expected`, and returns it.
+    /// Consumes and returns the next byte, which must be in `expected`.
     fn one_of(&mut self, expected: &[u8]) -> Result<u8> {
         match self.peek()? {
             Some(byte) if expected.contains(&byte) => {
@@ -179,7 +179,8 @@ impl<R: Read> Reader<R> {
         self.value_by(|input| Value::deserialize(&mut serde_json::Deserializer::from_reader(input)))
     }
 
-    /// A value whose broken strings are mended. That would change the data of a tensor.
+    /// Reads a value, repairing invalid UTF-8 and lone surrogates. Do not use it for tensor data, which the
+    /// repair would change.
     pub(super) fn mended_value(&mut self) -> Result<Value> {
         self.value_by(|input| {
             IgnoredAny::deserialize(&mut serde_json::Deserializer::from_reader(&mut *input))?;

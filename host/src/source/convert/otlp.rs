@@ -19,7 +19,7 @@ use crate::pipeline::gather::{Parts, Pending};
 pub(super) const REQUEST_KEYS: [&str; 3] = ["resourceSpans", "resource_spans", "batches"];
 /// A trace's spans are joined if the spans between them take no more memory than this.
 const MAX_BYTES: usize = 24 << 20;
-/// Spans wait for what may follow them in their object, such as a schema URL, up to this many.
+/// The most spans buffered while waiting for later members of their object, such as a schema URL.
 const MAX_WAITING: usize = 4096;
 
 /// The traces that may have more spans to come, oldest first.
@@ -147,7 +147,7 @@ impl Window {
     ) -> Result<(), ConvertError> {
         let (resource, schema) = group.resource.clone();
         let resource = Arc::new(import::resource(resource, schema));
-        // The first span bears the cost of what it shares with those that follow it.
+        // Charge the shared resource and scope to the first span only.
         let mut shared_bytes = resource.footprint();
         for scope in &mut group.scopes {
             let (library, schema) = scope.scope.clone();
@@ -163,7 +163,8 @@ impl Window {
         Ok(())
     }
 
-    /// `shared_bytes` are those of its resource and scope, if no span before it has borne them.
+    /// `shared_bytes` is the size of the span's resource and scope, or 0 if an earlier span was charged for
+    /// them.
     pub(super) fn add(
         &mut self,
         span: Trace,

@@ -31,7 +31,7 @@ impl Pacer {
         let bytes = trace.footprint() + trace.tensor_bytes();
         if !self.room.admit(bytes) {
             self.flush()?;
-            // The flush has made all the room that waiting can make.
+            // The flush has drained the queues, so admit the trace even if it exceeds their limits.
             self.room = Capacity {
                 is_idle: true,
                 ..self.host.room()
@@ -54,7 +54,7 @@ impl Pacer {
                 return Err(ConvertError::Output);
             }
         }
-        // A full disk or a closed pipe will not mend while we continue.
+        // Stop on a write failure, since a full disk or a closed pipe will not recover.
         match self
             .host
             .stats()

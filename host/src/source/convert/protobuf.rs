@@ -59,7 +59,7 @@ pub(super) fn read(
     faults.into_result()
 }
 
-/// With its tag and its length. It is empty at the end of the input.
+/// Reads the next field, including its tag and length. Returns no bytes at the end of the input.
 fn next_field(input: &mut dyn Read) -> io::Result<Vec<u8>> {
     let mut field = Vec::new();
     if input.take(1).read_to_end(&mut field)? == 0 {

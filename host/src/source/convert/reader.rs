@@ -11,7 +11,7 @@ use super::{json, otlp, protobuf, recovery, triton};
 use crate::codec::otlp::other_formats::{self, START_BYTES};
 use crate::model::Origin;
 
-/// Of compression and framing around one another.
+/// The most nested layers of compression and framing.
 const MAX_LAYERS: u8 = 3;
 
 type Result<T = ()> = std::result::Result<T, ConvertError>;
@@ -50,7 +50,7 @@ impl Reader {
     fn unpack(&mut self, input: &mut dyn Read, layers: u8, feed: &mut Feed<'_>) -> Result {
         let failed = |error: std::io::Error| Position::START.error(&error.to_string());
         let mut start = Vec::new();
-        // What came before an error is still read, and the error then comes again.
+        // On a read error, still parse the bytes before it. The error is reported afterwards.
         let peeked = input.take(START_BYTES as u64).read_to_end(&mut start);
         let mut whole = start.as_slice().chain(input);
         let result = match start[..] {
@@ -108,7 +108,7 @@ impl Reader {
         faults.into_result()
     }
 
-    /// `format` is what its start looks like.
+    /// `format` is the format detected from the input's first bytes.
     fn read_json(
         &mut self,
         mut input: json::Reader<impl Read>,
@@ -164,7 +164,8 @@ impl Reader {
         if let Err(fault @ ConvertError::Input { .. }) = read {
             let parent = recovery::skip_to_record(input).unwrap_or_default();
             if !object.is_otlp {
-                // A header that broke at its request's id still gives the request its place.
+                // Keep the fields of a header that is broken at its request id, so that the request keeps
+                // its place in the tree.
                 record
                     .retain(|key, _| ["id", "model_name", "model_version"].contains(&key.as_str()));
                 record.extend(parent.map(|id| ("parent_id".into(), id.into())));

@@ -10,8 +10,8 @@ use crate::support::nesting::Nesting;
 /// Enough for the start of a record that is deeply indented.
 const LOOKAHEAD: usize = 256;
 
-/// Goes to the next of Triton's records or OTLP's requests. Returns the last `parent_id` on the way,
-/// which a header has after its request's id.
+/// Skips to the next Triton record or OTLP request. Returns the last `parent_id` skipped, since a header
+/// has that field after its possibly broken request id.
 pub(super) fn skip_to_record(input: &mut Reader<impl Read>) -> Result<Option<u64>, ConvertError> {
     let mut parent = None;
     input.rewind();
@@ -29,8 +29,8 @@ pub(super) fn skip_to_record(input: &mut Reader<impl Read>) -> Result<Option<u64
     }
 }
 
-/// Passes the object that could not be read, by its braces alone. It fails if the input ends or
-/// another request begins first.
+/// Skips a broken object by matching its braces. Returns false if the input ends or another request begins
+/// first.
 pub(super) fn skip_object(input: &mut Reader<impl Read>) -> Result<bool, ConvertError> {
     let mut nesting = Nesting::default();
     input.rewind();
@@ -49,7 +49,7 @@ pub(super) fn skip_object(input: &mut Reader<impl Read>) -> Result<bool, Convert
     }
 }
 
-/// Fails if the next object is a request, as it is where a line has broken off.
+/// Fails if the next object starts a new request, which happens after a truncated line.
 pub(super) fn expect_no_request(input: &mut Reader<impl Read>) -> Result<(), ConvertError> {
     input.peek()?;
     input.mark();

@@ -69,8 +69,8 @@ impl Window {
         }
     }
 
-    /// A request has one header, so a second under the same id begins another request. A file that
-    /// was written from several sources can have such ids.
+    /// If `record` is a second header for an id, releases the earlier request so that the id can be reused.
+    /// A file written from several sources can repeat ids.
     pub(super) fn free_id_of(
         &mut self,
         record: &Map<String, Value>,
@@ -131,7 +131,8 @@ impl Window {
         Ok(())
     }
 
-    /// Takes what is left of a record. Without its id, it is taken to be of the newest request.
+    /// Adds what could be read of a broken record, and marks its request as incomplete. A record without an
+    /// id is attributed to the newest request.
     pub(super) fn add_broken(&mut self, record: Map<String, Value>) {
         let id = record.get("id").and_then(Value::as_u64);
         let request = match id.filter(|_| self.add(record).is_ok()) {
@@ -143,7 +144,8 @@ impl Window {
         }
     }
 
-    /// The newest request stays whatever its size, unless it alone is beyond all reason.
+    /// Releases the oldest requests until the window is within its limits. A tree that is still being read
+    /// may use up to 16 times `MAX_BYTES`.
     pub(super) fn make_room(&mut self, feed: &mut Feed<'_>) -> Result<(), ConvertError> {
         while self.requests.len() > MAX_REQUESTS
             || (self.requests.bytes() > MAX_BYTES && self.oldest_is_done())
@@ -154,7 +156,7 @@ impl Window {
         Ok(())
     }
 
-    /// Whether the records have moved on to a request of another tree than the oldest.
+    /// Whether the newest request belongs to a different tree than the oldest.
     fn oldest_is_done(&self) -> bool {
         let (Some(oldest), Some(newest)) =
             (self.requests.oldest(), self.requests.iter().next_back())
@@ -194,7 +196,7 @@ impl Window {
         let mut next = VecDeque::from_iter(top.map(|top| (top, None)));
         while let Some((id, parent)) = next.pop_front() {
             if let Some(request) = self.requests.remove(id) {
-                // Triton writes them in no order, and numbers them as they start.
+                // Triton writes children in any order, but assigns their ids in start order.
                 let mut children = self.children.remove(&id).unwrap_or_default();
                 children.sort_unstable();
                 next.extend(children.into_iter().map(|child| (child, Some(tree.len()))));
@@ -211,7 +213,7 @@ impl Window {
             self.children
                 .extend((!siblings.is_empty()).then_some((*parent, siblings)));
         }
-        // Only the id of a broken record is known of it.
+        // Skip a request that has nothing but the id of a broken record.
         if let [(_, _, only)] = &tree[..]
             && only.is_incomplete
             && only.model.is_none()
