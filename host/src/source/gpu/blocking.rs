@@ -49,7 +49,7 @@ fn probe(shared: &Shared, resources: &Arc<Resources>) -> Result<(), &'static str
         resources: resources.clone(),
     };
     if let Err(failure) = probe.queue() {
-        // Nothing can tell when its kernel has run.
+        // Leak the probe, since without its event there is no way to know when its kernel has run.
         std::mem::forget(probe);
         shared.stats.lock().set_aside += 1;
         return Err(shared.note(failure));

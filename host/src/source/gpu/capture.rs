@@ -1,4 +1,4 @@
-//! One tensor's way: the work that the request's thread queues, and what the waiter makes of it.
+//! Captures one tensor: the request's thread queues the GPU work, and the waiter delivers the result.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -19,18 +19,19 @@ use crate::support::budget::Lease;
 
 /// A tensor in flight.
 struct Capture {
-    /// Absent once it has been given up.
+    /// `None` once the capture has been abandoned.
     awaited: Option<AwaitedTensor>,
     queued: Queued,
 }
 
-/// Work that has been queued, and all that it uses. Leak it unless that work has run.
+/// Queued GPU work and the resources that it uses. It must be leaked, not dropped, unless the work has
+/// finished.
 struct Queued {
     dtype: DataType,
     resources: Arc<Resources>,
     slot: Slot,
     reduction: Option<Reduction>,
-    /// Where the data arrives and its share of the budget, or why there will be none.
+    /// The copy's destination and its budget lease, or the reason why the data is not copied.
     copy: Result<(Buffer, Lease), &'static str>,
     _owner: Option<Box<dyn Any + Send>>,
 }
@@ -41,7 +42,7 @@ struct Source<'a> {
     resources: &'a Resources,
     data: &'a DeviceData,
     layout: Option<&'a Layout>,
-    /// Present if they can read it.
+    /// Set if the kernels can safely read this tensor.
     kernels: Option<&'a Kernels>,
 }
 
@@ -93,7 +94,8 @@ pub(super) fn start_and_wait(
     }
 }
 
-/// Returns nothing if the tensor needs no device, or its trace takes no more.
+/// Adds the tensor to its span to await its data. Returns `None` if the tensor is empty or the trace cannot
+/// take it.
 fn add(span: &SpanHandle, tensor: Described<'_>, data: &DeviceData) -> Option<AwaitedTensor> {
     let is_empty = match data.view {
         Some(_) => tensor::elements(tensor.shape) == Some(0),
@@ -166,7 +168,7 @@ fn queue(
         _owner: data.owner.take(),
     };
     if let Err(failure) = queued.record(&data) {
-        // Nothing can tell when the work has run.
+        // Leak the resources, since without the event there is no way to know when the work has run.
         queued.give_back_budget();
         std::mem::forget(queued);
         shared.stats.lock().set_aside += 1;
@@ -275,7 +277,7 @@ impl Work for Capture {
     }
 
     unsafe fn finish(self: Box<Self>, shared: &Shared) {
-        // Dropped last, so that all is free again by the time that its trace is queued.
+        // Declared first so that it drops last, and the resources are free before the trace is queued.
         let awaited = self.awaited;
         let mut queued = self.queued;
         let pool = &queued.resources.pool;

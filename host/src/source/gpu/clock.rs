@@ -1,4 +1,4 @@
-//! One context's timing events, and what places them on the host's clock.
+//! One context's timing events, and the mapping of their times to the host's clock.
 //!
 //! CUDA gives only the time between two events. So an event of our own is recorded on an idle
 //! stream while the host's clock is watched, and the others are measured from that anchor.
@@ -33,7 +33,7 @@ struct Anchor {
     event: Event,
     /// When `event` completed.
     time: Option<Instant>,
-    /// The next anchor is tried with this, so that a failure keeps the last.
+    /// The event used to try for a new anchor, so that a failed attempt keeps the current one.
     spare: Event,
     next_try: Instant,
 }
@@ -72,7 +72,8 @@ impl DeviceClock {
         self.free_pairs.lock().push(index);
     }
 
-    /// When a complete event completed, if there is an anchor. The context must be current.
+    /// The host time at which `event` completed, or `None` without an anchor. The event must be complete,
+    /// and the context must be current.
     pub(super) fn time_of(&self, event: &Event) -> Result<Option<Instant>, Failure> {
         let mut anchor = self.anchor.lock();
         if Instant::now() >= anchor.next_try {

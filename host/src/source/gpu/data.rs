@@ -53,7 +53,7 @@ impl DeviceData {
         }
     }
 
-    /// Makes a default stream that of this device's primary context, whichever context is current.
+    /// Resolves a default stream in this device's primary context, instead of in the current context.
     #[must_use]
     pub fn on_device(mut self, device: u32) -> Self {
         self.device = Some(device);

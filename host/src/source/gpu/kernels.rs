@@ -55,7 +55,7 @@ pub(super) struct Kernels {
     driver: Driver,
     reduce: Function,
     gather: Function,
-    /// As many as the device runs at once.
+    /// The most blocks that the device runs at once.
     max_blocks: u32,
     /// A `Scratch` for each slot of the pool.
     scratch: DeviceMemory,
@@ -65,7 +65,7 @@ pub(super) struct Kernels {
 /// What turns the [`Summary`] of a launch into statistics.
 pub(super) struct Reduction {
     elements: u64,
-    /// Fewer, where a stride is zero.
+    /// Less than `elements` if a stride is zero, since repeated elements are read once.
     elements_read: u64,
 }
 

@@ -5,7 +5,8 @@ use smallvec::SmallVec;
 use super::{DeviceData, why};
 use crate::model::tensor::{self, DataType};
 
-/// The kernel scales its sums for this many. Overlapping strides could name any number.
+/// The most elements that the kernel's scaled sums allow for. Overlapping strides can describe any number
+/// of elements, so the memory's size is no bound.
 const MAX_ELEMENTS: u64 = 1 << 40;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,8 +31,8 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// Nothing, for memory that can only be copied as it is: strings, or a size that is not the
-    /// shape's.
+    /// Validates the tensor's layout. Returns `Ok(None)` for memory that can only be copied verbatim:
+    /// strings, or a size that does not match the shape.
     pub(super) fn of(
         dtype: DataType,
         shape: &[i64],
@@ -144,7 +145,7 @@ impl Layout {
     }
 }
 
-/// Joins each axis to the one inside it, where it only continues that one.
+/// Merges each axis with the next inner axis if the two are contiguous.
 fn merged(mut axes: Axes) -> Axes {
     axes.dedup_by(|outer, inner| {
         let continues = inner.stride.checked_mul(inner.size as i64) == Some(outer.stride);

@@ -102,8 +102,8 @@ pub struct GpuStats {
     pub untimed: BTreeMap<&'static str, u64>,
     /// Tensors and timers that are being waited for.
     pub in_flight: u64,
-    /// Those that are not known to have finished, and whose buffers and events are therefore not
-    /// reused.
+    /// Tensors and timers that are not known to have finished, and whose buffers and events are therefore
+    /// not reused.
     pub set_aside: u64,
     /// Pinned memory that is allocated. After a shutdown, this is what could not be freed.
     pub pinned_bytes: u64,
@@ -159,8 +159,8 @@ impl GpuCapture {
     /// lent only for this call, as Triton lends them. The stream of `data` is not used, and its
     /// device is 0 unless it [says otherwise](DeviceData::on_device).
     ///
-    /// This alone waits for the device. When it returns, nothing reads the memory any more, and it
-    /// may be freed in any way. If the device has no room for new work within
+    /// This is the only capture that waits for the device. When it returns, nothing reads the memory any
+    /// more, and it may be freed in any way. If the device has no room for new work within
     /// `gpu.blocking_timeout`, the tensor is left unread and marked `timeout`.
     pub fn add_tensor_blocking(
         &self,

@@ -14,7 +14,7 @@ const SUMMARIES_BYTES: usize = (SLOTS * size_of::<Summary>()).next_multiple_of(A
 
 pub(super) struct Pool {
     memory: Pinned,
-    /// With the summaries.
+    /// The size of the pinned memory, including the summaries.
     pub(super) pinned_bytes: usize,
     events: Vec<Event>,
     free_slots: Mutex<Vec<usize>>,
@@ -22,8 +22,8 @@ pub(super) struct Pool {
     gaps: Mutex<BTreeMap<usize, usize>>,
 }
 
-/// What one tensor in flight has to itself: an event, and room for the kernel's work and result.
-/// Dropping it does not give it back.
+/// The event, scratch space and summary reserved for one tensor in flight. Dropping it does not return it
+/// to the pool.
 pub(super) struct Slot {
     index: usize,
     summary: Pinned,

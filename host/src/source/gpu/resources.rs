@@ -9,8 +9,8 @@ use super::driver::{Context, Driver, Failure, OwnedStream};
 use super::kernels::Kernels;
 use super::pool::Pool;
 
-/// Work in flight holds an `Arc` of this, and leaks it if that work is never seen to finish. So
-/// whoever has the only reference may free it.
+/// The resources of one context. Work in flight holds an `Arc` of them, and leaks it if the work is never
+/// seen to finish. So the holder of the only reference may free them.
 pub(super) struct Resources {
     pub(super) driver: Driver,
     pub(super) context: Context,
@@ -23,7 +23,7 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    /// Only the stream and the pool are essential.
+    /// Fails if the stream or the pool cannot be created. Missing kernels or timers only cause a warning.
     pub(super) fn new(
         driver: Driver,
         context: Context,

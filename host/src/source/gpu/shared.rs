@@ -58,7 +58,8 @@ impl Shared {
         self.driver.get_or_init(load).as_ref().copied()
     }
 
-    /// A default handle stands for a stream of `within`, or else of the current context.
+    /// Checks that work can be queued on `stream`, and makes its context current. A default stream is
+    /// resolved in `within`, or else in the current context.
     pub(super) fn enter(
         &self,
         stream: Stream,
@@ -69,7 +70,8 @@ impl Shared {
         let enter = |context| driver.enter(context).map_err(failed);
         let mut current = within.map(enter).transpose()?;
         let context = driver.context_of(stream).map_err(failed)?;
-        // That current context may be a green one, whose default stream is not its primary's.
+        // Do not switch contexts for a default stream. The current context may be a green context, whose
+        // default stream differs from that of its primary context.
         if current.is_none() && !stream.is_default() {
             current = Some(enter(context)?);
         }
@@ -82,7 +84,8 @@ impl Shared {
         })
     }
 
-    /// For a context that is new, this asks the waiter to make them.
+    /// The resources of `context`. For a new context, asks the waiter to allocate them and returns
+    /// `NOT_PREPARED`.
     pub(super) fn resources(
         &self,
         context: Context,
@@ -100,7 +103,8 @@ impl Shared {
         Err(why::NOT_PREPARED)
     }
 
-    /// For a device that is new, this asks the waiter to prepare it.
+    /// The primary context of `device`. For a new device, asks the waiter to prepare it and returns
+    /// `NOT_PREPARED`.
     pub(super) fn primary(&self, device: u32) -> Result<Context, &'static str> {
         let mut primaries = self.primaries.lock();
         if let Some(primary) = primaries.get(&device) {
@@ -114,7 +118,8 @@ impl Shared {
         Err(why::NOT_PREPARED)
     }
 
-    /// The context that a default handle stands for on `device`. Any other stream knows its own.
+    /// The context in which to resolve a default stream on `device`. `None` if there is no device or the
+    /// stream is not a default one.
     pub(super) fn default_context(
         &self,
         stream: Stream,
@@ -131,7 +136,7 @@ impl Shared {
     }
 
     pub(super) fn send(&self, message: Message) {
-        // Only a timer can outlive the waiter, and its span then keeps the host's time alone.
+        // Sending fails only for a timer that outlives the waiter. Its span then has no device time.
         drop(self.messages.send(message));
     }
 

@@ -98,7 +98,8 @@ impl GpuCapture {
         })
     }
 
-    /// cudarc's calls replace the current context. This makes it one that is popped.
+    /// Pushes the stream's context, so that the caller's context is restored after cudarc's calls replace
+    /// the current one.
     fn enter_for_cudarc(
         &self,
         stream: &CudaStream,

@@ -21,7 +21,7 @@ pub struct DeviceTimer(Option<Running>);
 
 pub(super) struct TimedStream {
     pub(super) stream: Stream,
-    /// Where a default handle belongs, if not to the current context.
+    /// The context in which to resolve a default stream. `None` means the current context.
     pub(super) context: Option<Context>,
     pub(super) context_owner: Owner,
     pub(super) _stream_owner: Owner,
@@ -35,7 +35,7 @@ struct Running {
 }
 
 struct Timing {
-    /// Absent once it has been given up.
+    /// `None` once the timing has been abandoned.
     awaited: Option<AwaitedTime>,
     resources: Arc<Resources>,
     clock: Arc<DeviceClock>,

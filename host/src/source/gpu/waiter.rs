@@ -23,8 +23,8 @@ const LINGERING_POLL: Duration = Duration::from_millis(2);
 const SET_ASIDE_POLL: Duration = Duration::from_millis(50);
 const IDLE_POLL: Duration = Duration::from_secs(1);
 
-/// The channel needs no bound of its own: work holds one of a context's events, and a context is
-/// claimed before it is asked for.
+/// A request to the waiter. The channel needs no bound: each `Wait` holds one of a context's limited
+/// events, and a context is registered before its preparation is requested.
 pub(super) enum Message {
     Wait(InFlight),
     PrepareDevice(u32, Option<Sender<Result<(), String>>>),
@@ -41,7 +41,7 @@ pub(super) trait Work: Send {
 
     fn event(&self) -> &Event;
 
-    /// Marks the trace and lets it go. What the work uses stays reserved.
+    /// Records `problem` on the trace and stops holding the trace open. The work's resources stay reserved.
     fn give_up(&mut self, shared: &Shared, problem: &'static str);
 
     /// Gives the trace its result, if it still waits, and gives back what the work used.
@@ -68,11 +68,11 @@ struct Retained {
 
 struct Waiter {
     shared: Arc<Shared>,
-    /// Present once this thread has used it.
+    /// Set once this thread has used the driver.
     driver: Option<Driver>,
     /// Oldest first.
     in_flight: Vec<InFlight>,
-    /// Each waits for the work that came before it.
+    /// Pending flushes. Each completes when the work queued before it has finished.
     flushes: Vec<(Instant, Sender<()>)>,
     retained: Vec<Retained>,
     warnings: Throttle,
@@ -252,7 +252,8 @@ impl Waiter {
     }
 
     fn poll(&mut self, timeout: Duration) {
-        // A stream runs its work in order, and each query takes a lock that the engine needs.
+        // Skip work queued behind unfinished work on the same stream. It cannot have finished, and each
+        // query takes a driver lock that the engine needs.
         let mut busy = Vec::new();
         for in_flight in std::mem::take(&mut self.in_flight) {
             let stream = (in_flight.work.resources().context, in_flight.stream);
@@ -270,7 +271,7 @@ impl Waiter {
         let oldest = awaited.map(|work| work.queued).min();
         let is_done = |(asked, _): &mut (Instant, _)| oldest.is_none_or(|oldest| oldest > *asked);
         for (_, reply) in self.flushes.extract_if(.., is_done) {
-            // It may have stopped waiting.
+            // The caller may have timed out.
             _ = reply.send(());
         }
         let failure = self.shared.failure.lock().take();

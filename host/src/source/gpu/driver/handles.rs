@@ -21,8 +21,8 @@ pub(in crate::source::gpu) struct Function(pub(super) sys::CUfunction);
 /// Page-locked host memory. Kernels reach it at the same address.
 pub(in crate::source::gpu) struct Pinned(pub(in crate::source::gpu) *mut c_void);
 
-/// Something that we made. Drop it with its context current, and never on a request's thread,
-/// since releasing may wait for the device.
+/// A handle that we created and release on drop. Drop it with its context current, and never on a request's
+/// thread, since releasing may wait for the device.
 pub(in crate::source::gpu) struct Owned<Raw: Copy> {
     pub(super) raw: Raw,
     pub(super) release: Option<unsafe extern "C" fn(Raw) -> Code>,

@@ -1,9 +1,9 @@
 //! Finds the CUDA driver and its functions.
 //!
-//! The handles' types are cudarc's, and the functions are not. cudarc takes a result as an enum,
-//! so a code from a newer driver is undefined behaviour. It also opens `libcuda.so` first, which is
-//! the name of the toolkit's stub. That stub calls itself `libcuda.so.1`, so once it is loaded the
-//! engine gets it in place of the driver.
+//! The handle types come from cudarc, but the functions are loaded here, for two reasons. cudarc reads a
+//! result as an enum, so a code from a newer driver is undefined behaviour. It also opens `libcuda.so`
+//! first, which is the toolkit's stub. The stub's soname is `libcuda.so.1`, so once it is loaded the engine
+//! gets it instead of the driver.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;

@@ -186,7 +186,7 @@ impl Driver {
 
 /// Memory and kernels.
 impl Driver {
-    /// Nothing, if the address is not in device memory.
+    /// The allocation that contains `address`, or `None` if the address is not in device memory.
     pub(super) fn allocation_at(self, address: u64) -> Result<Option<Allocation>, Failure> {
         use sys::CUpointer_attribute::*;
         let mut kind = 0u32;
