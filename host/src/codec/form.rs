@@ -24,7 +24,7 @@ pub(super) struct Form {
 }
 
 impl Form {
-    /// There is one if the headers announce it.
+    /// Returns a parser if the headers declare a multipart form with a valid boundary.
     pub(super) fn new(headers: &HeaderMap) -> Option<Self> {
         let (kind, parameters) = headers.get(CONTENT_TYPE)?.to_str().ok()?.split_once(';')?;
         let boundary = parameter(parameters, "boundary")?;

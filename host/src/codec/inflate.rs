@@ -14,8 +14,8 @@ use super::{INTERNAL_ERROR, MALFORMED, TOO_LARGE, UNKNOWN_ENCODING, Unread};
 /// The window of 8 MiB that RFC 9659 allows a zstd body. The decoder allocates it.
 const ZSTD_WINDOW_LOG: u32 = 23;
 const BUFFER_BYTES: usize = 8 << 10;
-/// A body is scanned on its request's thread, so it may inflate to only this many bytes, and this
-/// many times its compressed size.
+/// Limits on decompression, which runs on the request's thread. A body may inflate to `FREE_INFLATED_BYTES`
+/// plus `MAX_RATIO` times its compressed size.
 pub(super) const FREE_INFLATED_BYTES: usize = 1 << 20;
 pub(super) const MAX_RATIO: usize = 200;
 
@@ -36,7 +36,7 @@ pub(crate) enum Inflater {
     Undecided(Vec<u8>),
     Zlib(ZlibDecoder<Vec<u8>>),
     Bare(DeflateDecoder<Vec<u8>>),
-    /// With whether it has come to an end, here and below.
+    /// In this variant and `Zstd`, the flag says whether the compressed stream has ended.
     Brotli(
         Box<BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>>,
         bool,
@@ -92,7 +92,7 @@ impl Inflater {
         }))
     }
 
-    /// All that `chunk` adds, if that is at most `max` bytes.
+    /// Decompresses `chunk` into a `Vec`. Fails if the output exceeds `max` bytes.
     pub(crate) fn collect(&mut self, chunk: &[u8], max: usize) -> Result<Vec<u8>, Unread> {
         let mut all = Vec::new();
         self.push(chunk, &mut |piece| {
@@ -105,7 +105,7 @@ impl Inflater {
         Ok(all)
     }
 
-    /// Gives `sink` what `chunk` adds, in small pieces. An error of its own stops the work.
+    /// Decompresses `chunk` and passes the output to `sink` in small pieces. Stops if `sink` fails.
     pub(crate) fn push(&mut self, chunk: &[u8], sink: &mut Sink<'_>) -> Result<(), Unread> {
         match self {
             Self::Gzip(decoder) => through(decoder, MultiGzDecoder::get_mut, chunk, sink),

@@ -9,7 +9,7 @@ pub(crate) enum Field<'a> {
     /// Four or eight bytes.
     Fixed(&'a [u8]),
     Delimited(&'a [u8]),
-    /// The start of a value that the message ends in.
+    /// The available prefix of a value that the end of the message cut short.
     Truncated(&'a [u8]),
     /// What is left is not protobuf. Its number is 0.
     Invalid,

@@ -18,7 +18,7 @@ const MAX_CONTROL_BYTES: u64 = 125;
 const BUFFER_BYTES: usize = 4 << 10;
 /// The sender takes this empty block off the end of each compressed message.
 const DEFLATE_TAIL: [u8; 4] = [0, 0, 0xff, 0xff];
-/// Silence compresses far better than any limit on the ratio allows, so the free bytes come anew.
+/// How often the decompression allowance is refilled. Silent audio compresses far beyond the ratio limit.
 const REFILL_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! The outlines of a body's events, in which each run of alike events is folded into one.
+//! The outlines of a body's events. Each run of similar events is folded together.
 //!
 //! Nearly all events of a stream differ only in a piece of text. A run is kept as its first event,
 //! with the pieces joined, and its last event as it was. Each choice has a run of its own.
@@ -25,18 +25,18 @@ pub(crate) struct Event {
     pub(crate) outline: Outline,
     pub(crate) count: u32,
     pub(crate) times: Times,
-    /// The position in the stream of the first event that it stands for.
+    /// The stream position of the first event in the run.
     position: u64,
 }
 
-/// When the chunks came that completed its events.
+/// The arrival times of the events in a run.
 #[derive(Clone, Copy)]
 pub(crate) struct Times {
-    /// The stream's event before the first of these.
+    /// The time of the stream's event just before the run.
     pub(crate) previous: Timestamp,
     pub(crate) first: Timestamp,
     pub(crate) last: Timestamp,
-    /// The longest wait for one of these but the first, since the stream's event before it.
+    /// The longest gap between an event of the run, other than its first, and the stream's preceding event.
     pub(crate) longest_gap: (Timestamp, Timestamp),
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Events {
     runs: Vec<Run>,
     seen: u64,
     last_time: Option<Timestamp>,
-    /// Why some events in the middle were forgotten.
+    /// Why events were dropped from the middle of the stream, if any were.
     pub(super) forgotten: Option<Unread>,
 }
 
@@ -58,7 +58,8 @@ struct Run {
     last: Option<Event>,
 }
 
-/// The events of different lanes may pass each other. An event in no lane ends every run.
+/// Identifies a sequence of events, such as one choice's, that is folded separately. Lanes may interleave.
+/// An event with no lane ends every run.
 type Lane = u64;
 
 impl Events {
@@ -125,7 +126,8 @@ impl Events {
         self.make_room(outliner);
     }
 
-    /// A stream's start says what it is, and its end has the usage, so the middle goes first.
+    /// Drops events from the middle of the stream when memory is short. The start identifies the response
+    /// and the end has the usage, so both are kept.
     fn make_room(&mut self, outliner: &mut Outliner) {
         let allowance = &mut outliner.allowance;
         // A run becomes two events, in a list that may be twice as long as it needs to be.
@@ -192,7 +194,7 @@ impl Run {
             && self.first.count < u32::MAX
     }
 
-    /// Adds the last event to the first, unless its pieces have no room.
+    /// Folds the run's last event into its first. Returns false if there is no room for its text.
     fn fold_last(&mut self, outliner: &mut Outliner) -> bool {
         let Some(last) = &self.last else {
             return true;

@@ -37,7 +37,7 @@ pub(crate) enum NonJson {
     Binary,
 }
 
-/// What is left of a body.
+/// The result of scanning a body.
 #[derive(Default)]
 pub(crate) struct Scanned {
     /// In order. A whole body is one event, and a list has one for each element.
@@ -47,12 +47,12 @@ pub(crate) struct Scanned {
     /// Why some or all of it was not read.
     pub(crate) unread: Option<Unread>,
     pub(crate) is_stream: bool,
-    /// Its last byte came.
+    /// Whether the body's last byte arrived.
     pub(crate) is_complete: bool,
     pub(crate) is_empty: bool,
     /// Some content was left out for want of room.
     pub(crate) is_truncated: bool,
-    /// Pays for `events`.
+    /// The memory allowance that `events` are charged to.
     allowance: Option<Allowance>,
 }
 
@@ -73,7 +73,7 @@ impl Scanned {
         found.map(|(_, json)| &json[..])
     }
 
-    /// Pays from another budget, or gives the outlines up if that has no room.
+    /// Charges the outlines to another budget, and discards them if that budget is full.
     pub(crate) fn move_to(&mut self, budget: &Arc<crate::support::budget::Budget>) {
         if self
             .allowance

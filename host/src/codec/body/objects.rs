@@ -34,7 +34,7 @@ impl Objects {
         }
     }
 
-    /// `allows_several` lets a list or lines stand for one object.
+    /// With `allows_several`, an array of objects or one object per line is accepted too.
     pub(super) fn push(
         &mut self,
         chunk: &[u8],

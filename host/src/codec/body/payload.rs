@@ -94,7 +94,7 @@ impl Payloads {
         self.outliner.reset();
     }
 
-    /// Keeps the document of another scan, and pays for its outline from now on.
+    /// Adds a separately scanned message as the next event, charging its outline to this body's allowance.
     #[cfg(feature = "proxy")]
     pub(super) fn keep_scanned(&mut self, mut message: Scanned) {
         let Some(event) = message.events.pop() else {
@@ -252,7 +252,7 @@ impl EventSink for Payloads {
             Form::Text if is_output || self.is_marker() => self.keep_text(name, is_error),
             form => {
                 self.discard();
-                // A named event that is not JSON is some gateway's own.
+                // Ignore a named event that is not JSON, since gateways add their own.
                 if form != Form::Blank && name.is_empty() {
                     self.unread.get_or_insert(if let Form::Broken(why) = form {
                         why

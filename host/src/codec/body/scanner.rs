@@ -47,7 +47,7 @@ pub(crate) struct Options<'a> {
 
 pub(crate) struct BodyScanner {
     inflater: Option<Box<Inflater>>,
-    /// How many more bytes may be inflated.
+    /// How many more decompressed bytes are allowed.
     inflatable: usize,
     is_empty: bool,
     frames: Frames,
@@ -63,7 +63,7 @@ struct Frames {
 }
 
 enum Framing {
-    /// The first bytes that are not blank tell.
+    /// The framing is not known until the first non-blank bytes arrive.
     Undecided(Vec<u8>),
     Objects(Objects),
     Sse(sse::Splitter),
@@ -123,7 +123,7 @@ impl BodyScanner {
         scanner
     }
 
-    /// Whether more of the body would tell anything.
+    /// Whether the scanner still reads the body.
     pub(crate) fn wants_more(&self) -> bool {
         !matches!(self.frames.framing, Framing::Stopped)
     }
@@ -174,7 +174,7 @@ impl BodyScanner {
         }
     }
 
-    /// Pays from another budget, or stops if that has no room.
+    /// Charges the outlines to another budget, and stops scanning if that budget is full.
     pub(crate) fn move_to(&mut self, budget: &Arc<Budget>) {
         if !self.frames.payloads.outliner.allowance.move_to(budget) {
             self.frames.stop(crate::codec::OVER_BUDGET);

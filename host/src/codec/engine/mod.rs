@@ -27,7 +27,7 @@ pub(crate) enum Message<'a> {
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Counts {
     pub(crate) not_sampled: u64,
-    /// Of those that were traced, and of those that were only measured.
+    /// Requests lost in this process: traced requests first, then measured-only requests.
     pub(crate) lost: [u64; 2],
 }
 

@@ -1,5 +1,4 @@
-//! A trace, as it crosses from one process to another. The numbers of keys hold in one process only,
-//! so its tables are written out.
+//! A trace serialized for another process. Key numbers are local to a process, so keys are written as text.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use crate::model::{
 };
 use crate::support::sync::Mutex;
 
-/// Of one process's origins, and of the reasons and problems of all.
+/// The most cached origins for one process, and the most interned strings for all processes.
 const MAX_SHARED: usize = 256;
 const KINDS: [SpanKind; 5] = [
     SpanKind::Internal,
@@ -37,9 +36,9 @@ pub(crate) struct TraceRecord<'a> {
     tentative: bool,
     measured_only: bool,
     sample: Option<(&'a str, Option<f64>)>,
-    /// It was drawn from `sampling.count`, of which each process has a copy.
+    /// Whether the trace was charged to `sampling.count`, of which each process has a copy.
     pub(crate) is_of_count: bool,
-    /// A process has one.
+    /// One resource is enough, since all spans come from one process.
     resource: Vec<EntryRecord<'a>>,
     scopes: Vec<[&'a str; 3]>,
     spans: Vec<SpanRecord<'a>>,
@@ -112,7 +111,7 @@ enum ValueRecord<'a> {
     Other(OwnedValue),
 }
 
-/// Those of one process, so that its spans share them.
+/// Caches the origins of one process, so that its spans share them.
 #[derive(Default)]
 pub(crate) struct Origins {
     resource: Arc<Resource>,
@@ -153,7 +152,8 @@ impl<'a> TraceRecord<'a> {
         }
     }
 
-    /// Its spans have yet to be linked. `keep` copies a tensor's data, if there is room for it.
+    /// Builds the trace. The caller must still link its spans. `keep` copies a tensor's data, or returns
+    /// `None` if there is no room.
     pub(crate) fn into_trace(
         self,
         origins: &mut Origins,
@@ -348,7 +348,7 @@ impl Origins {
     }
 }
 
-/// For the few words that are constants in the sender.
+/// Interns a string that is a constant in the sender. Returns `other` once the table is full.
 fn interned(word: &str) -> &'static str {
     static WORDS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut words = WORDS.lock();

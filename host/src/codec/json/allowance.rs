@@ -8,8 +8,8 @@ use crate::support::budget::{Budget, Lease};
 /// The outline of an ordinary body fits in this, so its usage is read however full the budget is.
 const FREE_BYTES: usize = 16 << 10;
 
-/// Content is refused before anything else is: it gets none of the free bytes, and only three
-/// quarters of the limit.
+/// Accounts for the memory of one body's outlines. Content is refused first: it gets none of the free
+/// bytes, and only three quarters of the limit.
 pub(crate) struct Allowance {
     lease: Lease,
     used: usize,
@@ -86,7 +86,7 @@ impl Allowance {
         }
     }
 
-    /// Pays from another budget, and says whether that had room.
+    /// Moves the lease to another budget. Returns false if that budget is full.
     pub(crate) fn move_to(&mut self, budget: &Arc<Budget>) -> bool {
         let leased = self.lease.bytes();
         self.lease = budget.lease();

@@ -60,7 +60,7 @@ impl ValueHasher {
         self.end_value();
     }
 
-    /// No token has a line feed in it, so that ends a value without doubt.
+    /// Ends a value with a line feed, which is unambiguous because no token contains one.
     pub(super) fn end_value(&mut self) {
         self.write(b"\n");
         self.skips_at.take_if(|depth| *depth == self.depth);

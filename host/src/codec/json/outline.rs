@@ -12,7 +12,8 @@ pub(crate) struct Outline {
     pub(crate) slots: Vec<(Fold, Range<usize>)>,
     /// Whether [`Fold::Choice`] tells choices apart here.
     pub(crate) has_choices: bool,
-    /// The bytes of its content's texts and names as they were written, whether or not they are kept.
+    /// The size of the content's strings and member names as written in the JSON, whether or not they are
+    /// kept.
     pub(crate) text_bytes: usize,
 }
 

@@ -12,7 +12,7 @@ use crate::codec::Unread;
 
 /// The most that is kept of a text that is no content.
 const MAX_SCALAR_BYTES: usize = 4096;
-/// The written bytes that are sure to stand for more than that.
+/// Enough escaped bytes to decode to more than `MAX_SCALAR_BYTES`.
 const MAX_CAPTURED_BYTES: usize = (MAX_SCALAR_BYTES + 4) * text::MAX_WRITTEN_PER_BYTE;
 /// Below this depth, a value that is copied whole is cut off.
 const MAX_COPIED_DEPTH: usize = 128;
@@ -32,11 +32,11 @@ pub(crate) struct Outliner {
     pub(crate) has_seen_ending: bool,
 
     pub(crate) outline: Outline,
-    /// Why the outline lacks a value that is no content. It must then not be used.
+    /// Set if a value that is not content did not fit. The outline must then not be used.
     pub(crate) overflow: Option<Unread>,
     /// The scalars that the host wants, by their numbers, as JSON.
     pub(crate) captured: Vec<(usize, Vec<u8>)>,
-    /// The base64 of the document that stands in for this one.
+    /// The base64 text of a wrapped document, whose outline will replace this document's.
     pub(crate) wrapped: Option<Vec<u8>>,
 
     containers: SmallVec<[Container; 6]>,
@@ -69,7 +69,7 @@ struct OpenString {
     start: usize,
     /// The most bytes of its text to keep. `None` hides it.
     limit: Option<usize>,
-    /// How many of its written bytes to keep before they are counted against that.
+    /// How many escaped bytes to buffer before checking the decoded length against `limit`.
     wanted_bytes: usize,
     is_content: bool,
     is_cut: bool,
@@ -171,7 +171,7 @@ impl Outliner {
         }
     }
 
-    /// For the value that begins now.
+    /// Decides what to do with the value that starts now, and starts hashing it if that was declared.
     #[inline]
     fn begin_value(&mut self) -> Target {
         if self.hashed_only > 0 {
@@ -268,7 +268,8 @@ impl Outliner {
         }
     }
 
-    /// What the string's own node asks for, apart from the outline.
+    /// Applies a piece of a string to its node's other uses: end detection, base64 length, capture and
+    /// unwrapping.
     fn use_piece(&mut self, id: NodeId, piece: &[u8]) {
         let node = self.pointers.node(id);
         self.has_seen_ending |= node.is_ending;
@@ -348,9 +349,9 @@ impl Outliner {
         }
     }
 
-    /// For what the outline has from `start` on.
+    /// Marks the outline's bytes from `start` onwards as a foldable value.
     fn add_slot(&mut self, fold: Fold, start: usize) {
-        // Without its slot, an event only folds less readily.
+        // If there is no room, skip the slot. The event is then only less likely to be folded.
         if self
             .allowance
             .reserve(&mut self.outline.slots, 1, false)

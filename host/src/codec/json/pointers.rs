@@ -55,7 +55,7 @@ pub(super) struct Node {
     /// The elements before this position keep their places in the outline.
     pub(super) placed: usize,
 
-    /// It, or something inside it, is in the outline.
+    /// Whether this value, or one inside it, appears in the outline.
     pub(super) is_shown: bool,
     /// Its members or elements matter, whether or not content is kept.
     pub(super) looks_inside: bool,
@@ -80,7 +80,7 @@ pub(super) struct Shows {
     pub(super) content_text: bool,
     /// It is left out of the content around it.
     is_omitted: bool,
-    /// These three also hold for all that is inside it.
+    /// This flag and the next two also apply to nested values.
     pub(super) everything: bool,
     pub(super) all_content: bool,
     pub(super) is_latest: bool,
@@ -105,7 +105,7 @@ impl Pointer {
         )
     }
 
-    /// Whether some value that `other` names is, or is inside, one that this names.
+    /// Whether `other` can match a value that this pointer matches, or a value nested in one.
     pub(crate) fn contains(&self, other: &Self) -> bool {
         let agree = |pair: (&Option<String>, &Option<String>)| match pair {
             (Some(ours), Some(theirs)) => ours == theirs,
@@ -273,7 +273,7 @@ impl Node {
 }
 
 impl Shows {
-    /// For a value inside one that has `outer`.
+    /// The effective flags of a value nested in a value with the flags `outer`.
     #[inline]
     pub(super) fn inside(self, outer: Self) -> Self {
         Self {

@@ -18,9 +18,9 @@ pub(crate) fn unescape(written: &[u8]) -> Cow<'_, str> {
     unescaped.flatten().map_or(written, Cow::Owned)
 }
 
-/// The length of the shortest start of `written` that has whole characters, and stands for more than
-/// `limit` bytes, and how many it stands for. Whoever applies that limit later can then still tell
-/// that the text was longer.
+/// Finds the shortest prefix of `written` that ends on a character boundary and decodes to more than
+/// `limit` bytes. Returns its written and decoded lengths. Going past the limit lets later code see that
+/// the text was too long.
 ///
 /// `written` is the start of a valid string, and may end anywhere.
 pub(super) fn head(written: &[u8], limit: usize) -> (usize, usize) {
@@ -62,7 +62,7 @@ fn code_unit(digits: &[u8]) -> Option<u16> {
     u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
 }
 
-/// Valid JSON with each string and name that `change` gives a new text for replaced.
+/// Copies valid JSON, replacing each string or member name for which `change` returns new text.
 pub(crate) fn replace_all(
     mut json: &[u8],
     mut change: impl FnMut(&str) -> Option<String>,

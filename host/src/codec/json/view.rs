@@ -59,7 +59,7 @@ impl<'a> Object<'a> {
         serde_json::from_str(text).ok()
     }
 
-    /// Of two members with one name the last counts, as it does for the servers.
+    /// The member with this name. If it is duplicated, the last one wins, as it does in the servers.
     pub(crate) fn get(&self, name: &str) -> Json<'a> {
         let member = self.0.iter().rfind(|(key, _)| key.0 == name);
         Json(
@@ -92,7 +92,7 @@ impl<'a> Json<'a> {
         self.read().map(|text: Text<'a>| text.0)
     }
 
-    /// Its text, or nothing.
+    /// The string's text, or an empty string for any other value.
     pub(crate) fn string(self) -> Cow<'a, str> {
         self.text().unwrap_or_default()
     }

@@ -242,7 +242,7 @@ impl Serialize for AsJson<'_, Value<'_>> {
             Value::Doubles(items) => array!(items),
             Value::Other(text) => match serde_json::from_str::<&RawValue>(text) {
                 Ok(json) => json.serialize(out),
-                // Nested more deeply as JSON than as protobuf, and too deeply to read back.
+                // The JSON is nested too deeply to parse again, so write it as a string.
                 Err(_) => one(out, "stringValue", &text),
             },
         }

@@ -120,7 +120,7 @@ fn id(json: &Json, name: &str) -> Result<Vec<u8>, String> {
     })
 }
 
-/// OTLP says a number. Those printers write the name.
+/// Reads an enum. OTLP specifies a number, but protobuf's own JSON printers write the name.
 fn case(json: &Json, name: &str, names: &[&str]) -> Result<i32, String> {
     let named = |case: &Json| {
         Some(

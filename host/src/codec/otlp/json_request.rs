@@ -11,7 +11,8 @@ use super::received::{DecodeError, Received, Result};
 use super::{import, json_reader, json_text};
 use crate::model::Trace;
 
-/// What a value takes as a tree and then as a generated type. An object has a node of a B-tree.
+/// Estimated memory for a value parsed as a JSON tree and then as a generated type. An object also needs a
+/// B-tree node.
 const VALUE_BYTES: usize = 128;
 const OBJECT_BYTES: usize = 1024;
 const BYTES_PER_BYTE: usize = 3;
@@ -65,7 +66,7 @@ struct ScopeSpans<'a> {
 
 pub(crate) fn read_json(request: &[u8], mut into: Received) -> Result<Received> {
     let text = &*json_text::mend(request);
-    // Raw values are not held to the limit of depth.
+    // Check the nesting depth first, because raw values bypass serde_json's limit.
     parse::<TreeSize>(text)?;
     let mut scratch = Trace::default();
     let groups = parse::<Request<'_>>(text)?.resource_spans;
@@ -91,7 +92,7 @@ pub(crate) fn read_json(request: &[u8], mut into: Received) -> Result<Received> 
         })
     })?;
     let received = into.finish()?;
-    // Unknown members are allowed, but not in the place of all the known ones.
+    // Unknown members are allowed, but reject a request that has only unknown members.
     let has = |marks: &[&str]| marks.iter().any(|mark| text.contains(mark));
     if received.spans.is_empty() && has(&["\"spanId\"", "\"span_id\""]) {
         return Err(String::from(
@@ -109,7 +110,8 @@ fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| error.to_string().into())
 }
 
-/// Pays for a part, and reads it. The inner error is the part's alone.
+/// Charges the budget for a resource, scope or span, and parses it. The outer error fails the request, and
+/// the inner error concerns only this part.
 fn part<T: Default>(
     json: Option<&RawValue>,
     read: fn(&Json) -> std::result::Result<T, String>,

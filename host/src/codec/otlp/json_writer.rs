@@ -172,7 +172,7 @@ pub(super) fn request(groups: &[Group<'_, &Arc<[u8]>>]) -> Vec<Arc<[u8]>> {
             framing.extend(br#"{"scope":"#);
             write(&mut framing, &scope(origin));
             framing.extend(br#","spans":["#);
-            // The last spans join the framing, which takes their comma away.
+            // Copy the last spans into the framing, so that `close` can remove their trailing comma.
             if let Some((last, others)) = spans.split_last() {
                 parts.push(std::mem::take(&mut framing).into());
                 parts.extend(others.iter().map(|&bytes| bytes.clone()));

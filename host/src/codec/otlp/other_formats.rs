@@ -1,4 +1,4 @@
-//! Names what users take for OTLP traces, so that an error can say what they have.
+//! Detects formats that users mistake for OTLP traces, so that an error can name them.
 
 /// Only this much of the start is looked at.
 pub(crate) const START_BYTES: usize = 4096;
@@ -23,7 +23,7 @@ const BY_MARK: [(&str, &str); 8] = [
     ),
 ];
 
-/// Words that can follow "it is".
+/// The detected format, phrased to follow "it is" in an error message.
 pub(crate) fn name_of(bytes: &[u8]) -> Option<&'static str> {
     let start = &bytes[..bytes.len().min(START_BYTES)];
     let text = String::from_utf8_lossy(start);
@@ -34,7 +34,8 @@ pub(crate) fn name_of(bytes: &[u8]) -> Option<&'static str> {
         .or(is_protobuf(start).then_some("protobuf"))
 }
 
-/// The first tag is also a line feed, but every request has the second, which no text does.
+/// Whether `start` looks like an OTLP protobuf request. Its first tag, 0x0a, is also a line feed, so
+/// require the tag 0x12 too, which text does not contain.
 pub(crate) fn is_protobuf(start: &[u8]) -> bool {
     let is_text = matches!(
         start,

@@ -13,7 +13,7 @@ use super::received::{Received, Result};
 use crate::model::{Origin, Place, Resource, SpanId, TableMut, Text, Trace};
 use crate::support::budget::Budget;
 
-/// An event or a link, with its share of the spare room.
+/// The estimated memory of an event or a link, including spare capacity.
 const RECORD_BYTES: usize = 128;
 
 pub(crate) fn read_protobuf(request: &[u8], mut into: Received) -> Result<Received> {
@@ -97,7 +97,7 @@ fn origin(scope_spans: &[u8], resource: &Arc<Resource>, into: &mut Received) -> 
     Ok(origin)
 }
 
-/// A trace of that one span. There is none if its ids are not valid.
+/// Decodes a span as a one-span trace. Returns `None` if its ids are invalid.
 fn span(
     message: &[u8],
     origin: &Arc<Origin>,
@@ -190,8 +190,8 @@ fn status(message: &[u8], trace: &mut Trace, into: &mut Received) -> Result<()> 
     Ok(())
 }
 
-/// Takes a field if it is one of the attributes, which have the number `attributes`. In every
-/// message, the count of dropped ones is the next field.
+/// Adds a field to `table` if its number is `attributes`. The next field number is the dropped count, in
+/// every OTLP message.
 fn table_field(
     (number, field): (u32, Field<'_>),
     attributes: u32,

@@ -19,9 +19,9 @@ const ARRAY: u32 = 5;
 const MAP: u32 = 6;
 const BYTES: u32 = 7;
 
-/// An entry of a table, with its share of the spare room.
+/// The estimated memory of a table entry, including spare capacity.
 const ENTRY_BYTES: usize = 128;
-/// An element of an array, with its allocation and its share of the spare room.
+/// The estimated memory of an array element, including its allocation and spare capacity.
 const ELEMENT_BYTES: usize = 64;
 /// A map or a mixed array is held as JSON, and passes through a tree on its way in and out. These
 /// are the costs of that for each value in it, and for each of its bytes.
@@ -116,7 +116,8 @@ fn nested(any_value: &[u8], into: &mut Received) -> Result<OwnedValue> {
     Ok(to_model(decoded))
 }
 
-/// It follows every case and not only the last, since the decoder builds them all.
+/// Charges for nested values. It visits every case of the `oneof`, not only the last, because the decoder
+/// builds them all.
 fn charge_nested(any_value: &[u8], depth: usize, into: &mut Received) -> Result<()> {
     if depth > MAX_DEPTH {
         return Err(malformed(

@@ -132,7 +132,7 @@ fn part(write: impl FnOnce(&mut Writer<'_>)) -> Arc<[u8]> {
     bytes.into()
 }
 
-/// Makes the parts that `add` adds a message in `field`.
+/// Wraps the parts that `add` appends in a message with the number `field`.
 fn enclose(parts: &mut Vec<Arc<[u8]>>, field: u8, add: impl FnOnce(&mut Vec<Arc<[u8]>>)) {
     let first = parts.len();
     add(parts);
@@ -205,7 +205,7 @@ impl Writer<'_> {
             Value::Doubles(items) => self.array(items, double),
             Value::Other(json) => match any_value::from_json(json) {
                 Ok(any) => self.0.extend(any.encode_to_vec()),
-                // Nested more deeply as JSON than as protobuf, and too deeply to read back.
+                // The JSON is nested too deeply to parse again, so write it as a string.
                 Err(_) => text(self, json),
             },
         }
@@ -217,7 +217,8 @@ impl Writer<'_> {
         });
     }
 
-    /// Its length is not known yet. It gets one byte, and the rest moves up if that is too few.
+    /// Writes a nested message. One byte is reserved for its length, and the contents are shifted if the
+    /// length needs more.
     #[inline]
     fn message(&mut self, field: u8, write: impl FnOnce(&mut Self)) {
         self.tag(field, Wire::Delimited);

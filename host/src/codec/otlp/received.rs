@@ -11,6 +11,8 @@ use crate::support::budget::{Budget, Lease};
 /// The budget is drawn on in steps of this, and not for every value.
 const STEP_BYTES: usize = 16 << 10;
 
+/// The decoded spans of one export request. Readers charge memory to it before they allocate, and it
+/// rejects a request that does not fit in the budget.
 pub(crate) struct Received {
     /// Each as a trace of its own.
     pub(crate) spans: Vec<Trace>,
@@ -82,7 +84,7 @@ impl Received {
         Ok(())
     }
 
-    /// Ends the current part, of which `bytes` stay.
+    /// Finishes the current part, replacing its temporary charges with the `bytes` that it keeps.
     fn keep(&mut self, bytes: usize) -> Result<()> {
         self.part_bytes = 0;
         self.charge(bytes)?;
@@ -127,7 +129,7 @@ impl Received {
         Ok(())
     }
 
-    /// A request of which no span is sound is malformed as a whole.
+    /// Finishes the request. It is malformed if all of its spans were rejected.
     pub(super) fn finish(mut self) -> Result<Self> {
         if self.full {
             return Err(DecodeError::Full);
