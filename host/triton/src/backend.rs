@@ -86,8 +86,8 @@ fn arrive(request: &LiveRequest) -> Option<Arc<Step>> {
     Some(step)
 }
 
-/// An address may have been that of another request's object, which was freed in a way that we do
-/// not see.
+/// Maps `object` to `step`, or removes its entry. The address may have a stale entry from an object that
+/// was freed without passing through this library.
 fn note<K: Hash + Eq>(registry: &Registry<K, Arc<Step>>, object: K, step: Option<Arc<Step>>) {
     match step {
         Some(step) => drop(registry.insert(object, step)),

@@ -1,4 +1,4 @@
-//! Triton's errors, and the one that an ensemble is about to repeat.
+//! Triton's errors, and the step errors that an ensemble repeats as its own.
 
 use std::cell::Cell;
 use std::ptr::null;
@@ -6,7 +6,7 @@ use std::ptr::null;
 use crate::api::{self, ErrorRef, Response};
 use crate::contain;
 
-/// By `TRITONSERVER_Error_Code`, in gRPC's words as the proxy has them.
+/// gRPC status names, as the proxy uses them, indexed by `TRITONSERVER_Error_Code`.
 const KINDS: [&str; 8] = [
     "UNKNOWN",
     "INTERNAL",
@@ -35,8 +35,8 @@ thread_local! {
 }
 
 interpose! {
-    /// An ensemble reads a step's error here, just before it fails with the same words. That is the
-    /// only sight of an error which a scheduler makes for a step, such as a queue's timeout.
+    /// An ensemble reads a step's error here, just before it fails with the same message. This is the only
+    /// place to observe an error that a scheduler raises for a step, such as a queue timeout.
     fn TRITONSERVER_InferenceResponseError(response: Response) -> Error {
         let error = api::response_error(response);
         contain(|| {
@@ -79,7 +79,7 @@ impl Failure {
         }
     }
 
-    /// The error that this thread has read last, if this one repeats it.
+    /// The last error that this thread read, if this failure's message ends with that error's message.
     pub(crate) fn cause(&self) -> Option<Cause> {
         let last = LAST_READ.try_with(Cell::take).ok()??;
         self.message

@@ -15,12 +15,12 @@ use crate::server::{self, Running};
 use crate::step::{Caller, Names, OpenStep};
 use crate::{Registry, contain, trace};
 
-/// The API has no way to ask a request for these.
+/// Each request's model, version and response callback, which Triton's API cannot query.
 static REQUESTS: Registry<Request, Created> = LazyLock::new(Default::default);
 /// Keys for the requests that have no trace, far above the ids that Triton gives.
 static NEXT_UNRECORDED_KEY: AtomicU64 = AtomicU64::new(1 << 62);
-/// By the trace's id, which is the `userp` of [`on_response`], until the last response. A pointer
-/// would not do, since an ensemble whose branches fail together can send two last responses.
+/// Requests that await their last response, keyed by trace id. The id is the `userp` of [`on_response`]. A
+/// pointer would be unsafe, because an ensemble whose branches fail together can send two final responses.
 static AWAITED: Registry<u64, Awaited> = LazyLock::new(Default::default);
 
 #[derive(Clone)]
@@ -28,7 +28,8 @@ struct Created {
     model: Arc<str>,
     version: i64,
     callback: Option<Callback>,
-    /// Triton has our callback in place of that one. A program may submit a request again.
+    /// Whether our callback is installed in place of `callback`. This matters because a program may
+    /// resubmit a request.
     is_wrapped: bool,
 }
 
@@ -45,7 +46,7 @@ struct Callback {
 struct Awaited {
     /// Absent for a request that is not recorded.
     open: Option<OpenStep>,
-    /// Such a request counts as in flight for as long as this is held.
+    /// Keeps an unrecorded request counted as in flight.
     _unrecorded: Option<Arc<Span>>,
     callback: Callback,
 }
@@ -205,7 +206,7 @@ impl Submission {
     /// still live.
     unsafe fn finish(self, request: Request, error: ErrorRef) {
         let has_begun = self.open.step.span().is_some();
-        // Triton refuses a bad shape before it looks at the trace, and never releases that.
+        // Triton rejects a bad shape before it touches the trace, and then never releases the trace.
         let is_untouched = !has_begun && trace::forget(self.trace_id);
         // SAFETY: see above.
         let Some(failure) = (unsafe { Failure::of(error) }) else {
@@ -263,7 +264,8 @@ unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: Us
     // SAFETY: the response is live and ours, until the program's callback has it.
     unsafe {
         let Some((open, callback)) = awaited.flatten().map(|own| (own.open, own.callback)) else {
-            // The program has had its last response, and has freed its `userp`.
+            // This is an extra final response. The program has already freed its `userp`, so delete the
+            // response here.
             if !response.is_null() {
                 api::inference_response_delete(response).succeeded();
             }
@@ -283,7 +285,8 @@ unsafe extern "C-unwind" fn on_response(response: Response, flags: u32, data: Us
 
 /// Whether a callback is in a backend's library, which Triton requires to be `libtriton_NAME.so`.
 fn is_in_backend(function: ResponseFn) -> bool {
-    /// The search takes the loader's lock, which the loading of a model holds for long.
+    /// Caches the results, because `dladdr` takes the loader's lock, which is held for a long time while a
+    /// model loads.
     static KNOWN: Registry<usize, bool> = LazyLock::new(Default::default);
     let address = function as *const c_void;
     if let Some(known) = KNOWN.get(&address.addr()) {

@@ -9,8 +9,8 @@ use crate::api::{self, Request, get};
 
 const SEQUENCE_FLAGS: [(&str, u32); 2] = [("sequence_start", 1), ("sequence_end", 2)];
 
-/// A request that Triton does not free or change while this exists. It is only ever lent, so it
-/// cannot outlive the call that made it.
+/// A request that Triton does not free or change while this value exists. It is only passed by reference,
+/// so it cannot outlive the call that created it.
 pub(crate) struct LiveRequest(Request);
 
 enum Parameter<'a> {
@@ -35,7 +35,7 @@ impl LiveRequest {
         unsafe { api::text(get(|id| api::request_id(self.0, id)).unwrap_or_default()) }
     }
 
-    /// From the headers that Triton was told to forward.
+    /// The parent context, from the headers that Triton forwards as parameters.
     pub(crate) fn parent(&self) -> Option<SpanContext> {
         let header = |wanted: &str| {
             self.parameters().find_map(|parameter| match parameter {
@@ -46,7 +46,8 @@ impl LiveRequest {
         SpanContext::parse(&header("traceparent")?, header("tracestate").as_deref())
     }
 
-    /// Triton keeps some apart from the others. They get back the names that they had on the wire.
+    /// Records the request's parameters. Triton stores some, such as `priority`, separately, and these are
+    /// recorded under their wire names.
     pub(crate) fn record_parameters(&self, to: inference::Request<'_>) {
         for (name, value) in self.parameters() {
             match value {

@@ -12,13 +12,13 @@ use spanloom::{Builder, Host, Level, Tracer};
 use crate::api::{self, Options, Server};
 use crate::{contain, logger};
 
-/// That of Triton 2.51. A higher minor version only adds to the API.
+/// The API version of Triton 2.51. A higher minor version only adds to the API.
 const OLDEST_API: (u32, u32) = (1, 34);
 const INVALID_ARGUMENT: u32 = 3;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 static RUNNING: ArcSwapOption<Running> = ArcSwapOption::const_empty();
-/// Those that have not been stopped. It is held while the host starts or stops.
+/// The servers that have not been stopped. The lock is held while the host starts or stops.
 static SERVERS: Mutex<Vec<Server>> = Mutex::new(Vec::new());
 
 pub(crate) struct Running {
@@ -56,7 +56,7 @@ interpose! {
     }
 
     fn TRITONSERVER_ServerStop(server: Server) -> Error {
-        // Unloading a model may hang or crash, and what is complete must not depend on that.
+        // Flush finished traces first, because unloading a model may hang or crash.
         contain(|| running().as_ref().map(|running| running.host.flush(FLUSH_TIMEOUT / 5)));
         let error = api::server_stop(server);
         contain(|| forget(server));

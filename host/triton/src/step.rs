@@ -19,7 +19,8 @@ pub(crate) struct Tree {
     is_abandoned: AtomicBool,
 }
 
-/// One model's handling of a request: what Triton gives a trace id. It keeps no span open.
+/// One model's handling of a request, which has its own Triton trace id. A `Step` does not keep a span
+/// open.
 pub(crate) struct Step {
     caller: Caller,
     begun: OnceLock<Begun>,
@@ -56,7 +57,7 @@ pub(crate) struct Names<'a> {
     pub(crate) number: u64,
 }
 
-/// A step, and a hold on its tree.
+/// A step, with a reference that keeps its tree's spans open.
 #[derive(Clone)]
 pub(crate) struct OpenStep {
     pub(crate) tree: Arc<Tree>,
@@ -105,7 +106,7 @@ impl OpenStep {
                 model: names.model.into(),
                 number: names.number,
             };
-            // So the limit on a trace's size bounds this list too.
+            // Keep only recorded spans, so that the trace's size limit bounds this list too.
             if span.is_recording() {
                 self.tree.steps().push((span, self.step.clone()));
             }
@@ -128,8 +129,8 @@ impl OpenStep {
         self.step.fail(&failure);
     }
 
-    /// When an ensemble fails while another of its steps is under way, Triton never releases the
-    /// traces of either. This gives the ids of those that have no more to tell.
+    /// The ids of finished traces that Triton will never release. That happens when an ensemble fails while
+    /// another of its steps is still running.
     pub(crate) fn abandoned_traces(&self) -> Vec<u64> {
         if !self.step.has_failed() {
             return Vec::new();
@@ -155,7 +156,8 @@ impl OpenStep {
 }
 
 impl Tree {
-    /// If so, a step's `REQUEST_END` may be the last that we hear of it.
+    /// Whether Triton will not release this tree's traces, so that `REQUEST_END` may be a step's last
+    /// callback.
     pub(crate) fn is_abandoned(&self) -> bool {
         self.is_abandoned.load(SeqCst)
     }
@@ -248,7 +250,8 @@ impl Step {
         Timestamp::from_monotonic_nanos(nanos)
     }
 
-    /// An ensemble fails with its step, and a client's request with its first model.
+    /// Marks the step as failed. The failure propagates to its ensemble or the client's span, but not to a
+    /// BLS caller.
     pub(crate) fn fail(&self, failure: &Failure) {
         if let Some(span) = self.span()
             && self.failure.set(failure.clone()).is_ok()
@@ -270,8 +273,8 @@ impl Step {
         self.has_request_end.store(true, SeqCst);
     }
 
-    /// A step that its scheduler refuses, as a full queue does, has no response and no `REQUEST_END`.
-    /// Its ensemble stops there, with that error.
+    /// Gives the ensemble's error to a step that its scheduler rejected, for example because a queue was
+    /// full. Such a step has no response and no `REQUEST_END`.
     fn fail_if_refused(&self) {
         if let Some(ensemble) = self.ensemble()
             && let Some(failure) = ensemble.failure.get()
@@ -282,7 +285,7 @@ impl Step {
         }
     }
 
-    /// Records them at the first sight of the request.
+    /// Records the request's parameters, on the first call only.
     pub(crate) fn record_parameters(&self, request: &LiveRequest) {
         if let Some(Begun { span, model, .. }) = self.begun.get()
             && span.records_tensors()
@@ -292,7 +295,7 @@ impl Step {
         }
     }
 
-    /// Says whether some had been noted before.
+    /// Marks the inputs as recorded. Returns whether they already were.
     pub(crate) fn note_inputs(&self) -> bool {
         self.has_inputs.swap(true, Relaxed)
     }

@@ -11,7 +11,7 @@ use crate::api::{self, Response, get};
 use crate::request::LiveRequest;
 use crate::server;
 
-/// Of `TRITONSERVER_MemoryType`. The other two are the host's.
+/// The GPU value of `TRITONSERVER_MemoryType`. Its other two values are host memory.
 const GPU_MEMORY: u32 = 2;
 
 /// A tensor apart from its data, as the API gives it.

@@ -47,8 +47,8 @@ pub(crate) fn missing_function() -> Option<&'static CStr> {
         .find(|symbol| find(symbol).is_none())
 }
 
-/// Unless all are there, only a function that the program itself has called is asked for. Without
-/// this library, the loader would have ended the process in the same way.
+/// Finds a symbol, or aborts. If any symbol is missing tracing is off, so this fails only for a function
+/// that the program itself called. The loader would have aborted in the same way without this library.
 fn required(symbol: &CStr) -> *mut c_void {
     let Some(found) = find(symbol) else {
         eprintln!("spanloom: the program calls {symbol:?}, which no library of it has");

@@ -1,4 +1,4 @@
-//! Finds the functions that this library hides.
+//! Finds the real Triton functions that this library shadows.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::NonNull;

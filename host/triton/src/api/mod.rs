@@ -70,7 +70,7 @@ impl Error {
         self.0.is_null()
     }
 
-    /// For reading it. That is valid for as long as this is.
+    /// Borrows the error. The result is valid while `self` is alive.
     pub(crate) fn as_ref(&self) -> ErrorRef {
         self.0
     }

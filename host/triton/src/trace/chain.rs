@@ -1,8 +1,8 @@
 //! Lets another tracer, such as Triton's own, share a trace with us.
 //!
-//! A trace has one set of callbacks and one `userp`. The `userp` stays the other tracer's, and each
-//! of its sets of callbacks gets functions of ours that call it first. So it works as it does
-//! without us, whatever becomes of our state.
+//! A trace has one set of callbacks and one `userp`. The other tracer keeps its `userp`, and each of its
+//! callback sets is wrapped in functions that call it first and then call us. So the other tracer works
+//! unchanged, whatever happens to our state.
 
 use std::ffi::c_char;
 use std::sync::OnceLock;
@@ -15,7 +15,7 @@ const OLDER_LEVELS: u32 = 1 | 2;
 
 static TRACERS: [OnceLock<Callbacks>; CHAINED.len()] = [const { OnceLock::new() }; _];
 
-/// Triton's tracer needs one for each of its three levels.
+/// One wrapper for each distinct set of callbacks. Triton's tracer needs three, one for each of its levels.
 const CHAINED: [(ActivityFn, TensorFn, ReleaseFn); 6] = [
     chained::<0>(),
     chained::<1>(),
@@ -25,7 +25,7 @@ const CHAINED: [(ActivityFn, TensorFn, ReleaseFn); 6] = [
     chained::<5>(),
 ];
 
-/// Those that the other tracer's level does not ask for are absent.
+/// Another tracer's callbacks. A callback that its level does not enable is `None`.
 #[derive(Clone, Copy)]
 struct Callbacks {
     activity: Option<ActivityFn>,

@@ -1,7 +1,8 @@
 //! Steps whose traces no longer hold their tree open, and may still be used.
 //!
-//! A decoupled model can go on working after its request is released, and a BLS call that it then
-//! makes reads the request's trace. Without a tracer that is null, so we must not leave it dangling.
+//! A decoupled model can keep working after its request is released, and a BLS call that it makes then
+//! reads the request's trace pointer. Without a tracer the pointer is null, but with ours it must stay
+//! valid.
 
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
@@ -11,10 +12,11 @@ use crate::step::{OpenStep, Step, Tree};
 
 static STEPS: Registry<u64, (Weak<Tree>, Weak<Step>)> = LazyLock::new(Default::default);
 
-/// Its step owns it, and lives as long as its tree or its backend's response factory.
+/// Keeps a released trace alive. It is owned by its step, which lives as long as its tree or its backend's
+/// response factory.
 pub(crate) struct Detached {
     id: u64,
-    /// Set once Triton has released it, if it is ours.
+    /// Set when Triton releases the trace, if we created it.
     trace: OnceLock<Owned>,
 }
 

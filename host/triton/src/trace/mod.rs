@@ -84,14 +84,14 @@ pub(crate) fn caller(id: u64) -> Option<OpenStep> {
     step(id).or_else(|| detached::step(id))
 }
 
-/// Lets its tree end without it.
+/// Stops the trace with this id from keeping its tree open.
 pub(crate) fn detach(id: u64) {
     if let Some((_, open)) = STEPS.remove(&id) {
         detached::add(id, open);
     }
 }
 
-/// Says whether it was still known.
+/// Removes the trace's step. Returns whether it was registered.
 pub(crate) fn forget(id: u64) -> bool {
     STEPS.remove(&id).is_some()
 }
@@ -146,7 +146,7 @@ unsafe fn begin(trace: Trace, time: Timestamp) -> Option<OpenStep> {
     // SAFETY: see above. The trace owns its texts.
     unsafe {
         let (id, parent) = ids(trace);
-        // What was not submitted through the API is a step of an ensemble.
+        // A trace that was not submitted through the API belongs to a step of an ensemble.
         let open = step(id).or_else(|| {
             let open = step(parent)?.child(Caller::Ensemble);
             expect(id, open.clone());
@@ -167,7 +167,8 @@ unsafe fn begin(trace: Trace, time: Timestamp) -> Option<OpenStep> {
     }
 }
 
-/// Gives a model what `request.trace().get_context()` returns, unless Triton's own tracer has.
+/// Sets the context that a model reads with `request.trace().get_context()`, unless Triton's own tracer has
+/// set it.
 ///
 /// # Safety
 ///
