@@ -213,3 +213,27 @@ def test_a_response_that_is_cut_off_says_who_left(tmp_path, leaver, error):
             list(socket)
 
     assert [span["attributes"]["error.type"] for span in calls(tmp_path)] == [error]
+
+
+def test_an_error_about_another_message_costs_a_running_response_nothing(tmp_path):
+    def refuse(socket):
+        first, *rest = events(json.loads(socket.recv()), 1)
+        socket.send(first)
+        for _ in range(2):
+            socket.recv()
+            socket.send(json.dumps({"type": "error", "status": 400, "error": {"code": "refused"}}))
+        for event in rest:
+            socket.send(event)
+
+    with (
+        traced(refuse, tmp_path) as address,
+        connect(f"ws://{address}/v1/responses", proxy=None) as socket,
+    ):
+        for kind, model in [("response.create", "one"), ("nonsense", ""), ("response.create", "two")]:
+            socket.send(json.dumps({"type": kind, "model": model}))
+            socket.recv()
+        list(socket)
+
+    keys = ["gen_ai.request.model", "gen_ai.usage.input_tokens", "error.type"]
+    found = [[span["attributes"].get(key) for key in keys] for span in calls(tmp_path)]
+    assert found == [["one", "10", None], ["two", None, "refused"]]

@@ -123,10 +123,11 @@ fn names_in(socket: &Socket) -> usize {
         requests,
         starts,
         ends,
+        refusals,
         cues,
         ..
     } = socket;
-    [paths, keys, requests, starts, ends, cues]
+    [paths, keys, requests, starts, ends, refusals, cues]
         .into_iter()
         .map(Vec::len)
         .sum()

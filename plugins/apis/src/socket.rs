@@ -14,9 +14,8 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) ->
             model: None,
             requests: list("response.create"),
             starts: list("response.created"),
-            ends: list(
-                "response.completed response.incomplete response.failed response.done error",
-            ),
+            ends: list("response.completed response.incomplete response.failed response.done"),
+            refusals: list("error"),
             cues: Vec::new(),
         },
         // The server starts most responses by itself, and its `error` events belong to none.
@@ -28,6 +27,7 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) ->
             requests: Vec::new(),
             starts: list("response.created"),
             ends: list("response.done"),
+            refusals: Vec::new(),
             cues: list("input_audio_buffer.speech_stopped response.create"),
         },
         _ => return None,

@@ -67,6 +67,8 @@ struct Open {
     pending: Option<PendingResponse>,
     content_limit: Option<usize>,
     has_started: bool,
+    /// Its latest message was an error, which ends it unless more follow.
+    failed_at: Option<Timestamp>,
 }
 
 /// The fields of a message that decide which exchange it belongs to.
@@ -215,15 +217,26 @@ impl Exchanges {
         if socket.cues.contains(&kind) {
             self.cued = Some(Timestamp::now());
         }
-        let position = if socket.starts.contains(&kind) {
+        let is_refusal = socket.refusals.contains(&kind);
+        let refused = || {
+            self.open
+                .iter()
+                .position(|open| !open.has_started && (open.key == key || key.is_empty()))
+        };
+        let position = if let Some(position) = is_refusal.then(refused).flatten() {
+            position
+        } else if socket.starts.contains(&kind) {
             self.start_response(key)?
         } else {
-            self.oldest(&key)?
+            self.oldest(&key)
+                .filter(|&found| self.open[found].has_started)?
         };
-        if let Some(pending) = &self.open[position].pending {
+        let open = &mut self.open[position];
+        if let Some(pending) = &open.pending {
             pending.message(message);
         }
-        if socket.ends.contains(&kind) {
+        open.failed_at = is_refusal.then(Timestamp::now);
+        if socket.ends.contains(&kind) || !open.has_started {
             self.open.remove(position).end(End::Complete);
         }
         Some(())
@@ -278,6 +291,7 @@ impl Exchanges {
                 .content_limit()
                 .filter(|_| endpoint.api.takes_content()),
             has_started: false,
+            failed_at: None,
         });
         Some(self.open.len() - 1)
     }
@@ -291,8 +305,10 @@ impl Exchanges {
 
 impl Open {
     fn end(self, end: End) {
-        if let Some(mut pending) = self.pending {
-            pending.end(end, None);
+        match (self.pending, self.failed_at) {
+            (Some(pending), Some(time)) => pending.end_at(End::Complete, time),
+            (Some(mut pending), None) => pending.end(end, None),
+            (None, _) => {}
         }
     }
 }

@@ -83,6 +83,8 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
     match &*kind {
         "response.completed" | "response.incomplete" | "response.failed" | "response.done" => {
             response.done = true;
+            // On a WebSocket, an earlier `error` may have been about another of the client's messages.
+            response.failure.take_if(|_| kind == "response.completed");
         }
         "response.output_text.delta" | "response.refusal.delta" => response.add_text(delta),
         _ if kind.starts_with("response.reasoning") => response.add_reasoning(delta),
