@@ -8,7 +8,7 @@ use crate::inference::{DataType, TensorRole};
 use crate::model::tensor::{Tensor, elements};
 
 /// The reasons that the `triton` plugin may have written for data that is absent.
-const ABSENT: [&str; 16] = [
+const ABSENT: [&str; 21] = [
     "unreadable",
     "too_large",
     "over_budget",
@@ -24,6 +24,11 @@ const ABSENT: [&str; 16] = [
     "driver_error",
     "timeout",
     "in_flight",
+    "statistics_only",
+    "out_of_bounds",
+    "not_contiguous",
+    "wrong_device",
+    "wrong_stream",
     "unknown",
 ];
 
