@@ -62,7 +62,7 @@ impl Editor<'_> {
             Some(old) if context.may_see(old) => sensitive |= old.is_sensitive(),
             Some(_) => return Ok(()),
             None if table.read().len() < MAX_EDITED_ENTRIES => {}
-            None => bail!("it set more than {MAX_ENTRIES} keys in one table"),
+            None => bail!("it set more than {MAX_EDITED_ENTRIES} keys in one table"),
         }
         let index = position.unwrap_or(table.read().len());
         table.write(position, key, value, sensitive);
