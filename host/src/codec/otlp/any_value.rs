@@ -147,6 +147,18 @@ fn read(json: &Json) -> Result<AnyValue, String> {
     Ok(AnyValue { value })
 }
 
+/// That of a scalar is 1.
+pub(super) fn depth(any: &AnyValue) -> usize {
+    let inner = match &any.value {
+        Some(Any::ArrayValue(array)) => array.values.iter().map(depth).max(),
+        Some(Any::KvlistValue(list)) => (list.values.iter().flat_map(|pair| &pair.value))
+            .map(depth)
+            .max(),
+        _ => None,
+    };
+    1 + inner.unwrap_or(0)
+}
+
 /// Either alphabet, padded or not.
 pub(super) fn base64(text: &str) -> Option<Vec<u8>> {
     let config =

@@ -27,7 +27,7 @@ const ELEMENT_BYTES: usize = 64;
 /// are the costs of that for each value in it, and for each of its bytes.
 const NESTED_VALUE_BYTES: usize = 2048;
 const NESTED_BYTES_PER_BYTE: usize = 8;
-const MAX_DEPTH: usize = 32;
+pub(super) const MAX_DEPTH: usize = 32;
 
 pub(super) fn key_value<'a>(
     message: &'a [u8],

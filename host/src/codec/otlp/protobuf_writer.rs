@@ -8,6 +8,7 @@ use std::sync::Arc;
 use prost::Message;
 
 use super::group::Group;
+use super::protobuf_value::MAX_DEPTH;
 use super::{any_value, tensor_event};
 #[cfg(feature = "collect")]
 use crate::model::Trace;
@@ -204,9 +205,11 @@ impl Writer<'_> {
             Value::Ints(items) => self.array(items, int),
             Value::Doubles(items) => self.array(items, double),
             Value::Other(json) => match any_value::from_json(json) {
-                Ok(any) => self.0.extend(any.encode_to_vec()),
-                // The JSON is nested too deeply to parse again, so write it as a string.
-                Err(_) => text(self, json),
+                Ok(any) if any_value::depth(&any) <= MAX_DEPTH => {
+                    self.0.extend(any.encode_to_vec())
+                }
+                // It is nested too deeply for a receiver, or for us, to read it back.
+                _ => text(self, json),
             },
         }
     }
