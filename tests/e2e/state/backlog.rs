@@ -128,12 +128,13 @@ async fn a_trace_that_waits_is_stored_with_no_stop_and_no_full_queue() {
         tempfile::tempdir().unwrap(),
         Collector::start(&[Fault::Stall]).await,
     );
-    let host = host(state.path(), &receiver, &[("outputs.out.timeout", "100s")]);
+    let host = host(state.path(), &receiver, &[("outputs.out.timeout", "100h")]);
     record(&host, &["stalled"]);
     eventually("it is stored", || {
         has(&stored_bytes(state.path()), "stalled")
     });
-    host.shutdown(Duration::from_secs(2)).unwrap();
+    // It would never end if it waited for the receiver.
+    host.shutdown(Duration::MAX).unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -170,6 +171,18 @@ async fn a_backlog_goes_to_no_other_endpoint_or_account() {
     }
     drained(state.path(), &receiver, &[]);
     assert_eq!(names(&receiver), ["new", "new", "new", "old"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refusal_that_is_not_about_the_request_keeps_the_backlog() {
+    let state = tempfile::tempdir().unwrap();
+    let receiver = stored(state.path(), &[], |host| record(host, &["a"])).await;
+    (receiver.received.lock().faults).extend([
+        Fault::Status(404, 5),
+        Fault::Status(401, 16),
+        Fault::Page,
+    ]);
+    assert_eq!(drained(state.path(), &receiver, &[]).delivered, 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -187,6 +187,13 @@ impl<T: Transport> Dispatcher<'_, T> {
     ) {
         let (queue, now, count) = (self.queue, Instant::now(), request.span_count());
         let (destination, can_split) = (&self.exporter.destination, request.can_split());
+        let result = match result {
+            // A moment's 404 from a gateway, or a key that has expired, would empty the whole backlog.
+            ExportResult::Refused(cause) if queue.is_stored(request.batch()) => {
+                ExportResult::Failed(Failure::Unavailable(None), cause)
+            }
+            other => other,
+        };
         match result {
             ExportResult::Failed(Failure::TimedOut, _) => self.concurrency.timed_out(),
             ExportResult::Accepted { .. } => self.concurrency.responded(now - attempt.began),
@@ -216,7 +223,7 @@ impl<T: Transport> Dispatcher<'_, T> {
                 let outcome = (rejected < count).then_some(()).ok_or(loss::REJECTED);
                 return request.complete(outcome, queue);
             }
-            ExportResult::Refused(cause) => (Next::Drop, cause),
+            ExportResult::Invalid(cause) | ExportResult::Refused(cause) => (Next::Drop, cause),
             ExportResult::TooLarge(cause) if can_split => (
                 Next::Split,
                 format!("{cause}; lower this output's `max_batch_spans`"),
@@ -267,7 +274,7 @@ impl ResultSender {
 
 impl Drop for ResultSender {
     fn drop(&mut self) {
-        let panicked = || ExportResult::Refused("its exporter panicked".into());
+        let panicked = || ExportResult::Invalid("its exporter panicked".into());
         let result = self.result.take().unwrap_or_else(panicked);
         // After shutdown nobody waits for it.
         drop(self.results.send((self.request, result)));

@@ -122,7 +122,9 @@ impl Relay {
         {
             ExportResult::Accepted { .. } => return Ok(()),
             ExportResult::Failed(_, cause) => (true, cause),
-            ExportResult::TooLarge(cause) | ExportResult::Refused(cause) => (false, cause),
+            ExportResult::TooLarge(cause)
+            | ExportResult::Invalid(cause)
+            | ExportResult::Refused(cause) => (false, cause),
         };
         Err(NotRelayed {
             is_retryable,

@@ -115,6 +115,11 @@ impl<S> Request<S> {
         self.chunks.iter().map(|(chunk, _)| &chunk.spans)
     }
 
+    /// The id of the batch that it is a part of.
+    pub(super) fn batch(&self) -> u64 {
+        self.chunks[0].1.batch
+    }
+
     pub(super) fn span_count(&self) -> u64 {
         self.chunks.iter().map(|(chunk, _)| chunk.count).sum()
     }

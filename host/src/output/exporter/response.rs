@@ -66,6 +66,7 @@ fn of_status(status: &Status) -> ExportResult {
         (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
             ExportResult::Failed(Failure::Unavailable(pause), cause)
         }
+        (Code::InvalidArgument, _) => ExportResult::Invalid(cause),
         _ => ExportResult::Refused(cause),
     }
 }
@@ -111,6 +112,7 @@ pub(super) fn of_http(head: &response::Parts, body: &[u8]) -> ExportResult {
         429 | 502..=504 => {
             ExportResult::Failed(Failure::Unavailable(asked_pause(&head.headers)), cause)
         }
+        400 | 422 => ExportResult::Invalid(cause),
         413 => ExportResult::TooLarge(cause),
         _ => ExportResult::Refused(cause),
     }

@@ -10,14 +10,14 @@ use crate::support::text;
 #[derive(Debug, PartialEq)]
 pub(super) enum ExportResult {
     /// It took all but the `rejected` spans. A message without any is a warning.
-    Accepted {
-        rejected: u64,
-        message: String,
-    },
+    Accepted { rejected: u64, message: String },
     /// It may work later.
     Failed(Failure, String),
     /// Smaller requests may pass.
     TooLarge(String),
+    /// The fault is in this request.
+    Invalid(String),
+    /// For another reason, such as a wrong URL or key, which holds for every request.
     Refused(String),
 }
 

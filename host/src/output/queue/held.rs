@@ -74,6 +74,15 @@ impl HeldBatches {
         self.ready.push_back(batch);
     }
 
+    pub(super) fn is_stored(&self, batch: u64) -> bool {
+        self.stored.contains_key(&batch)
+    }
+
+    /// Whether the exporter has a batch.
+    pub(super) fn is_sending(&self) -> bool {
+        self.unstored.len() + self.stored.len() > self.ready.len()
+    }
+
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }

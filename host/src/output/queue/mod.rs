@@ -20,6 +20,9 @@ const SPILL_TIME: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for a receiver that is failing, if the traces can be stored instead.
 const LAST_CHANCE: Duration = Duration::from_millis(500);
 
+/// A receiver that has been silent for this long counts as failing, although no try has timed out yet.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
+
 pub(crate) struct OutputQueue {
     pub(crate) name: String,
     /// Traces that it did not want. They are not in its ledger.
@@ -68,6 +71,8 @@ struct State {
     held: Option<HeldBatches>,
     /// Its receiver is down.
     is_failing: bool,
+    /// Since when an output with a backlog has been waiting for any response.
+    silent_since: Option<Instant>,
     /// When shutdown began, and when the output's thread gives up.
     closing: Option<(Instant, Instant)>,
     /// The output's thread has ended.
@@ -107,6 +112,7 @@ impl OutputQueue {
                 flushing: 0,
                 held: has_backlog.then(|| HeldBatches::new(settings.max_queue_size.0)),
                 is_failing: false,
+                silent_since: None,
                 closing: None,
                 closed: false,
                 is_spilling: has_backlog,
@@ -177,7 +183,7 @@ impl OutputQueue {
     /// The traces that are worth waiting for. While the receiver is down, the stored ones are not.
     pub(crate) fn awaited(&self) -> u64 {
         let state = self.state.lock();
-        if state.is_failing {
+        if state.is_down() {
             state.ledger.only_in_memory()
         } else {
             state.ledger.counts.pending
@@ -248,17 +254,18 @@ impl OutputQueue {
         let state = self.state.lock();
         let can_store = state.held.as_ref().is_some_and(|held| !held.is_disk_full);
         let close_by = |(began, deadline): (Instant, Instant)| {
-            if can_store && state.is_failing {
-                deadline.min(began + LAST_CHANCE)
-            } else {
-                deadline
-            }
+            let down_from = state.down_from().filter(|_| can_store);
+            down_from.map_or(deadline, |time| deadline.min(time.max(began + LAST_CHANCE)))
         };
         QueueStatus {
             hurried: state.is_hurried(),
             close_by: state.closing.map(close_by),
             is_empty: state.batcher.is_empty() && !state.has_ready_batch(),
         }
+    }
+
+    pub(super) fn is_stored(&self, batch: u64) -> bool {
+        (self.state.lock().held.as_ref()).is_some_and(|held| held.is_stored(batch))
     }
 
     pub(super) fn set_failing(&self, is_failing: bool) {
@@ -276,7 +283,11 @@ impl OutputQueue {
             .is_some_and(|due| due <= Instant::now());
         if let Some(batch) = (state.held.as_mut()).and_then(|held| held.take_ready(is_new_due)) {
             self.wake_spill(&mut state);
+            state.silent_since.get_or_insert_with(Instant::now);
             return Some(batch);
+        }
+        if is_new_due && state.held.is_some() {
+            state.silent_since.get_or_insert_with(Instant::now);
         }
         is_new_due.then(|| state.begin_batch())
     }
@@ -317,6 +328,8 @@ impl OutputQueue {
             }
             state.ledger.complete(completion);
         }
+        state.silent_since =
+            (state.held.as_ref()).and_then(|held| held.is_sending().then(Instant::now));
         self.progress.notify_all();
     }
 
@@ -361,6 +374,20 @@ impl OutputQueue {
 impl State {
     fn is_hurried(&self) -> bool {
         self.flushing > 0 || self.closing.is_some()
+    }
+
+    /// From when the receiver counts as down, unless it responds first. The time may have passed.
+    fn down_from(&self) -> Option<Instant> {
+        let patience = if self.is_failing {
+            Duration::ZERO
+        } else {
+            MAX_SILENCE
+        };
+        Some(self.silent_since? + patience)
+    }
+
+    fn is_down(&self) -> bool {
+        self.down_from().is_some_and(|time| time <= Instant::now())
     }
 
     fn batch_due(&self) -> Option<Instant> {

@@ -43,7 +43,7 @@ impl OutputQueue {
         let state = &mut *self.state.lock();
         let is_last = state.closed && state.closing.is_some();
         SpillStatus {
-            is_urgent: state.closed || (state.is_failing && state.is_hurried()),
+            is_urgent: state.closed || (state.is_down() && state.is_hurried()),
             is_last,
             can_restore: state.closing.is_none()
                 && state.held.as_ref().is_some_and(|held| held.can_restore()),
