@@ -8,7 +8,6 @@ use tokio::net::TcpListener;
 use crate::cli::options::{self, Options};
 use crate::cli::serve::Server;
 use crate::cli::shutdown::{self, Delivery};
-use crate::config::Address;
 use crate::source::collect::{self, Collector};
 use crate::source::listen::Port;
 
@@ -42,10 +41,7 @@ impl Collect {
             ("admin.listen", self.admin),
         ])?;
         let config = &configured.config;
-        let [grpc, http] = match [&config.collect.grpc, &config.collect.http] {
-            [None, None] => [4317, 4318].map(|port| Some(Address::from(port))),
-            named => named.map(Clone::clone),
-        };
+        let [grpc, http] = config.collect.addresses();
         let grpc = Port::bind_if(grpc.as_ref(), "--grpc")?;
         let http = Port::bind_if(http.as_ref(), "--http")?;
         collect::check(&config.collect)?;

@@ -431,6 +431,16 @@ impl Metrics {
     }
 }
 
+impl Collect {
+    /// Those for gRPC and for HTTP.
+    pub(crate) fn addresses(&self) -> [Option<Address>; 2] {
+        match [&self.grpc, &self.http] {
+            [None, None] => [4317, 4318].map(|port| Some(Address::from(port))),
+            named => named.map(Clone::clone),
+        }
+    }
+}
+
 impl Tls {
     pub(crate) fn scheme(&self) -> &'static str {
         self.cert_file.as_ref().map_or("http", |_| "https")

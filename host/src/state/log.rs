@@ -1,6 +1,7 @@
 //! A log of records in a folder of segments. The files are all there is: no index or cursor can
 //! disagree with them. Any number of processes may have a log in one folder.
 
+use std::collections::HashSet;
 use std::fs::{DirBuilder, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -29,6 +30,8 @@ pub(crate) struct Log {
     /// How long one segment takes new records.
     rotation: Duration,
     writer: u64,
+    /// Those whose segments this process has. Not every file system has locks that would say so.
+    known_writers: HashSet<u64>,
     next_number: u64,
     segments: Vec<Arc<Owned>>,
     /// The size of all of them.
@@ -66,11 +69,13 @@ impl Log {
         rotation: Duration,
         damaged: Arc<Counter>,
     ) -> Self {
+        let writer = RandomState::new().hash_one(std::process::id());
         Self {
             folder,
             settings: settings.clone(),
             rotation,
-            writer: RandomState::new().hash_one(std::process::id()),
+            writer,
+            known_writers: HashSet::from([writer]),
             next_number: 0,
             segments: Vec::new(),
             bytes: 0,
@@ -80,14 +85,16 @@ impl Log {
         }
     }
 
-    /// Another log in the same folder, with a size of its own.
+    /// Another log in the same folder, with a size of its own. It never adopts this one's segments.
     pub(crate) fn sibling(&self) -> Self {
-        Self::new(
+        let mut sibling = Self::new(
             self.folder.clone(),
             &self.settings,
             self.rotation,
             self.damaged.clone(),
-        )
+        );
+        sibling.known_writers.insert(self.writer);
+        sibling
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -102,6 +109,10 @@ impl Log {
     pub(crate) fn age(&self) -> Duration {
         let names = self.segments.iter().map(|segment| segment.file.name);
         (names.min_by_key(|name| name.unix_seconds)).map_or(Duration::ZERO, Name::age)
+    }
+
+    pub(crate) fn is_half_full(&self) -> bool {
+        self.bytes >= self.settings.max_size.0 as u64 / 2
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -169,14 +180,31 @@ impl Log {
 
     /// Takes over the segments of one writer that has ended, and returns their records in order.
     pub(crate) fn adopt(&mut self) -> Option<Vec<Record>> {
-        let names = Name::all_in(&self.folder);
+        let files = self.lock_abandoned()?;
+        Some(self.index(files))
+    }
+
+    /// Like [`adopt`](Self::adopt), but the segments become a log of their own, which appends as
+    /// their writer. So whoever adopts them next gets the new records with them.
+    pub(crate) fn resume(&mut self) -> Option<(Self, Vec<Record>)> {
+        let files = self.lock_abandoned()?;
+        let last = files.last()?.name;
+        let mut resumed = self.sibling();
+        resumed.writer = last.writer;
+        resumed.next_number = last.number;
+        let records = resumed.index(files);
+        Some((resumed, records))
+    }
+
+    fn lock_abandoned(&mut self) -> Option<Vec<SegmentFile>> {
+        let mut names = Name::all_in(&self.folder);
+        names.retain(|name| !self.known_writers.contains(&name.writer));
         // Two processes that both try begin with the same file, so one of them gets all.
         let files = names
             .chunk_by(|a, b| a.writer == b.writer)
             .find_map(|names| {
-                let is_owned = |segment: &Arc<Owned>| segment.file.name.writer == names[0].writer;
                 let mut files = Vec::new();
-                for &name in names.iter().filter(|_| !self.segments.iter().any(is_owned)) {
+                for &name in names {
                     match SegmentFile::adopt(&self.folder, name) {
                         Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
                         opened => files.extend(opened.ok()),
@@ -184,6 +212,11 @@ impl Log {
                 }
                 Some(files).filter(|files| !files.is_empty())
             })?;
+        self.known_writers.insert(files[0].name.writer);
+        Some(files)
+    }
+
+    fn index(&mut self, files: Vec<SegmentFile>) -> Vec<Record> {
         let mut records = Vec::new();
         for file in files {
             match file.segment().index() {
@@ -193,16 +226,16 @@ impl Log {
                     let record = |entry| Record::new(segment.clone(), entry);
                     records.extend(index.unfinished.into_iter().map(record));
                 }
-                Err(error) => {
-                    self.note_damage(1, &error);
-                    self.own(file);
-                }
+                Err(error) => log::warn!(
+                    "a segment in {} cannot be read, and is left for the next start: {error}",
+                    self.folder.display()
+                ),
             }
         }
-        Some(records)
+        records
     }
 
-    /// A record that cannot be read is counted and logged.
+    /// Reads any log's record. One that cannot be read is counted and logged.
     pub(crate) fn read<T>(
         &self,
         record: &Record,
@@ -249,11 +282,6 @@ impl Log {
         }
         self.segments.len() < before
     }
-
-    /// Waits until all that was appended would survive a power cut.
-    pub(crate) fn sync(&mut self) {
-        self.syncer = Syncer::default();
-    }
 }
 
 impl Drop for Log {
@@ -287,6 +315,14 @@ impl Record {
 
     pub(crate) fn count(&self) -> u64 {
         self.entry.count.into()
+    }
+
+    /// A second handle, which is not to be released.
+    pub(crate) fn for_reading(&self) -> Self {
+        Self {
+            segment: self.segment.clone(),
+            entry: self.entry,
+        }
     }
 
     pub(crate) fn is_expired(&self) -> bool {

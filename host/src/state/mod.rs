@@ -47,7 +47,7 @@ impl StateDir {
             default_dir,
             ..
         } = &config.state;
-        let addresses = [&config.collect.grpc, &config.collect.http].map(|address| {
+        let addresses = config.collect.addresses().map(|address| {
             address
                 .as_ref()
                 .map(ToString::to_string)

@@ -211,6 +211,91 @@ async fn what_cannot_be_written_is_refused_until_there_is_room() {
     assert_eq!(spans::from_json_lines(&process.file("spans")).len(), 2);
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replay_needs_no_room_on_the_disk() {
+    let (state, receiver) = (tempfile::tempdir().unwrap(), Collector::start(&[]).await);
+    let (process, address, _) = collect(state.path(), &[TO_FILE, HOLD]);
+    let deep = (0..33).fold(
+        json!({"intValue": 1}),
+        |inner, _| json!({"arrayValue": {"values": [inner]}}),
+    );
+    for attributes in [json!({"text": "x".repeat(40_000)}), json!({"deep": deep})] {
+        let number = 1 + u64::from(attributes["deep"].is_null());
+        assert_eq!(
+            send(address, &one_span(number, "call", attributes)).await,
+            200
+        );
+    }
+    kill(process);
+
+    let output = format!("--output=otlp-http={}", receiver.url());
+    let home = [("XDG_STATE_HOME", state.path().to_str().unwrap())];
+    let process = Process::start(&["collect", "--http=0", QUICK, &output], &home);
+    process.limit_file_size(Some(10_000));
+    eventually("both arrive", || {
+        receiver.spans().len() == 2 && segments(state.path()).is_empty()
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stop_during_a_replay_splits_no_trace() {
+    let state = tempfile::tempdir().unwrap();
+    let usage = state.path().join("usage.jsonl");
+    let output = format!("--output=usage={}", usage.display());
+    let (process, address, _) = collect(state.path(), &[&output, HOLD]);
+    let filler = |thousands: u64| {
+        Vec::from_iter(
+            (0..1000).map(|ones| span(1 + ones % 900, 1000 + thousands, "filler", json!({}))),
+        )
+    };
+    let requests = [vec![half_of_call(1, false)]]
+        .into_iter()
+        .chain((0..20).map(filler));
+    for spans in requests.chain([vec![half_of_call(1, true)]]) {
+        assert_eq!(send(address, &body("shop", &spans)).await, 200);
+    }
+    kill(process);
+
+    let (mut process, _, admin) = collect(state.path(), &[&output, HOLD]);
+    while net::metrics(admin, "/metrics").await["spanloom_collect_replayed_spans_total"] == 0 {}
+    process.stop();
+    let (mut process, ..) = collect(state.path(), &[&output, "--set=collect.wait=1s"]);
+    eventually("the journal is emptied", || {
+        segments(state.path()).is_empty()
+    });
+    process.stop();
+    assert_eq!(std::fs::read_to_string(usage).unwrap().lines().count(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_trace_without_a_root_does_not_keep_the_journal_full() {
+    let state = tempfile::tempdir().unwrap();
+    let settings = [
+        TO_FILE,
+        QUICK,
+        "--set=state.max_size=64KiB",
+        "--set=collect.max_wait=1h",
+    ];
+    let (_process, address, _) = collect(state.path(), &settings);
+    assert_eq!(
+        send(address, &body("shop", &[span(9, 8, "waiting", json!({}))])).await,
+        200
+    );
+    let deadline = std::time::Instant::now() + crate::support::PATIENCE;
+    for number in 1..10 {
+        while send(
+            address,
+            &one_span(number, "large", json!({"text": "x".repeat(20_000)})),
+        )
+        .await
+            != 200
+        {
+            assert!(std::time::Instant::now() < deadline);
+        }
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_dead_output_holds_up_no_other_and_gets_its_spans_after_a_restart() {
     let (state, receiver) = (tempfile::tempdir().unwrap(), Collector::start(&[]).await);

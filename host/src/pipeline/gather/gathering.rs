@@ -48,6 +48,8 @@ pub(crate) struct Gathering {
     parents: Parents,
     /// Set when memory is short, so that old traces are evicted.
     under_pressure: bool,
+    /// No trace waits longer than `wait`, complete or not.
+    is_impatient: bool,
 }
 
 struct OpenTrace {
@@ -73,6 +75,7 @@ impl Gathering {
             released: IndexSet::new(),
             parents: Parents::default(),
             under_pressure: false,
+            is_impatient: false,
         }
     }
 
@@ -82,6 +85,20 @@ impl Gathering {
 
     pub(crate) fn is_under_pressure(&self) -> bool {
         self.under_pressure
+    }
+
+    #[cfg(feature = "collect")]
+    pub(crate) fn set_impatient(&mut self, is_impatient: bool) {
+        self.is_impatient = is_impatient;
+    }
+
+    fn max_wait(&self) -> Duration {
+        let config::Collect { wait, max_wait, .. } = self.settings;
+        if self.is_impatient {
+            wait.0.min(max_wait.0)
+        } else {
+            max_wait.0
+        }
     }
 
     pub(crate) fn holds(&self, id: TraceId) -> bool {
@@ -257,8 +274,7 @@ impl Gathering {
         let is_quiet = forced.is_some() || now - trace.last_arrival >= self.settings.wait.0;
         // Evicting a trace that has no finished part would free almost no memory.
         let makes_way = must_make_way && !trace.parts.is_empty();
-        let patience =
-            (self.parents.patience(self.settings.wait.0, now)).min(self.settings.max_wait.0);
+        let patience = (self.parents.patience(self.settings.wait.0, now)).min(self.max_wait());
         let awaits_parent = !trace.awaited_parents.is_empty()
             && now - trace.first_arrival < patience
             && forced.is_none()
@@ -268,7 +284,7 @@ impl Gathering {
             Some(None)
         } else if forced.is_some() {
             (forced != Some(FLUSH) || !trace.parts.is_empty()).then_some(forced)
-        } else if now - trace.first_arrival >= self.settings.max_wait.0 {
+        } else if now - trace.first_arrival >= self.max_wait() {
             Some(Some("age"))
         } else {
             (item.bytes > MAX_TRACE_BYTES || makes_way).then_some(Some("size"))

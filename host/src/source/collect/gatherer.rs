@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::journal::Journal;
+use super::journal::{Journal, Leftover, ReplayPlan, Replayed};
 use crate::codec::otlp::{self, Received};
 use crate::output::Capacity;
 use crate::pipeline::gather::Gathering;
 use crate::state::Log;
 use crate::support::budget::Lease;
-use crate::support::counter::Counter;
 use crate::support::sync::{Condvar, Mutex};
 use crate::support::thread;
 use crate::{Error, Host};
@@ -36,13 +35,25 @@ struct State {
     /// For the bytes of `gathering`.
     lease: Lease,
     journal: Option<Journal>,
+    /// Some traces may lack spans that are still in the journal.
+    is_replaying: bool,
     closed: bool,
 }
+
+/// The collector is stopping, and the rest of a replay is left for the next start.
+pub(super) struct Closed;
 
 pub(super) enum NotAccepted {
     Closed,
     /// The spans could not be written there.
     Journal(std::io::Error),
+}
+
+impl State {
+    /// To release such traces would split them, and count their usage under two spans.
+    fn has_cut_replay(&self) -> bool {
+        self.closed && self.is_replaying
+    }
 }
 
 impl Gatherer {
@@ -54,6 +65,7 @@ impl Gatherer {
                 gathering: Gathering::new(host.config().collect.clone()),
                 lease: host.collect_counters().budget.lease(),
                 journal: journal.map(Journal::new),
+                is_replaying: false,
                 closed: false,
             }),
             wake: Condvar::default(),
@@ -65,12 +77,8 @@ impl Gatherer {
         Ok(gatherer)
     }
 
-    /// The spans bring their room in memory with them. `accepted` counts them.
-    pub(super) fn add(
-        &self,
-        mut received: Received,
-        accepted: &Counter,
-    ) -> Result<(), NotAccepted> {
+    /// The spans bring their room in memory with them.
+    pub(super) fn add(&self, received: Received) -> Result<(), NotAccepted> {
         let counters = self.host.collect_counters();
         let count = received.spans.len() as u64;
         // The request as it was sent may have credentials, which decoding has taken out.
@@ -83,23 +91,70 @@ impl Gatherer {
         if state.closed {
             return Err(NotAccepted::Closed);
         }
-        let gathering = &mut state.gathering;
         if let Some(journal) = state.journal.as_mut().filter(|_| count > 0) {
-            let first = gathering.arrivals().end;
+            let first = state.gathering.arrivals().end;
             journal
                 .add(&request, first..first + count)
                 .map_err(NotAccepted::Journal)?;
             counters.journal_bytes.store(journal.bytes(), Relaxed);
         }
+        counters.accepted_spans.add(count);
+        self.gather(received, state);
+        Ok(())
+    }
+
+    fn gather(
+        &self,
+        mut received: Received,
+        State {
+            gathering, lease, ..
+        }: &mut State,
+    ) {
         let (traces, bytes) = (gathering.len(), gathering.bytes());
-        accepted.add(count);
         gathering.add(received.spans);
-        counters.begun_traces.add((gathering.len() - traces) as u64);
-        (received.lease).transfer(gathering.bytes() - bytes, &mut state.lease);
+        (self.host.collect_counters().begun_traces).add((gathering.len() - traces) as u64);
+        received.lease.transfer(gathering.bytes() - bytes, lease);
         if traces == 0 {
             self.wake.notify_one();
         }
+    }
+
+    pub(super) fn begin_replay(&self, leftovers: Vec<Leftover>) -> Result<Vec<ReplayPlan>, Closed> {
+        let state = &mut *self.state.lock();
+        let journal = state
+            .journal
+            .as_mut()
+            .filter(|_| !state.closed)
+            .ok_or(Closed)?;
+        state.is_replaying = true;
+        Ok(leftovers
+            .into_iter()
+            .map(|one| journal.resume(one))
+            .collect())
+    }
+
+    pub(super) fn add_replayed(&self, received: Received, from: Replayed) -> Result<(), Closed> {
+        let state = &mut *self.state.lock();
+        let journal = state
+            .journal
+            .as_mut()
+            .filter(|_| !state.closed)
+            .ok_or(Closed)?;
+        let count = received.spans.len() as u64;
+        journal.note_replayed(from, state.gathering.arrivals().end + count);
+        self.host.collect_counters().replayed_spans.add(count);
+        self.gather(received, state);
         Ok(())
+    }
+
+    pub(super) fn end_replay(&self) {
+        let state = &mut *self.state.lock();
+        state.is_replaying &= state.closed;
+        if let Some(journal) = &mut state.journal {
+            // If all had been delivered, no trace would come to have the old records deleted.
+            journal.note_released(std::iter::empty(), state.gathering.arrivals());
+        }
+        self.wake.notify_one();
     }
 
     /// A request has found no room, so old traces should make way.
@@ -123,15 +178,10 @@ impl Gatherer {
             .closed
     }
 
-    pub(super) fn sync_journal(&self) {
-        if let Some(journal) = &mut self.state.lock().journal {
-            journal.sync();
-        }
-    }
-
     pub(super) fn is_empty(&self) -> bool {
         let _no_round_is_under_way = self.releasing.lock();
-        self.state.lock().gathering.is_empty()
+        let state = self.state.lock();
+        state.gathering.is_empty() || state.has_cut_replay()
     }
 
     /// Closes it, and hands all that it holds to the host, which counts what it then drops.
@@ -140,6 +190,11 @@ impl Gatherer {
         self.settle();
         // What is left may be dropped from here on, so it stays in the journal for the next start.
         drop(self.state.lock().journal.take());
+        if self.state.lock().has_cut_replay() {
+            log::warn!(
+                "the replay of the journal had not ended, so what is gathered stays there for the next start"
+            );
+        }
         self.release(false);
     }
 
@@ -160,6 +215,7 @@ impl Gatherer {
             let is_settled = state.journal.as_ref().is_none_or(Journal::is_settled);
             let hurried = state.closed || state.gathering.is_under_pressure();
             let pause = match (state.gathering.is_empty(), hurried) {
+                _ if state.has_cut_replay() => return,
                 (true, _) if state.closed => return,
                 (true, _) if is_settled => None,
                 (false, true) if released => continue,
@@ -189,6 +245,11 @@ impl Gatherer {
         };
 
         let mut state = self.state.lock();
+        if state.has_cut_replay() {
+            return false;
+        }
+        let needs_room = state.journal.as_ref().is_some_and(Journal::needs_room);
+        state.gathering.set_impatient(needs_room);
         let held = state.gathering.bytes();
         let forced = state.closed.then_some("shutdown");
         // The origins of the spans, and the requests that are being decoded, take room as well.

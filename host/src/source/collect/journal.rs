@@ -10,6 +10,9 @@
 //! A trace's spans may lie in several requests. Since it is marked as delivered in one step, a replay
 //! has all of them or none, and no usage is counted under a second span. Records are deleted oldest
 //! first, so a mark outlasts the spans that it is about. This is stored data.
+//!
+//! Each run has a log of its own, with its own arrival numbers. A later run copies nothing from it, and
+//! so needs no room to replay it. It only adds marks.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -24,10 +27,24 @@ const DELIVERED: u8 = 2;
 const LEAD_BYTES: usize = 9;
 
 pub(super) struct Journal {
-    log: Log,
-    /// Oldest first, each with the arrival number after its last span.
-    records: VecDeque<(u64, Record)>,
+    own: Run,
+    /// The oldest first. One that is emptied keeps its place, as `None`.
+    earlier: Vec<Option<Run>>,
     rounds: VecDeque<Round>,
+    /// The last request could not be written.
+    has_refused: bool,
+}
+
+/// The log of one run.
+struct Run {
+    log: Log,
+    /// Oldest first, each with the gathering's arrival number after its last span. That is 0 for a
+    /// mark, and `u64::MAX` for a request that is still to be replayed.
+    records: VecDeque<(u64, Record)>,
+    /// How many records have left the front.
+    released: usize,
+    /// In the run's own numbers, the end of the spans that the gathering has been given.
+    gathered: u64,
 }
 
 /// The traces that were released together.
@@ -35,53 +52,103 @@ struct Round {
     trace_ids: Vec<u8>,
     /// Those of the gathering just afterwards.
     arrivals: Range<u64>,
+    /// `Run::gathered` of each earlier run, at that time.
+    gathered: Vec<u64>,
     /// Of each output, once the workers have passed these traces on.
     marks: Option<Vec<u64>>,
 }
 
-/// The journal of an earlier run.
+/// The log of an earlier run, before its replay.
 pub(super) struct Leftover {
-    pub(super) requests: Vec<Record>,
-    marks: Vec<Record>,
-    /// By trace, the arrival number before which its spans are delivered.
-    delivered: HashMap<[u8; 16], u64>,
+    log: Log,
+    records: Vec<Record>,
 }
+
+/// What a replay reads: each request with its position among its run's records, and the marks.
+pub(super) struct ReplayPlan {
+    pub(super) run: usize,
+    pub(super) requests: Vec<(usize, Record)>,
+    pub(super) marks: Vec<Record>,
+}
+
+/// By trace, the arrival number before which its spans are delivered.
+#[derive(Default)]
+pub(super) struct Delivered(HashMap<[u8; 16], u64>);
 
 /// One record of spans.
 pub(super) struct StoredRequest {
-    arrival: u64,
+    pub(super) first_arrival: u64,
     payload: Vec<u8>,
+}
+
+/// Which record of an earlier run some spans come from.
+#[derive(Clone, Copy)]
+pub(super) struct Replayed {
+    pub(super) run: usize,
+    pub(super) position: usize,
+    /// That run's arrival number after the record's last span, or 0 if it could not be read.
+    pub(super) end: u64,
 }
 
 impl Journal {
     pub(super) fn new(log: Log) -> Self {
         Self {
-            log,
-            records: VecDeque::new(),
+            own: Run::new(log, Vec::new()),
+            earlier: Vec::new(),
             rounds: VecDeque::new(),
+            has_refused: false,
         }
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.log.bytes()
+        (self.earlier.iter().flatten().chain([&self.own]))
+            .map(|run| run.log.bytes())
+            .sum()
     }
 
     pub(super) fn is_settled(&self) -> bool {
         self.rounds.is_empty()
     }
 
+    /// The oldest open trace keeps all later records, so none should then wait for long.
+    pub(super) fn needs_room(&self) -> bool {
+        self.has_refused || self.own.log.is_half_full()
+    }
+
     /// `arrivals` are the numbers that the request's spans are about to get.
     pub(super) fn add(&mut self, request: &[u8], arrivals: Range<u64>) -> io::Result<()> {
-        if self.log.is_full() {
+        let Run { log, records, .. } = &mut self.own;
+        self.has_refused = true;
+        if log.is_full() {
             return Err(io::Error::other("it has reached `state.max_size`"));
         }
         let count = (arrivals.end - arrivals.start) as u32;
-        let appended = self
-            .log
-            .append(&[&lead(SPANS, arrivals.start), request], count);
-        let record = appended.inspect_err(|_| self.log.delete_released())?;
-        self.records.push_back((arrivals.end, record));
+        let appended = log.append(&[&lead(SPANS, arrivals.start), request], count);
+        records.push_back((
+            arrivals.end,
+            appended.inspect_err(|_| log.delete_released())?,
+        ));
+        self.has_refused = false;
         Ok(())
+    }
+
+    pub(super) fn resume(&mut self, Leftover { log, records }: Leftover) -> ReplayPlan {
+        let handles = records.iter().map(Record::for_reading).enumerate();
+        let (marks, requests): (Vec<_>, _) = handles.partition(|(_, record)| is_mark(record));
+        self.earlier.push(Some(Run::new(log, records)));
+        ReplayPlan {
+            run: self.earlier.len() - 1,
+            requests,
+            marks: marks.into_iter().map(|(_, record)| record).collect(),
+        }
+    }
+
+    /// `end` is the gathering's arrival number after the spans that it was given of that record.
+    pub(super) fn note_replayed(&mut self, from: Replayed, end: u64) {
+        if let Some(run) = &mut self.earlier[from.run] {
+            run.records[from.position - run.released].0 = end;
+            run.gathered = run.gathered.max(from.end);
+        }
     }
 
     /// `arrivals` are those of the gathering that the traces have just left.
@@ -90,9 +157,11 @@ impl Journal {
         ids: impl Iterator<Item = TraceId>,
         arrivals: Range<u64>,
     ) {
+        let gathered = |run: &Option<Run>| run.as_ref().map_or(0, |run| run.gathered);
         self.rounds.push_back(Round {
             trace_ids: ids.flat_map(TraceId::to_bytes).collect(),
             arrivals,
+            gathered: self.earlier.iter().map(gathered).collect(),
             marks: None,
         });
     }
@@ -113,31 +182,53 @@ impl Journal {
                 .as_ref()
                 .is_some_and(|marks| host.has_passed(marks))
         };
-        while let Some(Round {
-            trace_ids,
-            arrivals,
-            ..
-        }) = self.rounds.pop_front_if(has_passed)
-        {
-            // Without this mark, a replay only repeats more.
-            if let Ok(record) = self
-                .log
-                .append(&[&lead(DELIVERED, arrivals.end), &trace_ids], 0)
-            {
-                self.records.push_back((0, record));
+        while let Some(round) = self.rounds.pop_front_if(has_passed) {
+            // The oldest run first. A kill in between then leaves a trace's later spans, which are the
+            // outer ones, and so those that its usage was counted under.
+            for (slot, &gathered) in self.earlier.iter_mut().zip(&round.gathered) {
+                slot.iter_mut().for_each(|run| run.settle(&round, gathered));
+                slot.take_if(|run| run.records.is_empty());
             }
-            while let Some((_, record)) =
-                self.records.pop_front_if(|(end, _)| *end <= arrivals.start)
-            {
-                record.release();
-            }
-            self.log.delete_released();
+            self.own.settle(&round, round.arrivals.end);
+        }
+    }
+}
+
+impl Run {
+    fn new(log: Log, records: Vec<Record>) -> Self {
+        let unreplayed = |record: Record| (if is_mark(&record) { 0 } else { u64::MAX }, record);
+        Self {
+            log,
+            records: records.into_iter().map(unreplayed).collect(),
+            released: 0,
+            gathered: 0,
         }
     }
 
-    pub(super) fn sync(&mut self) {
-        self.log.sync();
+    /// `gathered` is what this run had given the gathering when the round was released.
+    fn settle(&mut self, round: &Round, gathered: u64) {
+        let needs_mark = gathered > 0 && !round.trace_ids.is_empty() && !self.records.is_empty();
+        // If the mark cannot be written, a replay only repeats more.
+        if needs_mark
+            && let Ok(mark) = self
+                .log
+                .append(&[&lead(DELIVERED, gathered), &round.trace_ids], 0)
+        {
+            self.records.push_back((0, mark));
+        }
+        while let Some((_, record)) = self
+            .records
+            .pop_front_if(|(end, _)| *end <= round.arrivals.start)
+        {
+            record.release();
+            self.released += 1;
+        }
+        self.log.delete_released();
     }
+}
+
+fn is_mark(record: &Record) -> bool {
+    record.count() == 0
 }
 
 fn lead(kind: u8, number: u64) -> Vec<u8> {
@@ -152,55 +243,46 @@ fn number_of(kind: u8, payload: &[u8]) -> Option<u64> {
 }
 
 impl Leftover {
-    /// Takes over the journal of one run that has ended, if there is one.
-    pub(super) fn adopt(log: &mut Log) -> Option<Self> {
-        let records = log.adopt()?;
-        if log.delete_expired() {
-            log::warn!(
-                "a part of the journal in {} is older than `state.max_age`, and is dropped",
-                log.folder().display()
-            );
-        }
-        let records = records.into_iter().filter(|record| !record.is_expired());
-        let (marks, requests): (Vec<_>, _) = records.partition(|record| record.count() == 0);
-        let mut delivered = HashMap::new();
-        for record in &marks {
-            log.read(record, |payload| {
-                let before = number_of(DELIVERED, &payload)?;
-                delivered.extend(
-                    payload[LEAD_BYTES..]
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .map(|&id| (id, before)),
+    /// Takes over the logs of the runs that have ended, the oldest first.
+    pub(super) fn all(folder: &mut Log) -> Vec<Self> {
+        let mut all = Vec::new();
+        while let Some((mut log, mut records)) = folder.resume() {
+            if log.delete_expired() {
+                log::warn!(
+                    "a part of the journal in {} is older than `state.max_age`, and is dropped",
+                    log.folder().display()
                 );
-                Some(())
-            });
+                records.retain(|record| !record.is_expired());
+            }
+            all.push(Self { log, records });
         }
-        Some(Self {
-            requests,
-            marks,
-            delivered,
-        })
+        all.sort_by_key(|leftover| std::cmp::Reverse(leftover.log.age()));
+        all
+    }
+}
+
+impl Delivered {
+    pub(super) fn add(&mut self, mark: &[u8]) -> Option<()> {
+        let before = number_of(DELIVERED, mark)?;
+        for &id in mark[LEAD_BYTES..].as_chunks().0 {
+            let known = self.0.entry(id).or_default();
+            *known = before.max(*known);
+        }
+        Some(())
     }
 
-    pub(super) fn is_delivered(&self, trace: TraceId, request: &StoredRequest) -> bool {
-        (self.delivered.get(&trace.to_bytes())).is_some_and(|&before| request.arrival < before)
-    }
-
-    pub(super) fn delete(self, log: &mut Log) {
-        self.requests
-            .into_iter()
-            .chain(self.marks)
-            .for_each(Record::release);
-        log.delete_released();
+    pub(super) fn has(&self, trace: TraceId, request: &StoredRequest) -> bool {
+        (self.0.get(&trace.to_bytes())).is_some_and(|&before| request.first_arrival < before)
     }
 }
 
 impl StoredRequest {
     pub(super) fn new(payload: Vec<u8>) -> Option<Self> {
-        let arrival = number_of(SPANS, &payload)?;
-        Some(Self { arrival, payload })
+        let first_arrival = number_of(SPANS, &payload)?;
+        Some(Self {
+            first_arrival,
+            payload,
+        })
     }
 
     pub(super) fn protobuf(&self) -> &[u8] {

@@ -255,7 +255,7 @@ impl Shared {
             }
         })?;
         let rejected = received.rejected.take();
-        (self.gatherer.add(received, &counters.accepted_spans)).map_err(|why| match why {
+        (self.gatherer.add(received)).map_err(|why| match why {
             NotAccepted::Closed => Refusal::full(),
             NotAccepted::Journal(error) => Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,

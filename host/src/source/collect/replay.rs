@@ -1,16 +1,13 @@
 //! Feeds the gatherer what earlier runs had accepted and not delivered.
-//!
-//! Each request is written to this run's journal and then marked in the old one, so a kill during a
-//! replay loses nothing and repeats at most one request.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::gatherer::{Gatherer, NotAccepted};
-use super::journal::{Leftover, StoredRequest};
+use super::gatherer::{Closed, Gatherer};
+use super::journal::{Delivered, Leftover, ReplayPlan, Replayed, StoredRequest};
 use crate::codec::otlp::{self, DecodeError, Received};
 use crate::pipeline::gather::SPAN_OVERHEAD;
-use crate::state::{Log, Record};
+use crate::state::Log;
 use crate::support::thread;
 use crate::{Error, Host};
 
@@ -23,9 +20,6 @@ struct Replay {
     gatherer: Arc<Gatherer>,
     log: Log,
 }
-
-/// The collector is stopping, and the rest is left for the next start.
-struct Closed;
 
 pub(super) fn start(host: &Host, gatherer: Arc<Gatherer>, log: Log) -> Result<(), Error> {
     let host = host.clone();
@@ -45,53 +39,66 @@ pub(super) fn start(host: &Host, gatherer: Arc<Gatherer>, log: Log) -> Result<()
 impl Replay {
     fn run(mut self) -> Result<(), Closed> {
         loop {
-            while let Some(leftover) = Leftover::adopt(&mut self.log) {
+            let leftovers = Leftover::all(&mut self.log);
+            if !leftovers.is_empty() {
                 let mut spans = 0;
-                for record in &leftover.requests {
-                    spans += self.feed(record, &leftover)?;
-                    record.mark_finished();
+                for plan in self.gatherer.begin_replay(leftovers)? {
+                    spans += self.replay(&plan)?;
                 }
-                self.gatherer.sync_journal();
-                leftover.delete(&mut self.log);
-                if spans > 0 {
-                    log::info!(
-                        "{spans} spans that an earlier run had accepted are taken up from the journal"
-                    );
-                }
+                self.gatherer.end_replay();
+                log::info!(
+                    "{spans} spans that an earlier run had accepted are taken up from the journal"
+                );
             }
             self.pause(ADOPTION_PERIOD)?;
         }
     }
 
-    /// Waits for room, and returns how many spans were still to be delivered.
-    fn feed(&self, record: &Record, leftover: &Leftover) -> Result<usize, Closed> {
-        let Some(request) = self.log.read(record, StoredRequest::new) else {
-            return Ok(0);
-        };
-        let counters = self.host.collect_counters();
+    /// Returns how many spans were still to be delivered.
+    fn replay(&self, plan: &ReplayPlan) -> Result<usize, Closed> {
+        let mut delivered = Delivered::default();
+        for mark in &plan.marks {
+            self.log.read(mark, |payload| delivered.add(&payload));
+        }
+        let mut spans = 0;
+        for (position, record) in &plan.requests {
+            let mut from = Replayed {
+                run: plan.run,
+                position: *position,
+                end: 0,
+            };
+            let mut received = self.nothing();
+            if let Some(request) = self.log.read(record, StoredRequest::new) {
+                from.end = request.first_arrival + record.count();
+                received = self.decode(&request)?;
+                received
+                    .spans
+                    .retain(|span| !delivered.has(span.id, &request));
+            }
+            spans += received.spans.len();
+            self.gatherer.add_replayed(received, from)?;
+        }
+        Ok(spans)
+    }
+
+    /// Waits for room in memory.
+    fn decode(&self, request: &StoredRequest) -> Result<Received, Closed> {
         loop {
-            let received = Received::new(&counters.budget, SPAN_OVERHEAD);
-            match otlp::read_protobuf(request.protobuf(), received) {
-                Ok(mut received) => {
-                    received
-                        .spans
-                        .retain(|span| !leftover.is_delivered(span.id, &request));
-                    let spans = received.spans.len();
-                    match self.gatherer.add(received, &counters.replayed_spans) {
-                        Ok(()) => return Ok(spans),
-                        Err(NotAccepted::Closed) => return Err(Closed),
-                        Err(NotAccepted::Journal(_)) => {}
-                    }
-                }
+            match otlp::read_protobuf(request.protobuf(), self.nothing()) {
+                Ok(received) => return Ok(received),
                 Err(DecodeError::Full) => self.gatherer.note_pressure(),
                 Err(DecodeError::TooLarge | DecodeError::Malformed(_)) => {
                     self.log
                         .note_damage(1, &"it is malformed, or too large for `collect.max_size`");
-                    return Ok(0);
+                    return Ok(self.nothing());
                 }
             }
             self.pause(RETRY_PAUSE)?;
         }
+    }
+
+    fn nothing(&self) -> Received {
+        Received::new(&self.host.collect_counters().budget, SPAN_OVERHEAD)
     }
 
     fn pause(&self, time: Duration) -> Result<(), Closed> {
