@@ -18,6 +18,10 @@ use crate::{Error, Host};
 const TICK: Duration = Duration::from_millis(50);
 /// How soon to look for room again, while traces are due and cannot be released.
 const HURRIED_TICK: Duration = Duration::from_millis(5);
+/// A round looks at every trace that has waited for `collect.wait`. After one that found none due, the
+/// pause grows with their number, or traces that await their parents would take most of the time.
+const PAUSE_PER_TRACE: Duration = Duration::from_micros(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Gatherer {
@@ -220,6 +224,9 @@ impl Gatherer {
                 (true, _) if is_settled => None,
                 (false, true) if released => continue,
                 (false, true) if state.closed => Some(HURRIED_TICK),
+                (false, false) if !released && is_settled => Some(
+                    (PAUSE_PER_TRACE * state.gathering.len() as u32).clamp(TICK, LONGEST_PAUSE),
+                ),
                 _ => Some(TICK),
             };
             drop(
