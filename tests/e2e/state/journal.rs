@@ -260,7 +260,7 @@ async fn a_stop_during_a_replay_splits_no_trace() {
     let (mut process, _, admin) = collect(state.path(), &[&output, HOLD]);
     while net::metrics(admin, "/metrics").await["spanloom_collect_replayed_spans_total"] == 0 {}
     process.stop();
-    let (mut process, ..) = collect(state.path(), &[&output, "--set=collect.wait=1s"]);
+    let (mut process, ..) = collect(state.path(), &[&output, "--set=collect.max_wait=5s"]);
     eventually("the journal is emptied", || {
         segments(state.path()).is_empty()
     });
