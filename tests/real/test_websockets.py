@@ -229,7 +229,11 @@ def test_an_error_about_another_message_costs_a_running_response_nothing(tmp_pat
         traced(refuse, tmp_path) as address,
         connect(f"ws://{address}/v1/responses", proxy=None) as socket,
     ):
-        for kind, model in [("response.create", "one"), ("nonsense", ""), ("response.create", "two")]:
+        for kind, model in [
+            ("response.create", "one"),
+            ("nonsense", ""),
+            ("response.create", "two"),
+        ]:
             socket.send(json.dumps({"type": kind, "model": model}))
             socket.recv()
         list(socket)
