@@ -117,7 +117,9 @@ async fn no_acknowledged_span_is_lost_by_kills_under_load_and_the_usage_is_exact
     }
     let (mut process, address, _) = start("--set=collect.wait=1s");
     let last = next + 1;
-    assert_eq!(send_from(next, last, address).await, last + 1);
+    while next <= last {
+        next = send_from(next, last, address).await;
+    }
     let calls = 10 * (last - 1);
     eventually("every span arrives", || {
         receiver.received.lock().ids.len() as u64 == 2 * calls
@@ -266,6 +268,23 @@ async fn a_stop_during_a_replay_splits_no_trace() {
     });
     process.stop();
     assert_eq!(std::fs::read_to_string(usage).unwrap().lines().count(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_request_does_not_overtake_a_replay() {
+    let state = tempfile::tempdir().unwrap();
+    let (process, address, _) = collect(state.path(), &[TO_FILE, HOLD]);
+    for thousands in 0..10 {
+        let spans =
+            Vec::from_iter((1..=1000).map(|ones| half_of_call(1000 * thousands + ones, true)));
+        assert_eq!(send(address, &body("shop", &spans)).await, 200);
+    }
+    kill(process);
+
+    let (_process, address, admin) = collect(state.path(), &[TO_FILE, HOLD]);
+    while send(address, &one_span(1, "new", json!({}))).await != 200 {}
+    let metrics = net::metrics(admin, "/metrics").await;
+    assert_eq!(metrics["spanloom_collect_replayed_spans_total"], 10_000);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -22,13 +22,16 @@ const HURRIED_TICK: Duration = Duration::from_millis(5);
 /// pause grows with their number, or traces that await their parents would take most of the time.
 const PAUSE_PER_TRACE: Duration = Duration::from_micros(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Less than senders wait for a response.
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(3);
 const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Gatherer {
     host: Host,
     state: Mutex<State>,
     wake: Condvar,
-    on_close: Condvar,
+    /// Signals `closed` and `has_caught_up`.
+    on_change: Condvar,
     has_journal: bool,
     /// Held while traces are on their way to the host, so that two rounds never share its room.
     releasing: Mutex<()>,
@@ -41,6 +44,8 @@ struct State {
     journal: Option<Journal>,
     /// Some traces may lack spans that are still in the journal.
     is_replaying: bool,
+    /// What the journal had at the start has been gathered.
+    has_caught_up: bool,
     closed: bool,
 }
 
@@ -68,12 +73,13 @@ impl Gatherer {
             state: Mutex::new(State {
                 gathering: Gathering::new(host.config().collect.clone()),
                 lease: host.collect_counters().budget.lease(),
+                has_caught_up: journal.is_none(),
                 journal: journal.map(Journal::new),
                 is_replaying: false,
                 closed: false,
             }),
             wake: Condvar::default(),
-            on_close: Condvar::default(),
+            on_change: Condvar::default(),
             releasing: Mutex::default(),
         });
         let own = gatherer.clone();
@@ -121,6 +127,21 @@ impl Gatherer {
         if traces == 0 {
             self.wake.notify_one();
         }
+    }
+
+    /// New spans must not overtake the replay: the rest of their trace may be in it. Returns whether
+    /// they may be added.
+    pub(super) fn wait_for_replay(&self) -> bool {
+        let must_wait = |state: &mut State| !state.has_caught_up && !state.closed;
+        let until = Instant::now() + REPLAY_TIMEOUT;
+        (self.on_change)
+            .wait_while(self.state.lock(), must_wait, until)
+            .has_caught_up
+    }
+
+    pub(super) fn note_caught_up(&self) {
+        self.state.lock().has_caught_up = true;
+        self.on_change.notify_all();
     }
 
     pub(super) fn begin_replay(&self, leftovers: Vec<Leftover>) -> Result<Vec<ReplayPlan>, Closed> {
@@ -171,13 +192,13 @@ impl Gatherer {
     pub(super) fn close(&self) {
         self.state.lock().closed = true;
         self.wake.notify_one();
-        self.on_close.notify_all();
+        self.on_change.notify_all();
     }
 
     /// Returns whether it is closed.
     pub(super) fn wait_for_close(&self, timeout: Duration) -> bool {
         let until = Instant::now() + timeout;
-        (self.on_close)
+        (self.on_change)
             .wait_while(self.state.lock(), |state| !state.closed, until)
             .closed
     }
@@ -252,7 +273,8 @@ impl Gatherer {
         };
 
         let mut state = self.state.lock();
-        if state.has_cut_replay() {
+        let waits_for_replay = state.is_replaying && !state.gathering.is_under_pressure();
+        if waits_for_replay || state.has_cut_replay() {
             return false;
         }
         let needs_room = state.journal.as_ref().is_some_and(Journal::needs_room);

@@ -237,6 +237,10 @@ impl Shared {
         body: &Body,
         protocol: Protocol,
     ) -> Result<Rejected, Refusal> {
+        if !self.gatherer.wait_for_replay() {
+            let message = "the collector is replaying its journal; try again";
+            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, message));
+        }
         let (bytes, counters) = (
             body.unpack(protocol, headers)?,
             self.host.collect_counters(),

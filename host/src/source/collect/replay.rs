@@ -50,6 +50,7 @@ impl Replay {
                     "{spans} spans that an earlier run had accepted are taken up from the journal"
                 );
             }
+            self.gatherer.note_caught_up();
             self.pause(ADOPTION_PERIOD)?;
         }
     }
