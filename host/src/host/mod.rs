@@ -282,22 +282,22 @@ impl Host {
         backlog + outputs.map(OutputQueue::awaited).max().unwrap_or(0)
     }
 
-    /// One [mark](OutputQueue::mark) for each output.
+    /// One [watermark](OutputQueue::watermark) for each output.
     #[cfg(feature = "collect")]
-    pub(crate) fn output_marks(&self) -> Vec<u64> {
+    pub(crate) fn output_watermarks(&self) -> Vec<u64> {
         self.running()
             .pipeline
             .output_queues()
-            .map(OutputQueue::mark)
+            .map(OutputQueue::watermark)
             .collect()
     }
 
     #[cfg(feature = "collect")]
-    pub(crate) fn has_passed(&self, marks: &[u64]) -> bool {
+    pub(crate) fn has_passed(&self, watermarks: &[u64]) -> bool {
         let outputs = self.running().pipeline.output_queues();
         outputs
-            .zip(marks)
-            .all(|(queue, &mark)| queue.has_passed(mark))
+            .zip(watermarks)
+            .all(|(queue, &watermark)| queue.has_passed(watermark))
     }
 
     #[cfg(feature = "collect")]

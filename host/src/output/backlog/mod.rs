@@ -27,8 +27,8 @@ pub(super) struct Backlog {
     patience: Duration,
     /// The records that are only on disk.
     unread: VecDeque<Record>,
-    /// The queue's marks at earlier ticks, and the latest one that is older than the patience.
-    marks: VecDeque<(Instant, u64)>,
+    /// The queue's watermarks at earlier ticks, and the latest one that is older than the patience.
+    watermarks: VecDeque<(Instant, u64)>,
     overdue: u64,
     /// A write has failed since the last tick.
     has_failed: bool,
@@ -41,7 +41,7 @@ impl Backlog {
             encoding,
             patience: PATIENCE.saturating_add(settings.batch_delay.0),
             unread: VecDeque::new(),
-            marks: VecDeque::new(),
+            watermarks: VecDeque::new(),
             overdue: 0,
             has_failed: false,
         }
@@ -65,12 +65,12 @@ impl Backlog {
             if status.is_last {
                 break;
             }
-            let mark = if status.is_urgent {
+            let watermark = if status.is_urgent {
                 u64::MAX
             } else {
                 self.overdue
             };
-            let has_stored = !self.has_failed && self.store_next(mark, queue);
+            let has_stored = !self.has_failed && self.store_next(watermark, queue);
             let has_restored = status.can_restore && self.restore_next(queue);
             queue.set_backlog_size(self.log.bytes(), self.log.age());
             if !has_stored && !has_restored {
@@ -101,12 +101,13 @@ impl Backlog {
 
     fn tick(&mut self, queue: &OutputQueue) {
         self.has_failed = false;
-        self.marks.push_back((Instant::now(), queue.mark()));
-        while let Some((_, mark)) = self
-            .marks
+        self.watermarks
+            .push_back((Instant::now(), queue.watermark()));
+        while let Some((_, watermark)) = self
+            .watermarks
             .pop_front_if(|(time, _)| time.elapsed() >= self.patience)
         {
-            self.overdue = mark;
+            self.overdue = watermark;
         }
         if self.log.delete_expired() {
             let mut traces = 0;
@@ -126,8 +127,8 @@ impl Backlog {
     }
 
     /// Returns whether it has stored a batch.
-    fn store_next(&mut self, mark: u64, queue: &OutputQueue) -> bool {
-        let Some(batch) = queue.next_to_store(mark) else {
+    fn store_next(&mut self, watermark: u64, queue: &OutputQueue) -> bool {
+        let Some(batch) = queue.next_to_store(watermark) else {
             return false;
         };
         let count = batch.traces.len() as u32;

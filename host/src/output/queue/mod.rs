@@ -69,7 +69,7 @@ struct State {
     flushing: usize,
     /// Present if the output has a backlog.
     held: Option<HeldBatches>,
-    /// Its receiver is down.
+    /// The last export has failed, and the exporter is backing off.
     is_failing: bool,
     /// Since when an output with a backlog has been waiting for any response.
     silent_since: Option<Instant>,
@@ -77,7 +77,7 @@ struct State {
     closing: Option<(Instant, Instant)>,
     /// The output's thread has ended.
     closed: bool,
-    /// The backlog's thread has not.
+    /// The backlog's thread is still running.
     is_spilling: bool,
     is_spill_woken: bool,
 }
@@ -190,16 +190,16 @@ impl OutputQueue {
         }
     }
 
-    /// Stands for all traces that have been queued so far.
-    pub(crate) fn mark(&self) -> u64 {
+    /// The number of traces that have been queued so far.
+    pub(crate) fn watermark(&self) -> u64 {
         self.state.lock().ledger.enqueued()
     }
 
-    /// Whether a kill could no longer lose one of the traces before a [`mark`](Self::mark).
-    pub(crate) fn has_passed(&self, mark: u64) -> bool {
+    /// Whether a kill could no longer lose one of the traces before a [`watermark`](Self::watermark).
+    pub(crate) fn has_passed(&self, watermark: u64) -> bool {
         let state = self.state.lock();
         // Once it is closing, a trace may also have been given up.
-        state.closing.is_none() && state.ledger.pending_of_first(mark) == 0
+        state.closing.is_none() && state.ledger.pending_of_first(watermark) == 0
     }
 
     pub(crate) fn flush(&self) -> Flush<'_> {

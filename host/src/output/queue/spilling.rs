@@ -52,14 +52,14 @@ impl OutputQueue {
         }
     }
 
-    /// A copy of the next batch to store: one with traces from before a [`mark`](Self::mark), or
+    /// A copy of the next batch to store: one with traces from before a [`watermark`](Self::watermark), or
     /// any if the queue is nearly full.
-    pub(in crate::output) fn next_to_store(&self, mark: u64) -> Option<Batch> {
+    pub(in crate::output) fn next_to_store(&self, watermark: u64) -> Option<Batch> {
         let state = &mut *self.state.lock();
         let end = if self.is_nearly_full(state) {
             u64::MAX
         } else {
-            mark
+            watermark
         };
         if let Some(batch) = state.held.as_ref()?.oldest_unstored(end) {
             return Some(batch);

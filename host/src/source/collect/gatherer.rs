@@ -59,8 +59,9 @@ pub(super) enum NotAccepted {
 }
 
 impl State {
-    /// To release such traces would split them, and count their usage under two spans.
-    fn has_cut_replay(&self) -> bool {
+    /// Whether a stop came during a replay. Gathered traces may then lack spans that are still in the
+    /// journal, and releasing them would count their usage under two spans.
+    fn is_replay_interrupted(&self) -> bool {
         self.closed && self.is_replaying
     }
 }
@@ -206,7 +207,7 @@ impl Gatherer {
     pub(super) fn is_empty(&self) -> bool {
         let _no_round_is_under_way = self.releasing.lock();
         let state = self.state.lock();
-        state.gathering.is_empty() || state.has_cut_replay()
+        state.gathering.is_empty() || state.is_replay_interrupted()
     }
 
     /// Closes it, and hands all that it holds to the host, which counts what it then drops.
@@ -215,7 +216,7 @@ impl Gatherer {
         self.settle();
         // What is left may be dropped from here on, so it stays in the journal for the next start.
         drop(self.state.lock().journal.take());
-        if self.state.lock().has_cut_replay() {
+        if self.state.lock().is_replay_interrupted() {
             log::warn!(
                 "the replay of the journal had not ended, so what is gathered stays there for the next start"
             );
@@ -240,7 +241,7 @@ impl Gatherer {
             let is_settled = state.journal.as_ref().is_none_or(Journal::is_settled);
             let hurried = state.closed || state.gathering.is_under_pressure();
             let pause = match (state.gathering.is_empty(), hurried) {
-                _ if state.has_cut_replay() => return,
+                _ if state.is_replay_interrupted() => return,
                 (true, _) if state.closed => return,
                 (true, _) if is_settled => None,
                 (false, true) if released => continue,
@@ -274,7 +275,7 @@ impl Gatherer {
 
         let mut state = self.state.lock();
         let waits_for_replay = state.is_replaying && !state.gathering.is_under_pressure();
-        if waits_for_replay || state.has_cut_replay() {
+        if waits_for_replay || state.is_replay_interrupted() {
             return false;
         }
         let needs_room = state.journal.as_ref().is_some_and(Journal::needs_room);

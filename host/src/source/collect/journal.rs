@@ -54,8 +54,8 @@ struct Round {
     arrivals: Range<u64>,
     /// `Run::gathered` of each earlier run, at that time.
     gathered: Vec<u64>,
-    /// Of each output, once the workers have passed these traces on.
-    marks: Option<Vec<u64>>,
+    /// The watermark of each output's queue, once the workers have passed these traces on.
+    watermarks: Option<Vec<u64>>,
 }
 
 /// The log of an earlier run, before its replay.
@@ -162,25 +162,25 @@ impl Journal {
             trace_ids: ids.flat_map(TraceId::to_bytes).collect(),
             arrivals,
             gathered: self.earlier.iter().map(gathered).collect(),
-            marks: None,
+            watermarks: None,
         });
     }
 
     /// Forgets what a kill could no longer lose. No trace may be on its way to the workers' queue.
     pub(super) fn settle(&mut self, host: &Host) {
         if !host.is_busy() {
-            let unmarked = self
+            let without_watermarks = self
                 .rounds
                 .iter_mut()
                 .rev()
-                .take_while(|round| round.marks.is_none());
-            unmarked.for_each(|round| round.marks = Some(host.output_marks()));
+                .take_while(|round| round.watermarks.is_none());
+            without_watermarks.for_each(|round| round.watermarks = Some(host.output_watermarks()));
         }
         let has_passed = |round: &mut Round| {
             round
-                .marks
+                .watermarks
                 .as_ref()
-                .is_some_and(|marks| host.has_passed(marks))
+                .is_some_and(|watermarks| host.has_passed(watermarks))
         };
         while let Some(round) = self.rounds.pop_front_if(has_passed) {
             // The oldest run first. A kill in between then leaves a trace's later spans, which are the
