@@ -1,8 +1,10 @@
 //! Scans an HTTP body as it passes, and keeps only the outlines of its JSON.
 //!
-//! The bytes go through decompression, then a framing, then the JSON scanner. Nothing holds a copy of
-//! them, so memory does not grow with a body's size.
+//! The bytes go through decompression, then a framing, then the JSON scanner. Only a stream's last few
+//! events are ever copied, so memory does not grow with a body's size.
 
+#[cfg(feature = "http")]
+mod batch;
 mod events;
 mod objects;
 mod payload;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
 
+use super::batch::Batch;
 use super::objects::Objects;
 use super::payload::Payloads;
 use super::{Declared, NonJson, Scanned};
@@ -46,6 +47,7 @@ pub(crate) struct Options<'a> {
 }
 
 pub(crate) struct BodyScanner {
+    batch: Batch,
     inflater: Option<Box<Inflater>>,
     /// How many more decompressed bytes are allowed.
     inflatable: usize,
@@ -102,6 +104,7 @@ impl BodyScanner {
             Role::Response { .. } => None,
         };
         let mut scanner = Self {
+            batch: Batch::default(),
             inflater: None,
             inflatable: FREE_INFLATED_BYTES,
             is_empty: true,
@@ -129,7 +132,8 @@ impl BodyScanner {
     }
 
     /// Whether a stream has said that its output has ended.
-    pub(crate) fn has_seen_ending(&self) -> bool {
+    pub(crate) fn has_seen_ending(&mut self) -> bool {
+        self.scan_batch();
         let payloads = &self.frames.payloads;
         payloads.is_stream && payloads.outliner.has_seen_ending
     }
@@ -138,13 +142,33 @@ impl BodyScanner {
         matches!(self.frames.framing, Framing::Form(_))
     }
 
-    /// `observe` sees the bytes as they are after decompression.
-    pub(crate) fn push(&mut self, chunk: &[u8], mut observe: impl FnMut(&[u8])) {
+    /// `observe` sees the bytes of a request as they are after decompression.
+    pub(crate) fn push(&mut self, chunk: &[u8], observe: impl FnMut(&[u8])) {
         self.is_empty &= chunk.is_empty();
         if !self.wants_more() {
             return;
         }
-        self.frames.payloads.now = Timestamp::now();
+        let now = Timestamp::now();
+        if !(self.frames.payloads.is_stream && self.batch.try_push(chunk, now)) {
+            self.scan_batch();
+            self.scan(chunk, now, observe);
+        }
+    }
+
+    fn scan_batch(&mut self) {
+        let mut batch = std::mem::take(&mut self.batch);
+        for (chunk, time) in batch.chunks() {
+            self.scan(chunk, time, |_| ());
+        }
+        batch.clear();
+        self.batch = batch;
+    }
+
+    fn scan(&mut self, chunk: &[u8], time: Timestamp, mut observe: impl FnMut(&[u8])) {
+        if !self.wants_more() {
+            return;
+        }
+        self.frames.payloads.now = time;
         let mut scan = |bytes: &[u8]| {
             observe(bytes);
             self.frames.push(bytes)
@@ -183,6 +207,7 @@ impl BodyScanner {
 
     /// `is_complete` says whether the body's last byte came.
     pub(crate) fn finish(mut self, is_complete: bool) -> Scanned {
+        self.scan_batch();
         if let Err(why) = self.frames.finish(is_complete) {
             self.frames.stop(why);
         }

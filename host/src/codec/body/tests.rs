@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::Timestamp;
 use crate::codec::json::{Pointer, Use};
 use crate::codec::{INCOMPLETE, MALFORMED, TOO_LARGE, aws_event_stream};
 use crate::support::budget::Budget;
@@ -34,13 +35,14 @@ impl Setup {
         }
     }
 
-    fn scan(&self, body: &[u8], size: usize, is_complete: bool) -> Scanned {
+    fn scanner(&self) -> BodyScanner {
         let fields = [
             ("/text", Use::Piece),
             ("/index", Use::Choice),
             ("/tokens", Use::Latest),
             ("/cost", Use::Sum),
             ("/end", Use::Scalar),
+            ("/end", Use::Ending),
             ("/bytes", Use::Unwrap),
         ];
         let pointers =
@@ -64,7 +66,11 @@ impl Setup {
             max_bytes: self.max_bytes,
             budget: &self.budget,
         };
-        let mut scanner = BodyScanner::new(&Arc::new(declared), &headers, options);
+        BodyScanner::new(&Arc::new(declared), &headers, options)
+    }
+
+    fn scan(&self, body: &[u8], size: usize, is_complete: bool) -> Scanned {
+        let mut scanner = self.scanner();
         body.chunks(size)
             .for_each(|chunk| scanner.push(chunk, |_| ()));
         scanner.finish(is_complete)
@@ -122,6 +128,38 @@ fn a_whole_body_is_read_whole_or_not_at_all() {
         whole.scan(br#"{"tokens":1"#, 4, false).unread,
         Some(INCOMPLETE)
     );
+}
+
+#[test]
+fn events_that_are_scanned_in_batches_keep_the_times_of_their_arrival() {
+    let mut scanner = Setup::new(&[SSE]).scanner();
+    let mut arrive = |number| {
+        let before = Timestamp::now();
+        scanner.push(
+            sse([json!({"end": format!("{number}")})]).as_bytes(),
+            |_| (),
+        );
+        (before, Timestamp::now())
+    };
+    let arrivals = Vec::from_iter((0..100).map(&mut arrive));
+    let events = scanner.finish(true).events;
+    assert_eq!(events.len(), arrivals.len());
+    for (event, (before, after)) in events.iter().zip(arrivals) {
+        let time = event.times.first;
+        assert_eq!((before.ticks_since(time), time.ticks_since(after)), (0, 0));
+    }
+}
+
+#[test]
+fn an_ending_is_seen_while_its_event_waits_in_a_batch() {
+    let mut scanner = Setup::new(&[SSE]).scanner();
+    for (event, has_ended) in [
+        (json!({"text": "a"}), false),
+        (json!({"end": "stop"}), true),
+    ] {
+        scanner.push(sse([event]).as_bytes(), |_| ());
+        assert_eq!(scanner.has_seen_ending(), has_ended);
+    }
 }
 
 #[test]

@@ -364,7 +364,7 @@ impl Observer for Exchange {
         self.end_response(end == End::Complete);
     }
 
-    fn has_seen_ending(&self) -> bool {
+    fn has_seen_ending(&mut self) -> bool {
         self.response.has_seen_ending()
     }
 

@@ -49,7 +49,7 @@ trait Observer: Send {
     fn response_message(&mut self, _message: scan::Scan) {}
 
     /// Whether the response's output has ended, so that only its usage can follow.
-    fn has_seen_ending(&self) -> bool {
+    fn has_seen_ending(&mut self) -> bool {
         false
     }
 

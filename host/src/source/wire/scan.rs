@@ -39,7 +39,7 @@ impl Scan {
         }
     }
 
-    /// `observe` sees the bytes as they are after decompression.
+    /// `observe` sees the bytes of a request as they are after decompression.
     pub(super) fn push(&mut self, chunk: &[u8], observe: impl FnMut(&[u8])) {
         if let Some(scanner) = &mut self.scanner {
             scanner.push(chunk, observe);
@@ -59,8 +59,8 @@ impl Scan {
             .is_some_and(|scanner| scanner.wants_more())
     }
 
-    pub(super) fn has_seen_ending(&self) -> bool {
-        (self.scanner.as_ref()).is_some_and(|scanner| scanner.has_seen_ending())
+    pub(super) fn has_seen_ending(&mut self) -> bool {
+        (self.scanner.as_mut()).is_some_and(|scanner| scanner.has_seen_ending())
     }
 
     pub(super) fn is_form(&self) -> bool {

@@ -200,8 +200,11 @@ impl BodyTap {
         let Side::Response(pending) = &self.side else {
             return false;
         };
-        let observer = pending.observer.0.observer.lock();
-        observer.as_ref().is_some_and(|own| own.has_seen_ending())
+        let mut has_seen_ending = false;
+        pending.observer.with(Direction::Response, |observer| {
+            has_seen_ending = observer.has_seen_ending();
+        });
+        has_seen_ending
     }
 
     pub(crate) fn has_all(&self) -> bool {
