@@ -50,7 +50,7 @@ fn builder(role: &str) -> Builder {
         .stack_size(STACK_BYTES)
 }
 
-fn refused(role: &str, error: &std::io::Error) -> Error {
+pub(crate) fn refused(role: &str, error: &std::io::Error) -> Error {
     Error::system(format!("cannot start the {role} thread: {error}"))
 }
 
