@@ -105,9 +105,12 @@ impl store::Host for Sandbox {
 
     fn set(&mut self, key: Vec<u8>, value: Vec<u8>, seconds: u32) -> Result<()> {
         self.call.spend(OVERHEAD + key.len() + value.len())?;
-        self.call
-            .changes
-            .set(key, value, Duration::from_secs(seconds.into()))
+        self.call.changes.set(
+            &self.context.store,
+            &key,
+            value,
+            Duration::from_secs(seconds.into()),
+        )
     }
 
     fn insert(&mut self, key: Vec<u8>, value: Vec<u8>, seconds: u32) -> Result<bool> {
@@ -115,12 +118,12 @@ impl store::Host for Sandbox {
         let lifetime = Duration::from_secs(seconds.into());
         self.call
             .changes
-            .insert(&self.context.store, key, value, lifetime)
+            .insert(&self.context.store, &key, value, lifetime)
     }
 
     fn remove(&mut self, key: Vec<u8>) -> Result<()> {
         self.call.spend(OVERHEAD + key.len())?;
-        self.call.changes.remove(key);
+        self.call.changes.remove(&self.context.store, &key);
         Ok(())
     }
 }
