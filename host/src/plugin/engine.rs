@@ -35,15 +35,18 @@ impl Engine {
         let mut config = wasmtime::Config::new();
         config
             .epoch_interruption(true)
-            // The default reserves 4 GiB of address space for each instance, and then nothing
-            // starts under `ulimit -v`. A memory that outgrows this moves.
-            .memory_reservation(64 << 20)
-            .memory_reservation_for_growth(64 << 20)
-            .memory_guard_size(64 << 10)
             // A copy-on-write image is a file in memory, which counts against `ulimit -f`.
             .memory_init_cow(getrlimit(Resource::Fsize).current.is_none())
             .signals_based_traps(settings.process.signal_traps)
             .wasm_backtrace_max_frames(None);
+        // By default each instance reserves 4 GiB of address space, so that its loads and stores need no
+        // bounds checks. Nothing starts that way under `ulimit -v`, which an engine may also set later.
+        if getrlimit(Resource::As).current.is_some() || settings.process.is_guest {
+            config
+                .memory_reservation(64 << 20)
+                .memory_reservation_for_growth(64 << 20)
+                .memory_guard_size(64 << 10);
+        }
         let wasm = wasmtime::Engine::new(&config).map_err(system)?;
         let mut linker = Linker::new(&wasm);
         Everything::add_to_linker::<_, HasSelf<_>>(&mut linker, |sandbox| sandbox)

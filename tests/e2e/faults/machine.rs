@@ -9,7 +9,7 @@ use super::{load, upstream};
 use crate::support::collector::{Collector, Fault};
 use crate::support::net::{self, Wire};
 use crate::support::process::{Process, run};
-use crate::support::{CHAT, PATIENCE, eventually, post, repository, spans};
+use crate::support::{CACHE, CHAT, PATIENCE, eventually, post, repository, spans};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_full_disk_and_a_closed_pipe_harm_no_request_and_no_other_output() {
@@ -194,4 +194,18 @@ fn convert_fails_if_its_summary_cannot_be_written() {
         "{log}"
     );
     assert_eq!(ended.code, Some(1));
+}
+
+#[test]
+fn plugins_run_under_a_limit_on_address_space() {
+    let script = "ulimit -v 3000000; exec \"$0\" demo";
+    let ended = std::process::Command::new("sh")
+        .args(["-c", script, env!("CARGO_BIN_EXE_spanloom")])
+        .env("XDG_CACHE_HOME", CACHE)
+        // Each of glibc's arenas reserves 64 MiB, and a larger machine would have more of them.
+        .env("MALLOC_ARENA_MAX", "2")
+        .output()
+        .unwrap();
+    assert_eq!(String::from_utf8_lossy(&ended.stderr), "");
+    assert!(String::from_utf8_lossy(&ended.stdout).contains("chat "));
 }
