@@ -28,7 +28,9 @@ pub(crate) fn printable(text: &str) -> String {
 /// which Prometheus's format has an escape, and the others would reach a terminal as they are.
 pub(crate) fn for_prometheus(text: &str) -> Cow<'_, str> {
     let needs_escape = |c: char| c.is_control() && c != '\n';
-    if !text.contains(needs_escape) {
+    // Nearly all values are printable ASCII, which is far quicker to test for.
+    let is_plain = (text.bytes()).fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(needs_escape) {
         return text.into();
     }
     let mut escaped = String::new();

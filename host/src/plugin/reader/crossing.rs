@@ -1,5 +1,7 @@
 //! Hands an exchange to its reader, and checks what comes back.
 
+use encoding_rs::UTF_8;
+
 use super::Endpoint;
 use crate::codec::body::Scanned;
 use crate::codec::{INCOMPLETE, json};
@@ -111,6 +113,10 @@ impl Packer<'_> {
         TextRange { start, end }
     }
 
+    fn bytes(&mut self, bytes: &[u8]) -> TextRange {
+        self.text(&UTF_8.decode_without_bom_handling(bytes).0)
+    }
+
     fn message(
         &mut self,
         message: &Message<'_>,
@@ -139,10 +145,8 @@ impl Packer<'_> {
                 .scrub
                 .map(|scrub| json::text::replace_all(&event.outline.json, scrub));
             let event = exchanges::Event {
-                name: self.text(&String::from_utf8_lossy(&event.name)),
-                outline: self.text(&String::from_utf8_lossy(
-                    scrubbed.as_ref().unwrap_or(&event.outline.json),
-                )),
+                name: self.bytes(&event.name),
+                outline: self.bytes(scrubbed.as_ref().unwrap_or(&event.outline.json)),
                 is_error: event.is_error,
                 count: event.count,
                 measures: range(first_measure, &self.measures),
