@@ -1,6 +1,6 @@
 //! What a client says of its conversation and its agent, in its headers.
 
-use spanloom_plugin::{Batch, Need, TableView, key};
+use spanloom_plugin::{Batch, Need, TableView, ValueRef, key};
 
 const HEADER: &str = "http.request.header.";
 /// The host's keyed hash of the request's credentials.
@@ -44,32 +44,36 @@ pub(crate) fn needs() -> Vec<Need> {
 }
 
 pub(crate) fn header<'a>(facts: TableView<'a>, name: &str) -> Option<&'a str> {
-    prefixed(facts, HEADER, name)
+    find(facts.under(HEADER), name)
 }
 
-fn prefixed<'a>(facts: TableView<'a>, prefix: &str, name: &str) -> Option<&'a str> {
-    let fact = facts
+fn find<'a>(
+    mut values: impl Iterator<Item = (&'a str, ValueRef<'a>)>,
+    name: &str,
+) -> Option<&'a str> {
+    let (_, value) = values.find(|(own, _)| *own == name)?;
+    value.as_text().filter(|text| !text.is_empty())
+}
+
+/// The value of the first of `names` that has a usable one.
+fn first_id<'a>(values: &[(&'a str, ValueRef<'a>)], names: &[&str]) -> Option<&'a str> {
+    let mut ids = names
         .iter()
-        .find(|fact| fact.key.as_str().strip_prefix(prefix) == Some(name))?;
-    fact.value.as_text().filter(|text| !text.is_empty())
+        .filter_map(|name| find(values.iter().copied(), name));
+    ids.find(|id| id.len() <= MAX_ID_BYTES)
 }
 
 impl<'a> Client<'a> {
     pub(crate) fn of(facts: TableView<'a>) -> Self {
-        let first = |prefix, names: &[&str]| {
-            let mut values = names
-                .iter()
-                .filter_map(|name| prefixed(facts, prefix, name));
-            values.find(|id| id.len() <= MAX_ID_BYTES)
-        };
-        let own = first(HEADER, &CONVERSATION)
+        let headers = Vec::from_iter(facts.under(HEADER));
+        let own = first_id(&headers, &CONVERSATION)
             .or_else(|| facts.text(key!("turn.conversation_id")))
-            .or_else(|| first("exchange.baggage.", &BAGGAGE));
-        let parent = first(HEADER, &[PARENT_SESSION]);
+            .or_else(|| first_id(&Vec::from_iter(facts.under("exchange.baggage.")), &BAGGAGE));
+        let parent = first_id(&headers, &[PARENT_SESSION]);
         Self {
-            credentials: header(facts, CLIENT_ID),
+            credentials: find(headers.iter().copied(), CLIENT_ID),
             conversation: parent.or(own).map(String::from),
-            agent: first(HEADER, &AGENT).or(parent.and(own)),
+            agent: first_id(&headers, &AGENT).or(parent.and(own)),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::client::Client;
 use crate::prompt::{Hash, Prompt};
 use crate::tools::{self, Call};
 
-/// Most first turns are the only one. They expire sooner, so a full store forgets them first.
+/// Most first turns are the only one. They expire sooner, so a full store forgets them sooner too.
 const FIRST_LIFETIME: Duration = Duration::from_secs(30 * 60);
 const LIFETIME: Duration = Duration::from_secs(2 * 3600);
 /// How many messages a turn may add and still be joined by its messages alone.

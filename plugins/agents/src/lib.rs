@@ -68,7 +68,7 @@ fn follow_turn(trace: TraceMut<'_>, span: SpanView<'_>, prompt: Prompt, batch: &
     let client = Client::of(facts);
     let earlier = Earlier::find(&client, facts, &prompt);
     let previous = earlier.as_ref().map(|earlier| &earlier.turn);
-    let (trace_id, span_id) = (trace.id(), span.live().id());
+    let (trace_id, span_id) = (trace.id(), span.id());
     let conversation = history::own_conversation(&client)
         .or(previous.map(|turn| turn.conversation.clone()))
         .unwrap_or_else(|| format!("{span_id:016x}"));

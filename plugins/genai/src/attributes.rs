@@ -48,20 +48,12 @@ fn wait(span: SpanView<'_>) -> Option<f64> {
     facts
         .get(key!("llm.time.prefill"))
         .or(facts.get(key!("llm.time.queue")))?;
-    let attribute = |wanted: &str| {
-        let mut times = facts
-            .iter()
-            .filter(|fact| fact.key.as_str().starts_with("llm.time."));
-        let becomes_it = |key: &str| {
-            key.strip_prefix("llm.")
-                .and_then(name)
-                .is_some_and(|name| name.as_str() == wanted)
-        };
-        times
-            .find(|fact| becomes_it(fact.key.as_str()))?
-            .value
-            .as_double()
-    };
+    let times = Vec::from_iter(
+        (facts.under("llm."))
+            .filter(|(fact, _)| fact.starts_with("time."))
+            .filter_map(|(fact, value)| Some((name(fact)?, value.as_double()?))),
+    );
+    let attribute = |wanted: &str| Some(times.iter().find(|(key, _)| key.as_str() == wanted)?.1);
     let phases = latency::phases(span.seconds(), attribute);
     Some(
         phases
@@ -113,12 +105,10 @@ fn service_tier(facts: TableView<'_>) -> Key<'static> {
 /// The attributes of usage that these facts make.
 pub(crate) fn amounts(facts: TableView<'_>, legacy_names: bool) -> Vec<(Key<'_>, ValueRef<'_>)> {
     let mut amounts = Vec::new();
-    for fact in facts.iter() {
-        if let Some(name) = fact.key.as_str().strip_prefix("llm.usage.")
-            && fact.value.as_double().is_none_or(|amount| amount >= 0.0)
-        {
+    for (name, value) in facts.under("llm.usage.") {
+        if value.as_double().is_none_or(|amount| amount >= 0.0) {
             let keys = [usage_name(name), legacy_name(name).filter(|_| legacy_names)];
-            amounts.extend(keys.into_iter().flatten().map(|key| (key, fact.value)));
+            amounts.extend(keys.into_iter().flatten().map(|key| (key, value)));
         }
     }
     amounts

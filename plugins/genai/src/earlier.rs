@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use spanloom_plugin::{Snapshot, Span, SpanView, Trace, store};
+use spanloom_plugin::{Snapshot, SpanView, Trace, store};
 
 use crate::call::{Author, Call, CountedBefore, Role};
 use crate::counting::Verdict;
@@ -59,18 +59,21 @@ impl<'t> Earlier<'t> {
         earlier
     }
 
-    fn span_key(&self, id: u64) -> Vec<u8> {
-        [&self.trace_key[..], &id.to_le_bytes()].concat()
+    fn span_key(&self, id: u64) -> [u8; 24] {
+        let mut key = [0; 24];
+        key[..16].copy_from_slice(&self.trace_key);
+        key[16..].copy_from_slice(&id.to_le_bytes());
+        key
     }
 
     /// For a span that has come before, or whose parent has and describes the same call.
     fn mark_if_seen(&self, span: SpanView<'_>, call: &mut Call<'_>) {
         let own = [operation(call.role), call.has_usage().into()];
-        if !store::insert(self.span_key(span.live().id()), own, SPAN_LIFETIME) {
+        if !store::insert(self.span_key(span.id()), own, SPAN_LIFETIME) {
             call.is_part = true;
             call.counted_before = Some(CountedBefore::Whole);
         } else if span.parent_index().is_none()
-            && let Some(parent) = span.live().parent_id()
+            && let Some(parent) = span.parent_id()
             && let Some(&[outer, has_usage]) = store::get(self.span_key(parent)).as_deref()
             && is_same_operation(outer, own[0])
         {
@@ -120,7 +123,7 @@ impl<'t> Earlier<'t> {
                 && (verdict.counts_usage || call.counted_before == Some(CountedBefore::Beneath));
             if matches!(call.role, Role::Model(_))
                 && (verdict.is_request || has_usage)
-                && let Some(parent) = missing_parent(span.live())
+                && let Some(parent) = missing_parent(span)
             {
                 let operation = operation(call.role);
                 let orphan = Orphan {
@@ -142,11 +145,14 @@ impl<'t> Earlier<'t> {
 }
 
 /// The parent of the topmost span above this one.
-fn missing_parent(span: Span<'_>) -> Option<u64> {
-    span.ancestors()
+fn missing_parent(span: SpanView<'_>) -> Option<u64> {
+    if span.parent_index().is_none() {
+        return span.parent_id();
+    }
+    span.live()
+        .ancestors()
         .take(MAX_PARENTS)
-        .last()
-        .unwrap_or(span)
+        .last()?
         .parent_id()
 }
 

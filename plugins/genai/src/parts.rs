@@ -75,12 +75,14 @@ fn of_sglang(trace: Trace<'_>, span: SpanView<'_>, prompt: i64) -> Part {
 
 /// The first span with this id and prompt takes the request, on whichever worker it is.
 fn claim(trace: Trace<'_>, span: SpanView<'_>, id: &str, prompt: i64) -> Part {
-    // No other key of this plugin's begins like this and has such a length.
-    let key = format!(
-        "first part of {prompt:020} {}",
-        &id[..id.floor_char_boundary(MAX_ID_BYTES)]
-    );
-    let (start, span_id) = (trace.unix_nanos(span.start()), span.live().id());
+    // The keys that are made of trace and span ids are all shorter than this prefix.
+    let key = [
+        &b"the first part of request "[..],
+        &prompt.to_le_bytes(),
+        &id.as_bytes()[..id.len().min(MAX_ID_BYTES)],
+    ]
+    .concat();
+    let (start, span_id) = (trace.unix_nanos(span.start()), span.id());
     let own = [start, span_id, asks_for_one_token(span).into()]
         .map(u64::to_le_bytes)
         .concat();

@@ -152,7 +152,7 @@ pub fn requests(trace: Trace<'_>) -> Vec<Request> {
             .filter(|span| owners[span.position()].is_none());
         let mut whole = describe(trace, &Vec::from_iter(outside_calls));
         whole.is_enclosing = !requests.is_empty();
-        let is_fragment = trace.partial().is_some() && root.live().parent_id().is_some();
+        let is_fragment = trace.partial().is_some() && root.parent_id().is_some();
         whole.is_repeat |= is_fragment && !whole.is_enclosing;
         if whole.is_enclosing {
             whole.model = None;

@@ -68,10 +68,11 @@ impl<'a> From<&'a String> for Key<'a> {
 impl PartialEq for Key<'_> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        match (self.id, other.id) {
-            (Some(id), Some(other)) => id == other,
-            _ => self.text == other.text,
-        }
+        self.text.len() == other.text.len()
+            && match (self.id, other.id) {
+                (Some(id), Some(other)) => id == other,
+                _ => self.text == other.text,
+            }
     }
 }
 

@@ -133,6 +133,16 @@ impl<'a> SpanView<'a> {
         self.position
     }
 
+    /// Its span id.
+    pub fn id(self) -> u64 {
+        self.packed.info.id
+    }
+
+    /// Its parent's span id, whether or not the parent is in this trace.
+    pub fn parent_id(self) -> Option<u64> {
+        self.packed.info.parent_id
+    }
+
     /// The index of its parent, if that is in this trace.
     pub fn parent_index(self) -> Option<u32> {
         self.packed.info.parent
@@ -240,9 +250,21 @@ impl<'a> TableView<'a> {
         })
     }
 
+    /// The entries whose keys begin with `prefix`, each with the rest of its key.
+    #[inline]
+    pub fn under(self, prefix: &str) -> impl Iterator<Item = (&'a str, ValueRef<'a>)> + Clone {
+        (self.entries.iter()).filter_map(move |entry| {
+            Some((
+                self.key(entry).text.strip_prefix(prefix)?,
+                self.value(entry),
+            ))
+        })
+    }
+
     /// Whether any of its keys begins with `prefix`.
+    #[inline]
     pub fn has_prefix(self, prefix: &str) -> bool {
-        (self.entries.iter()).any(|entry| self.key(entry).text.starts_with(prefix))
+        self.under(prefix).next().is_some()
     }
 
     fn find(self, key: Key<'_>) -> Option<ValueRef<'a>> {

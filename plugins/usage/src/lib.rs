@@ -158,10 +158,7 @@ impl Usage {
         let start = UNIX_EPOCH + Duration::from_nanos(trace.unix_nanos(span.start()));
         let mut line = Line::new();
         self.fill_attributes(span, &mut line);
-        line.insert(
-            "span_id".into(),
-            format!("{:016x}", span.live().id()).into(),
-        );
+        line.insert("span_id".into(), format!("{:016x}", span.id()).into());
         line.insert(
             "time".into(),
             humantime::format_rfc3339_millis(start).to_string().into(),

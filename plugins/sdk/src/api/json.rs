@@ -86,18 +86,24 @@ impl<'a> Json<'a> {
     #[inline(never)]
     pub fn get(self, name: &str) -> Self {
         let mut found = Self::default();
-        if self.is_object() {
-            let mut children = self.children();
-            while let (Some(key), Some(value)) = (children.next(), children.next()) {
-                let Token { start, end, .. } = key.tokens[0];
-                let inside = self
-                    .text
-                    .as_bytes()
-                    .get(start as usize + 1..end as usize - 1);
-                if inside == Some(name.as_bytes()) {
-                    found = value;
-                }
+        let mut rest = if self.is_object() {
+            &self.tokens[1..]
+        } else {
+            &[]
+        };
+        while let [key, value, ..] = rest
+            && let Some((member, after)) = rest.split_at_checked(value.inner as usize + 2)
+        {
+            // Most names differ in their length, which needs no look at the text.
+            if (key.end - key.start) as usize == name.len() + 2
+                && self.text.as_bytes()[key.start as usize + 1..].starts_with(name.as_bytes())
+            {
+                found = Self {
+                    tokens: &member[1..],
+                    ..self
+                };
             }
+            rest = after;
         }
         found
     }
