@@ -4,7 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use spanloom::Host;
 
@@ -53,8 +53,6 @@ fn the_caches_folder_may_be_any_of_the_users() {
 
     let builder = Host::builder().config_file(&settings);
     let host = builder.output("otlp-json", "/dev/null").build().unwrap();
-    // wasmtime's cleaner ran on a thread of its own.
-    std::thread::sleep(Duration::from_secs(1));
     drop(host);
     assert!(before.iter().all(|file| file.exists()));
     assert_eq!(files_under(folder.path()).len(), before.len() + 1);

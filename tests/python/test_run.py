@@ -29,6 +29,12 @@ trace.set_tracer_provider(TracerProvider(resource=Resource.create({"service.name
 tracer = trace.get_tracer("engine")
 USAGE = {"gen_ai.usage.prompt_tokens": 4, "gen_ai.request.id": "chatcmpl-1"}
 
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
 def work(pipe):
     while True:
         headers, code = pipe.recv()
@@ -106,7 +112,7 @@ def test_a_request_is_one_trace_with_one_metrics_page_and_one_settings_api(tmp_p
         update = {"trace_level": ["TIMESTAMPS", "TENSORS"], "trace_count": "2"}
         httpx.post(f"{admin}/v2/trace/setting", json=update).raise_for_status()
         is_told = "'tensors' in trace.get_tracer_provider().host.trace_settings()['level']"
-        wait = f"while not {is_told}: time.sleep(0.01)"
+        wait = f"wait_until(lambda: {is_told})"
         do(wait)
         do(f"request({wait + chr(10) + tensor!r})")
         do(f"for _ in range(5): request({tensor!r})")

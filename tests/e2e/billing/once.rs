@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{assert_has, lines, rig};
 use crate::collect::{body, collected, span};
 use crate::support::process::Process;
-use crate::support::{Rig, files_under, net, spans};
+use crate::support::{Rig, eventually_async, files_under, net, spans};
 
 /// The requests, input tokens and output tokens in the spans, the summary, the usage log and the
 /// metrics of a collector with four workers that is sent these recordings.
@@ -43,14 +43,13 @@ async fn totals(recordings: &str) -> [[u64; 3]; 4] {
             .status(),
         200
     );
-    let mut metrics = scrape(admin).await;
-    while ["collect_gathering_traces", "traces_queued"]
-        .iter()
-        .any(|name| sum(&metrics, &format!("spanloom_{name}"), "") > 0)
-    {
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-        metrics = scrape(admin).await;
-    }
+    eventually_async("all traces have been passed on", async || {
+        let metrics = scrape(admin).await;
+        ["collect_gathering_traces", "traces_queued"]
+            .iter()
+            .all(|name| sum(&metrics, &format!("spanloom_{name}"), "") == 0)
+    })
+    .await;
     let metrics = scrape(admin).await;
     process.stop();
 

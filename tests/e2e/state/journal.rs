@@ -14,7 +14,7 @@ use super::{collect, flip_bit_in, has, one_span, segments, stored_bytes};
 use crate::collect::{body, send, span};
 use crate::support::collector::{Collector, Fault};
 use crate::support::process::{self, Process};
-use crate::support::{eventually, files_under, net, post, repository, spans};
+use crate::support::{eventually, eventually_async, files_under, net, post, repository, spans};
 
 const HOLD: &str = "--set=collect.wait=100s";
 const QUICK: &str = "--set=collect.wait=0s";
@@ -84,6 +84,10 @@ async fn send_from(first: u64, last: u64, to: SocketAddr) -> u64 {
     last + 1
 }
 
+async fn send_until_accepted(to: SocketAddr, body: &serde_json::Value) {
+    eventually_async("it is accepted", async || send(to, body).await == 200).await;
+}
+
 /// `SPANLOOM_KILLS=200` makes it a long run.
 #[tokio::test(flavor = "multi_thread")]
 async fn no_acknowledged_span_is_lost_by_kills_under_load_and_the_usage_is_exact() {
@@ -117,9 +121,11 @@ async fn no_acknowledged_span_is_lost_by_kills_under_load_and_the_usage_is_exact
     }
     let (mut process, address, _) = start("--set=collect.wait=1s");
     let last = next + 1;
-    while next <= last {
+    eventually_async("the last calls are accepted", async || {
         next = send_from(next, last, address).await;
-    }
+        next > last
+    })
+    .await;
     let calls = 10 * (last - 1);
     eventually("every span arrives", || {
         receiver.received.lock().ids.len() as u64 == 2 * calls
@@ -282,7 +288,7 @@ async fn a_new_request_does_not_overtake_a_replay() {
     kill(process);
 
     let (_process, address, admin) = collect(state.path(), &[TO_FILE, HOLD]);
-    while send(address, &one_span(1, "new", json!({}))).await != 200 {}
+    send_until_accepted(address, &one_span(1, "new", json!({}))).await;
     let metrics = net::metrics(admin, "/metrics").await;
     assert_eq!(metrics["spanloom_collect_replayed_spans_total"], 10_000);
 }
@@ -301,17 +307,9 @@ async fn a_trace_without_a_root_does_not_keep_the_journal_full() {
         send(address, &body("shop", &[span(9, 8, "waiting", json!({}))])).await,
         200
     );
-    let deadline = std::time::Instant::now() + crate::support::PATIENCE;
     for number in 1..10 {
-        while send(
-            address,
-            &one_span(number, "large", json!({"text": "x".repeat(20_000)})),
-        )
-        .await
-            != 200
-        {
-            assert!(std::time::Instant::now() < deadline);
-        }
+        let large = one_span(number, "large", json!({"text": "x".repeat(20_000)}));
+        send_until_accepted(address, &large).await;
     }
 }
 
@@ -370,9 +368,12 @@ async fn collectors_that_share_the_folder_take_only_the_journal_of_one_that_has_
         assert_eq!(send(address, &one_span(number, name, json!({}))).await, 200);
         running.push(process);
     }
+    // Left running, it would itself adopt the journal if the heir took 10 s to start.
+    running[0].signal(Signal::STOP);
     kill(running.pop().unwrap());
     let (mut heir, ..) = collect(state.path(), &[TO_FILE, HOLD]);
     heir.wait_for_log("taken up from the journal");
+    running[0].signal(Signal::CONT);
     for (process, name) in [(&mut heir, "killed"), (&mut running[0], "alive")] {
         process.stop();
         assert_eq!(

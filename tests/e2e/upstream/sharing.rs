@@ -27,18 +27,23 @@ async fn settled(count: &AtomicUsize) {
     }
 }
 
-/// `/endless` streams as fast as it is read, and `/unread` never reads its request or answers.
-async fn stalling(
-    request: Request<Incoming>,
-    sent: Arc<AtomicUsize>,
-) -> Response<tonic::body::Body> {
+/// A body that has more for as long as it is read. `sent` counts its frames.
+fn endless(sent: Arc<AtomicUsize>) -> tonic::body::Body {
     static EVENT: [u8; 8192] = [b'x'; 8192];
     let event = move || {
         sent.fetch_add(1, Relaxed);
         Ok::<_, Infallible>(Frame::data(Bytes::from_static(&EVENT)))
     };
+    tonic::body::Body::new(StreamBody::new(stream::repeat_with(event)))
+}
+
+/// `/endless` streams as fast as it is read, and `/unread` never reads its request or answers.
+async fn stalling(
+    request: Request<Incoming>,
+    sent: Arc<AtomicUsize>,
+) -> Response<tonic::body::Body> {
     Response::new(match request.uri().path() {
-        "/endless" => tonic::body::Body::new(StreamBody::new(stream::repeat_with(event))),
+        "/endless" => endless(sent),
         "/unread" => std::future::pending().await,
         _ => tonic::body::Body::new(Full::new(request.collect().await.unwrap().to_bytes())),
     })
@@ -106,13 +111,21 @@ async fn an_upload_that_the_upstream_does_not_read_delays_no_other_on_the_client
     let client = Client::builder(TokioExecutor::new())
         .http2_only(true)
         .build_http();
-    let call = |path, size| client.request(post(&format!("http://{proxy}{path}"), vec![0; size]));
-    call("/echo", 1).await.unwrap();
+    let call = |path, body| {
+        client.request(
+            Request::post(format!("http://{proxy}{path}"))
+                .body(body)
+                .unwrap(),
+        )
+    };
+    let zeros = |size| tonic::body::Body::new(Full::new(Bytes::from(vec![0; size])));
+    call("/echo", zeros(1)).await.unwrap();
+    let sent = Arc::new(AtomicUsize::new(0));
     for _ in 0..3 {
-        tokio::spawn(call("/unread", 32 << 20));
+        tokio::spawn(call("/unread", endless(sent.clone())));
     }
-    tokio::time::sleep(Duration::from_secs(1)).await;
-    let response = soon(call("/echo", 1 << 20)).await.unwrap();
+    soon(settled(&sent)).await;
+    let response = soon(call("/echo", zeros(1 << 20))).await.unwrap();
     assert_eq!(response.collect().await.unwrap().to_bytes().len(), 1 << 20);
 }
 
