@@ -83,7 +83,7 @@ def test_each_engines_spans_are_brought_up_to_date(tmp_path, protocol):
 @pytest.mark.parametrize("arguments", [[], ["--relay"]])
 def test_two_processes_give_one_trace(tmp_path, arguments):
     with collector(tmp_path, "grpc") as run:
-        run(Path(required("SPANLOOM")).parent / "examples/two_processes", *arguments)
+        run(Path(required("SPANLOOM_EXAMPLES")) / "two_processes", *arguments)
     spans = filed(tmp_path / "spans")
     names = {span["spanId"]: span["name"] for span in spans}
     assert len({span["traceId"] for span in spans}) == 1

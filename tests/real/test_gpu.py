@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def example(libraries):
-    program = Path(required("SPANLOOM")).parent / "examples/gpu_capture"
+    program = Path(required("SPANLOOM_EXAMPLES")) / "gpu_capture"
     env = {**os.environ, "LD_LIBRARY_PATH": str(libraries)}
     return subprocess.run(program, env=env, capture_output=True, text=True, timeout=PATIENCE)
 

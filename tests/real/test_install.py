@@ -112,10 +112,10 @@ def test_the_gateway_builds_as_a_crate_of_its_own_and_retries_onto_a_real_server
 
 
 def wheel(folder):
-    """Also checks the command and the library for Triton against glibc 2.28."""
-    build(ROOT / ".ci/dist", "dev", *QUICK)
-    dist = Path(required("CARGO_TARGET_DIR")) / "dist"
-    (built,) = dist.glob("spanloom-*-cp310-abi3-manylinux_2_28_x86_64.whl")
+    if not (dist := os.environ.get("SPANLOOM_DIST")):
+        build(ROOT / ".ci/dist")
+        dist = Path(required("CARGO_TARGET_DIR")) / "dist"
+    (built,) = Path(dist).glob("spanloom-*-cp310-abi3-manylinux_2_28_x86_64.whl")
     return built
 
 
