@@ -11,7 +11,7 @@ use crate::cli::shutdown::{self, Delivery};
 use crate::source::collect::{self, Collector};
 use crate::source::listen::Port;
 
-/// After the drain, to finish the files and count what is left.
+/// The time allowed after the drain to close the output files and count undelivered traces.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]

@@ -110,7 +110,7 @@ fn warn_of_empty_filters(stats: &Stats) {
     }
 }
 
-/// A file of a rotated set, as its base and its index.
+/// Splits a rotated file's path, such as `trace.json.2`, into its base and its index.
 fn indexed(path: &Path) -> Option<(PathBuf, u64)> {
     Some((
         path.with_extension(""),
@@ -118,7 +118,8 @@ fn indexed(path: &Path) -> Option<(PathBuf, u64)> {
     ))
 }
 
-/// Checks the names, and puts each rotated set in order: a shell gives 10 before 2.
+/// Checks the paths, expands a missing FILE to FILE.0, FILE.1 and so on, and sorts each rotated set by index,
+/// since a shell puts 10 before 2.
 fn expand(names: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for name in names {
@@ -165,7 +166,8 @@ fn expand(names: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(order.into_iter().map(|(_, _, file)| file).collect())
 }
 
-/// Triton's last timestamp was taken about when its file was last changed.
+/// Estimates the wall time at which Triton's monotonic clock was zero, assuming that the file's last
+/// timestamp was taken at about its mtime.
 fn clock_zero(path: &Path) -> Option<SystemTime> {
     let found = path.metadata().ok().filter(|found| found.is_file())?;
     let (mut file, mut block) = (File::open(path).ok()?, Vec::new());

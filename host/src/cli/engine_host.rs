@@ -1,4 +1,5 @@
-//! The two ends of `spanloom run`, whose launcher is in the Python package.
+//! The Rust parts of `spanloom run`: the shared host process, and the client in each engine process. The
+//! launcher is in the Python package.
 
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -37,7 +38,7 @@ impl EngineHost {
             .enable_all()
             .build()?;
         let _entered = runtime.enter();
-        // A service manager signals every process, and the engine's last spans come after that.
+        // Ignore these: a service manager signals every process, and the engine's last spans arrive later.
         let _ignored = [
             signal(SignalKind::interrupt())?,
             signal(SignalKind::terminate())?,
@@ -51,21 +52,22 @@ impl EngineHost {
         tokio::spawn(serve::reload_on(hangups, host.clone()));
 
         let mut launcher = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-        // If either fails, the launcher is gone.
+        // Report readiness, and wait for the launcher to close the socket. An error also means it has exited.
         drop(
             launcher
                 .write_all(b"r")
                 .and_then(|()| launcher.read_to_end(&mut Vec::new())),
         );
         engine.finish();
-        // A launcher that was killed cannot.
+        // Remove the folder here, because a launcher that was killed cannot.
         drop(std::fs::remove_dir_all(self.folder));
         shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         Ok(())
     }
 }
 
-/// The host for one of the engine's processes. `resource` is the engine's own, in TOML.
+/// Returns the host for one of the engine's processes. `resource` holds the engine's resource attributes, in
+/// TOML.
 pub fn engine_client(folder: PathBuf, resource: &str) -> Result<Host, Error> {
     Host::in_engine(EngineFolder(folder), resource.parse().unwrap_or_default())
 }

@@ -44,7 +44,7 @@ impl ExtProc {
             ext_proc::serve(&host, listener, tls, &runtimes, server.stop()).await;
             Ok(())
         });
-        // While its threads live, so that streams still open are partial and not interrupted.
+        // Finish before `runtimes` is dropped, so that open streams are recorded as partial, not interrupted.
         shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         result
     }

@@ -9,11 +9,11 @@ use env_logger::Target;
 const MAX_WAITING_LINES: usize = 1024;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Where the log's lines go, and the error that ends a command.
+/// The destination of log lines, and of a command's final error.
 #[derive(Clone)]
 pub(crate) enum Log {
     Direct,
-    /// Through a thread, so that a stderr that nobody reads holds up no request and no exit.
+    /// Writes on a separate thread, so that a blocked stderr cannot stall requests or the exit.
     Queued {
         queue: SyncSender<Entry>,
         dropped: u64,
@@ -25,7 +25,7 @@ pub(crate) enum Entry {
         text: Vec<u8>,
         dropped_before: u64,
     },
-    /// The sender is told when all before it is written.
+    /// The log thread replies on this channel once all earlier entries are written.
     Flush(SyncSender<()>),
 }
 
@@ -38,7 +38,7 @@ impl Log {
     }
 
     pub(crate) fn install(&self) {
-        // Dependencies may log headers, so they stay quiet unless they are asked for by name.
+        // Dependencies may log headers, so their logs are off unless `SPANLOOM_LOG` names them.
         let filter = match std::env::var("SPANLOOM_LOG") {
             Ok(level) if level.parse::<log::LevelFilter>().is_ok() => format!("spanloom={level}"),
             Ok(filter) if !filter.is_empty() => filter,

@@ -73,7 +73,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             None => error.exit(),
         }
     });
-    // The compiler that `plugin build` starts would inherit the mask.
+    // Not for `plugin`: the compiler that `plugin build` starts would inherit the signal mask.
     if !matches!(cli.command, Command::Plugin(_)) {
         crate::support::thread::block_write_signals();
     }
@@ -99,7 +99,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::ExtProc(processor) => processor.run(),
         Command::Check(check) => check.run(),
         Command::Completions { shell } => {
-            // Given stdout, it would panic at a closed pipe.
+            // Buffer the script, because `generate` panics if it writes to a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "spanloom", &mut script);
             std::io::stdout().write_all(&script).map_err(Into::into)

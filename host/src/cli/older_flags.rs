@@ -11,7 +11,7 @@ const FLAGS: [(&str, &str); 5] = [
     ("--trace-log-frequency", "triton,log-frequency"),
 ];
 
-/// The error for a command line that has some, with all of them in today's form.
+/// If `arguments` has any of these flags, returns an error message with their `--trace-config` equivalents.
 pub(super) fn refusal(arguments: &[OsString]) -> Option<String> {
     let words = arguments.iter().map(|argument| argument.to_string_lossy());
     let words: Vec<_> = words.take_while(|word| word != "--").collect();

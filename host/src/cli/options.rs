@@ -58,8 +58,8 @@ impl Options {
         !self.output.is_empty() || !self.trace_config.is_empty()
     }
 
-    /// For a command that replays old requests, which must not be added to a live system's metrics.
-    /// Its input stays where it is, so it keeps no state either.
+    /// Returns the builder for a command that replays old requests. Metrics are off, so that those requests
+    /// are not added to a live system's. State is off too, since the input can be read again.
     pub(crate) fn builder(&self) -> Builder {
         let defaults = Host::builder()
             .set("metrics.enabled", false)
@@ -68,7 +68,8 @@ impl Options {
             .builder(defaults, |builder| self.add_to(builder))
     }
 
-    /// For a command that listens. `flags` are its own, by the settings that they stand for.
+    /// Reads the settings of a server command. `flags` pairs each setting's key with the value of the
+    /// command's flag for it.
     pub(crate) fn read_with(self, flags: &[(&str, Option<String>)]) -> Result<Configured, Error> {
         Ok(self.builder_with(flags).read()?.with_admin_listener())
     }
@@ -98,7 +99,8 @@ impl Options {
 }
 
 impl Settings {
-    /// Other `flags` replace the file, and `--set` replaces those.
+    /// Layers the settings: the file overrides `defaults`, `flags` override the file, and `--set` overrides
+    /// all.
     pub(crate) fn builder(
         &self,
         defaults: Builder,
@@ -115,7 +117,7 @@ impl Settings {
     }
 }
 
-/// Checks an address where the flag can be blamed.
+/// Validates an address during argument parsing, so that the error names the flag.
 pub(crate) fn address(text: &str) -> Result<String, String> {
     Address::parse(text).map(|_| text.into())
 }

@@ -12,7 +12,7 @@ const PERIOD: Duration = Duration::from_millis(100);
 pub(super) struct Progress {
     total: u64,
     done: u64,
-    /// When it was last drawn, if it is drawn at all.
+    /// When the progress line was last drawn. `None` if it is disabled.
     shown: Option<Instant>,
 }
 

@@ -60,7 +60,7 @@ impl Proxy {
 
         let result =
             server.unless_hurried(async { Ok(proxy.serve(listener, server.stop()).await?) });
-        // While the runtimes live, so that requests still open are partial and not cancelled.
+        // Finish before `runtimes` is dropped, so that open requests are recorded as partial, not cancelled.
         shutdown::finish(&host, shutdown::FLUSH_TIMEOUT);
         result
     }

@@ -1,4 +1,4 @@
-//! What the commands that listen have in common: addresses, signals and the end.
+//! Code shared by the server commands: ports, signals and shutdown.
 
 use anyhow::{Context, Result};
 use tokio::runtime::Runtime;
@@ -10,7 +10,8 @@ use crate::host::Configured;
 use crate::source::listen::Port;
 use crate::{Error, Host};
 
-/// A command that listens, from before its settings are read.
+/// The runtime, signal handlers and readiness of a server command. Create it before reading the settings, so
+/// that signals are handled from the start.
 pub(crate) struct Server {
     runtime: Runtime,
     signals: Signals,
@@ -28,8 +29,8 @@ impl Server {
         })
     }
 
-    /// Starts the admin listener and the host, and then `open`s the command's own ports. It returns
-    /// nothing if the process is told to stop before that.
+    /// Starts the admin listener and the host, and then calls `open` to open the command's own ports. Returns
+    /// `None` if a stop signal arrives before the host has started.
     pub(crate) fn start<T>(
         &self,
         configured: Configured,
@@ -57,7 +58,7 @@ impl Server {
         Ok(Some((host, opened)))
     }
 
-    /// Ends at the first signal, from which on the process is not ready.
+    /// Waits for the first stop signal, and then marks the process as not ready.
     pub(crate) async fn stop(&self) {
         self.signals.clone().nth(1).await;
         if self.is_ready.send_replace(false) {
@@ -67,7 +68,7 @@ impl Server {
         }
     }
 
-    /// Runs `serving` to its end, unless a second signal says not to wait for open requests.
+    /// Runs `serving` to completion, or until a second stop signal arrives.
     pub(crate) fn unless_hurried(&self, serving: impl Future<Output = Result<()>>) -> Result<()> {
         self.runtime.block_on(async {
             tokio::select! {
@@ -78,11 +79,11 @@ impl Server {
     }
 }
 
-/// Starts the host, and from then on reloads it on each SIGHUP, also for one that came
-/// while its plugins compiled. There is none if the process is told to stop before that.
+/// Starts the host, and reloads it on each SIGHUP, including one that arrived while the plugins were
+/// compiling. Returns `None` if a stop signal arrives before the host has started.
 async fn start_host(configured: Configured, signals: &Signals) -> Result<Option<Host>> {
     let hangups = signal(SignalKind::hangup()).context("cannot watch for signals")?;
-    // The runtime would wait for a blocking task at the exit, and compiling cannot be cancelled.
+    // Not `spawn_blocking`: the runtime would wait for it at exit, and compiling cannot be cancelled.
     let (done, built) = oneshot::channel();
     std::thread::Builder::new().spawn(move || drop(done.send(configured.start())))?;
     let host = tokio::select! {
@@ -127,7 +128,7 @@ pub(super) async fn reload_on(mut hangups: Signal, host: Host) {
     while hangups.recv().await.is_some() {
         let (host, (done, reloaded)) = (host.clone(), oneshot::channel());
         let reload = move || drop(done.send(host.reload()));
-        // As at the start, the exit must not wait for this.
+        // A plain thread, as in `start_host`, so that exiting does not wait for the reload.
         drop(std::thread::Builder::new().spawn(reload));
         match reloaded.await {
             Ok(Ok(unapplied)) => {
@@ -151,7 +152,7 @@ pub(super) async fn reload_on(mut hangups: Signal, host: Host) {
 pub(super) fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
-    // If it is refused, the old limit still serves.
+    // If this fails, carry on with the old limit.
     let _ = setrlimit(
         Resource::Nofile,
         Rlimit {

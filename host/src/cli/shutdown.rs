@@ -1,18 +1,18 @@
-//! The end of a command: it closes the outputs, and logs what was lost.
+//! Shutdown: closes the outputs, and logs what was lost.
 
 use std::time::Duration;
 
 use crate::output::loss;
 use crate::{Host, OutputStats, Stats};
 
-/// With the proxy's drain, this fits in the 30 seconds that Kubernetes allows.
+/// Together with the proxy's drain, this fits in Kubernetes' default grace period of 30 seconds.
 pub(super) const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What became of the traces that the host accepted.
 #[derive(PartialEq)]
 pub(super) enum Delivery {
     Whole,
-    /// All arrived, but some lack a plugin's edits.
+    /// Every trace was delivered, but some lack a plugin's edits.
     WithoutEdits,
     Lossy,
 }

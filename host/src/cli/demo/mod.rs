@@ -66,7 +66,7 @@ pub(crate) struct Demo {
 
 impl Demo {
     pub(crate) fn run(self) -> Result<()> {
-        // With outputs of the user's, stdout may be a document that has no place for prose.
+        // If the user chose the outputs, stdout may carry structured data, so messages go to stderr.
         let own_output = !self.options.names_an_output();
         let say = |text: &str| match own_output {
             true => drop(writeln!(io::stdout(), "{text}")),
@@ -96,7 +96,7 @@ impl Demo {
             .into_iter()
             .try_for_each(|file| converter.read(file))
             .and_then(|()| converter.finish());
-        // Outputs that lost anything say so here.
+        // `finish` logs what any output lost.
         if shutdown::finish(&host, shutdown::FLUSH_TIMEOUT) == Delivery::Whole {
             converted?;
         }
@@ -105,7 +105,8 @@ impl Demo {
     }
 }
 
-/// Moves a recorded trace in OTLP/JSON to the present, so that a report shows it beside the others.
+/// Shifts the timestamps of an OTLP/JSON trace to end at the present, so that a report shows it beside the
+/// others.
 fn ending_now(file: &[u8]) -> Result<Vec<u8>> {
     fn times(json: &mut Value) -> Vec<&mut Value> {
         match json {

@@ -1,4 +1,4 @@
-//! Plays both ends of a recorded exchange.
+//! Plays the client and the server of a recorded exchange.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -44,7 +44,7 @@ struct Chunk {
 }
 
 impl Request {
-    /// Sends it, and reads the response to its end.
+    /// Sends the request, and reads the whole response.
     pub(super) async fn send(self, to: SocketAddr) -> Result<()> {
         let request = http::Request::builder()
             .method(&*self.method)

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
-/// A small module compiles faster in the host, and one code unit builds the same everywhere.
+/// A small module compiles faster in the host, and a single codegen unit makes the build reproducible.
 const PROFILE: [(&str, &str); 4] = [
     ("CARGO_PROFILE_RELEASE_LTO", "fat"),
     ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1"),
@@ -30,7 +30,7 @@ pub(crate) struct Build {
     locked: bool,
 }
 
-/// What `cargo metadata` says.
+/// The output of `cargo metadata`.
 #[derive(Deserialize)]
 struct Workspace {
     workspace_root: PathBuf,
@@ -99,7 +99,7 @@ impl Build {
                 )
             })?;
 
-        // A folder of its own, since these flags would make cargo rebuild a shared one each time.
+        // Use a separate target folder, since these flags would invalidate a shared one on every build.
         let folder = workspace.target_directory.join("spanloom");
         let status = Command::new("cargo")
             .args([
@@ -170,7 +170,7 @@ impl Build {
     }
 }
 
-/// Keeps this machine's paths out of the plugin, so that it builds to the same bytes on another.
+/// Returns rustflags that remap local paths, so that the plugin builds to the same bytes on any machine.
 fn flags(workspace: &Path) -> OsString {
     let cargo_home = env::var_os("CARGO_HOME")
         .map(PathBuf::from)

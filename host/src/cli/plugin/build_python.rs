@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::support::text;
 
-/// The version that the project's library is tested with, as pip takes it.
+/// The version that the Python SDK is tested with, as a pip requirement.
 pub(super) const COMPONENTIZE_PY: &str = "componentize-py==0.25.1";
 
 /// Returns the component's path.
@@ -51,7 +51,7 @@ pub(super) fn build(project: &Path) -> Result<PathBuf> {
         Ok(())
     };
 
-    // These are for editors and type checkers. componentize-py does not write over them.
+    // The bindings are for editors and type checkers. componentize-py does not overwrite old ones.
     drop(fs::remove_dir_all(project.join("target/bindings")));
     run(&["bindings", "target/bindings"])?;
     let folder = std::path::absolute(project.join("target/spanloom"))?;

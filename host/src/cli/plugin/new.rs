@@ -1,5 +1,4 @@
-//! `spanloom plugin new`. The project gets its own copy of the SDK, so it builds with nothing of
-//! ours at hand.
+//! `spanloom plugin new`. The project gets its own copy of the SDK, so it builds without Spanloom's sources.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -8,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::build_python::COMPONENTIZE_PY;
 
-/// Files of the package, each with its path in the new project.
+/// Embeds files from this crate, as pairs of their path in the new project and their contents.
 macro_rules! files {
     ($from:literal => $to:literal: $($name:literal)*) => {
         &[$((concat!($to, $name), include_str!(concat!("../../../", $from, $name)))),*]

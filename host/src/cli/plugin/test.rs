@@ -11,7 +11,7 @@ use crate::cli::demo::{DIFFUSERS_FILE, TRITON_FILE};
 use crate::cli::options::Settings;
 use crate::plugin::HIDDEN;
 
-/// The demo's LLM traffic as it is before any plugin, with its facts.
+/// Traces of the demo's LLM traffic, with their facts, before any plugin has edited them.
 const LLM_SAMPLES: &[u8] = include_bytes!("../../../recordings/samples.jsonl");
 const MAX_OUTPUT_LINES: usize = 40;
 const MAX_LINE_CHARS: usize = 400;
@@ -34,7 +34,7 @@ impl Test {
     pub(crate) fn run(self) -> Result<()> {
         let settings = (self.settings).builder(crate::Host::builder(), |builder| builder);
         let hooks = workbench::inspect(&settings, &self.plugin)?.hooks;
-        // A plugin with more hooks than `reading` may be tried on traces too.
+        // A reader that also has other hooks can be tested on traces, so the first file decides.
         let reads_exchanges = hooks == ["reading"]
             || (hooks.contains(&"reading")
                 && self
@@ -52,7 +52,7 @@ impl Test {
             with_hidden += u64::from(trial.log.iter().any(|line| line.starts_with(HIDDEN)));
             count += u64::from(trial.trace.is_some());
             failures += u64::from(trial.failed);
-            // A reader that has gone, such as `head`, does not change the verdict.
+            // A closed stdout, as with `| head`, does not change the result.
             drop(show(&trial, why_idle, &mut io::stdout().lock()));
         };
         if reads_exchanges {
@@ -125,7 +125,7 @@ fn show(trial: &Trial, why_idle: &str, out: &mut impl Write) -> io::Result<()> {
     }
     let output = String::from_utf8_lossy(&trial.output);
     for line in output.lines().take(MAX_OUTPUT_LINES) {
-        // A stranger's plugin does not get to write to the terminal.
+        // Escape control characters, so that an untrusted plugin cannot control the terminal.
         let safe = |c: char| {
             if c.is_control() {
                 c.escape_default().to_string()

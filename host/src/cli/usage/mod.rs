@@ -17,7 +17,7 @@ use crate::config::Moment;
 use crate::support::text;
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
-/// Of each file. Further ones are only counted.
+/// How many bad lines are logged for each file. The rest are only counted.
 const MAX_NAMED_FAULTS: usize = 5;
 
 #[derive(clap::Args)]
@@ -113,7 +113,7 @@ impl Usage {
     }
 }
 
-/// Tells `on_fault` of each line that it cannot add, by its number.
+/// Adds each line of `input` to `totals`. Calls `on_fault` with the line number and problem of each bad line.
 fn read(input: impl Read, totals: &mut Totals, mut on_fault: impl FnMut(u64, &str)) {
     let mut input = BufReader::new(input);
     let is_gzipped = input
@@ -145,7 +145,7 @@ fn read(input: impl Read, totals: &mut Totals, mut on_fault: impl FnMut(u64, &st
                 drop(input.skip_until(b'\n'));
             }
             Ok(_) => {
-                // The Unicode check is much faster than the replacement.
+                // `from_utf8` is much faster than `from_utf8_lossy`, so try it first.
                 let text = str::from_utf8(&line)
                     .map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
                 if let Err(problem) = totals.add(text.trim()) {

@@ -10,7 +10,7 @@ use crate::support::text;
 /// A client chooses its model's name, and one long name must not widen every row.
 const MAX_CELL_BYTES: usize = 96;
 
-/// It leaves out the columns that no line has.
+/// Prints an aligned table, without the columns for which no log line has a value.
 pub(super) fn table(report: &Report, out: impl Write) -> io::Result<()> {
     let has_values = |&column: &usize| {
         report
@@ -87,13 +87,13 @@ fn label(value: &str) -> String {
     }
 }
 
-/// An amount that no line has is empty.
+/// Prints CSV with every column. A cell is empty if none of the row's log lines has that amount.
 pub(super) fn csv(report: &Report, mut out: impl Write) -> io::Result<()> {
     let mut text = csv::Writer::from_writer(Vec::new());
     let names = ["requests"].into_iter().chain(AMOUNTS).map(String::from);
     text.write_record(report.keys.iter().map(|key| as_text(key)).chain(names))?;
     for (values, row) in &report.rows {
-        // Rounding takes out the noise of the additions.
+        // Rounding hides the floating-point error of the sums.
         let number = |amount: f64| {
             format!("{amount:.9}")
                 .trim_end_matches('0')
@@ -115,8 +115,8 @@ pub(super) fn csv(report: &Report, mut out: impl Write) -> io::Result<()> {
     out.write_all(text.get_ref())
 }
 
-/// Puts an apostrophe wherever a spreadsheet could begin a formula: at the start, and after what some
-/// locales split cells at. Control characters are spelled out.
+/// Prevents formula injection: inserts an apostrophe wherever a spreadsheet could start a formula, which is
+/// at the start and after `;` or `,`, the cell separators of some locales. Escapes control characters.
 fn as_text(value: &str) -> String {
     let mut cell = String::with_capacity(value.len());
     let mut may_begin_cell = true;

@@ -1,4 +1,4 @@
-//! Adds up the lines of usage logs, each once.
+//! Sums the lines of usage logs, counting duplicates once.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -25,24 +25,25 @@ pub(super) const AMOUNTS: [&str; 11] = [
     "estimated_cost",
 ];
 const CURRENCY: &str = "currency";
-/// The keys that are made from a line's time.
+/// Grouping keys derived from a line's time, each with its `strftime` format.
 const PERIODS: [(&str, &str); 3] = [("month", "%Y-%m"), ("day", "%F"), ("hour", "%FT%H:00Z")];
 
 pub(super) struct Totals {
-    /// The last is always the currency.
+    /// The keys to group by. The last is always the currency.
     keys: Vec<String>,
     period: Range<Timestamp>,
     rows: HashMap<Vec<String>, Row>,
     /// The hashes of the lines that have been counted.
     seen: FxHashSet<u128>,
-    /// The earliest line of each job, by its id. Each process that a job is polled through logs its usage.
+    /// The earliest line of each job, by job id. Every process through which a job is polled logs the job's
+    /// usage, but it must count once.
     jobs: HashMap<String, (Timestamp, Vec<String>, Row)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Row {
     pub(super) requests: u64,
-    /// `None` if no line has it.
+    /// The sum for each key in `AMOUNTS`, or `None` if no line has that key.
     pub(super) amounts: [Option<f64>; AMOUNTS.len()],
     /// Lines with tokens and no cost.
     unpriced: u64,
@@ -53,10 +54,10 @@ pub(super) struct Row {
 pub(super) struct Report {
     pub(super) keys: Vec<String>,
     pub(super) rows: BTreeMap<Vec<String>, Row>,
-    /// There is none if the rows have several currencies.
+    /// `None` if the rows have more than one currency.
     pub(super) total: Option<Row>,
     pub(super) absent_keys: Vec<String>,
-    /// Lines with tokens and no cost, if others have one.
+    /// Lines with tokens and no cost. Zero if no line has a cost.
     pub(super) unpriced: u64,
     pub(super) unmeasured: u64,
 }
@@ -85,7 +86,7 @@ impl Totals {
             return Ok(());
         }
         let mut row = Row::of(&line)?;
-        // The lines of earlier releases have no span id, and one trace may have several.
+        // Lines from earlier releases have no span id, and a trace may have several lines, so hash the text.
         let identity = match line.get("span_id").text() {
             Some(span) => hash(&[&line.get("trace_id").string(), &span]),
             None => hash(&[text]),
@@ -119,7 +120,7 @@ impl Totals {
         Ok(())
     }
 
-    /// The currency is a key of its own only if the costs have several.
+    /// Builds the report. It adds a currency column only if the costs are in more than one currency.
     pub(super) fn finish(mut self) -> Report {
         for (time, values, row) in self.jobs.into_values() {
             if self.period.contains(&time) {

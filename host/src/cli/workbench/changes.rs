@@ -37,7 +37,7 @@ pub(super) fn between(before: &Trace, after: &Trace) -> Vec<String> {
     all
 }
 
-/// The name, status, attributes and facts of a trace's first span.
+/// Lists the name, error status, facts and attributes of a trace's first span as additions.
 pub(super) fn from_nothing(trace: &Trace) -> Vec<String> {
     let (span, nothing) = (trace.span(0), OwnedTable::default());
     let mut lines = vec![format!("+ span {:?}", span.name())];
@@ -110,7 +110,7 @@ fn table(what: &str, old: TableRef<'_>, new: TableRef<'_>, lines: &mut Vec<Strin
     lines.extend(removed.map(|key| format!("- {what} {key}")));
 }
 
-/// Values are compared in this form too, in which a NaN equals itself.
+/// Formats a value without truncation. Values are also compared in this form, so that NaN equals NaN.
 fn shown_whole(value: Value<'_>) -> String {
     match value {
         Value::Text(text) => format!("{text:?}"),

@@ -1,5 +1,4 @@
-//! Looks at a plugin and tries it out, apart from any traffic: what `spanloom plugin inspect` and
-//! `spanloom plugin test` run.
+//! Inspects and runs a plugin without live traffic, for `spanloom plugin inspect` and `spanloom plugin test`.
 
 mod changes;
 mod recording;
@@ -15,34 +14,35 @@ use crate::plugin::{Code, Engine, Source, failed};
 use crate::support::{text, thread};
 use crate::{Builder, Error};
 
-/// What a plugin is. The texts are safe to print.
+/// A plugin's metadata. The strings are safe to print.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub(crate) struct Inspection {
-    /// The name that it gives itself.
+    /// The name that the plugin declares.
     pub(crate) name: String,
-    /// Its own version.
+    /// The version that the plugin declares.
     pub(crate) version: String,
-    /// Those of `reading`, `enrichment`, `naming` and `formatting` that it exports.
+    /// The hooks that it exports, out of `reading`, `enrichment`, `naming` and `formatting`.
     pub(crate) hooks: Vec<&'static str>,
     /// The version of `spanloom:plugin` that it was built against.
     pub(crate) interface: String,
     /// The interfaces that it imports.
     pub(crate) imports: Vec<String>,
-    /// The key prefixes that it asks to be called for. None means every trace.
+    /// The plugin is called only for traces with a key that has one of these prefixes. Empty means all
+    /// traces.
     pub(crate) prefixes: Vec<String>,
-    /// Of its file, for `plugins.NAME.sha256`.
+    /// The hash of the plugin's file, for `plugins.NAME.sha256`.
     pub sha256: String,
 }
 
-/// Where the outputs would write, without opening them.
+/// Returns each output's target, without opening the outputs.
 pub(crate) fn output_targets(settings: &Builder) -> Result<Vec<String>, Error> {
     let (layers, _) = settings.sources().layers().map_err(Error::config)?;
     let outputs = layers.config().map_err(Error::config)?.outputs;
     Ok(outputs.into_values().map(|output| output.target).collect())
 }
 
-/// Compiles a plugin and asks it what it is. Of `settings`, only the cache's are used.
+/// Compiles a plugin and returns its metadata. Only the `cache` and `process` settings are used.
 pub(crate) fn inspect(settings: &Builder, plugin: impl AsRef<Path>) -> Result<Inspection, Error> {
     let (config, path) = (
         settings.sources().config(true).map_err(Error::config)?,

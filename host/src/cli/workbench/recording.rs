@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Each body is in the chunks in which it came.
+/// A request and its response. Each body keeps its original chunk boundaries.
 pub(super) struct Recording {
     pub(super) request: Request<Vec<Vec<u8>>>,
     pub(super) response: Response<Vec<Vec<u8>>>,
@@ -25,7 +25,7 @@ struct Message {
     path: String,
     status: Option<u16>,
     headers: Option<Headers>,
-    /// A text, or JSON that stands for its own text.
+    /// A string is the body itself. Any other JSON value is serialized to make the body.
     body: Option<Value>,
     chunks: Vec<Chunk>,
     chunks_base64: Vec<String>,

@@ -1,4 +1,4 @@
-//! Passes recorded exchanges through a host with a reader in it, and shows the span that each gets.
+//! Replays recorded exchanges through a host that has a reader plugin, and shows the resulting spans.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,8 @@ use crate::{Builder, Error, Host, config};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The plugins have their settings, grants and limits from `settings`. Nothing is exported.
+/// Replays each of `files` and reports the result. `settings` supplies the plugins' configuration, grants and
+/// limits. Nothing is exported.
 pub(crate) fn replay(
     settings: Builder,
     plugin: &Path,
@@ -59,7 +60,7 @@ pub(crate) fn replay(
                     Ok::<_, ConvertError>(())
                 };
                 let mut reader = Reader::new(Arc::default());
-                // A path that is skipped has no span, which reads as an empty file.
+                // A skipped request path produces no span, and so an empty file. Ignore that error.
                 drop(
                     reader
                         .read(&mut written, &mut show)

@@ -1,4 +1,4 @@
-//! Runs one plugin on traces from files, where it would run in a host.
+//! Runs one plugin on traces from files, at its usual position in the plugin chain.
 
 use std::io::Read;
 use std::path::Path;
@@ -13,15 +13,15 @@ use crate::source::convert::{ConvertError, Reader};
 use crate::support::{text, thread};
 use crate::{Builder, Error};
 
-/// What a plugin did with one trace. All but `output` is safe to print.
+/// What a plugin did with one trace. Every field except `output` is safe to print.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub(crate) struct Trial {
-    /// The name of the trace's first span as the plugin got it. Absent for a formatter's last call.
+    /// The name of the trace's first span, as the plugin received it. `None` for a formatter's final call.
     pub(crate) trace: Option<String>,
-    /// Whether the plugin was called. It is not if the trace has none of its prefixes.
+    /// Whether the plugin was called. False if the trace has no key with one of the plugin's prefixes.
     pub(crate) called: bool,
-    /// What it changed, a line each, for people to read.
+    /// The plugin's changes, as one human-readable line each.
     pub(crate) changes: Vec<String>,
     /// What it wrote, if it is a formatter.
     pub(crate) output: Vec<u8>,
@@ -29,15 +29,15 @@ pub(crate) struct Trial {
     pub(crate) log: Vec<String>,
     /// Whether a call failed.
     pub(crate) failed: bool,
-    /// The time of its calls.
+    /// The total time spent in the plugin's calls.
     pub(crate) time: Duration,
 }
 
 /// Runs the plugin at `path` on each trace of `inputs`, and reports each run.
 ///
-/// An input has a name for errors, and is anything that [`Converter`](crate::convert::Converter)
-/// reads. The plugin has its settings, grants and limits from `settings`, and sees the edits of
-/// the plugins that are before it there. Nothing is exported.
+/// Each input is a name for error messages, and data in any format that
+/// [`Converter`](crate::convert::Converter) reads. `settings` supplies the plugin's configuration, grants and
+/// limits. The plugin sees the edits of the plugins configured before it. Nothing is exported.
 pub(crate) fn trial(
     settings: Builder,
     path: &Path,
@@ -120,7 +120,7 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
 }
 
 impl Trial {
-    /// Notes what `run` adds to a plugin's counters and its log.
+    /// Calls `run`, and records what it added to the plugin's counters and log.
     pub(super) fn observe(
         counters: &PluginCounters,
         trace: Option<String>,
@@ -164,7 +164,7 @@ impl Harness {
         }
     }
 
-    /// Nothing, if an earlier plugin withheld the trace.
+    /// Returns `None` if an earlier plugin withheld the trace.
     fn run(&mut self, mut trace: Trace) -> Option<Trial> {
         trace.examine_tensors();
         trace.number_requests(|| {
