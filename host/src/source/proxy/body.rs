@@ -1,4 +1,4 @@
-//! The upstream's body, on its way to the client.
+//! The upstream's response body, as it is relayed to the client.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,8 +13,8 @@ use tokio::time::Sleep;
 use super::pool::Checkin;
 use super::{BoxError, http2};
 
-/// hyper closes a connection on a body's error without sending what it has buffered. Holding the
-/// error back for this long lets the client have what the upstream sent before it broke off.
+/// On a body error, hyper closes the connection without flushing its buffer. Delaying the error by this long
+/// lets the client receive what the upstream sent before it failed.
 const ERROR_DELAY: Duration = Duration::from_millis(20);
 
 pub(super) struct Relayed {

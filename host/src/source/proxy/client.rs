@@ -1,4 +1,4 @@
-//! Gets one request to the upstream. It is sent again only if it provably was not processed.
+//! Sends one request to the upstream, and retries only if the request provably was not processed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,10 @@ use crate::config;
 use crate::support::{text, url};
 
 const MAX_ATTEMPTS: u32 = 10;
-/// From the third try on, the pause before each grows by this.
+/// The backoff step. The first retry is immediate, and each later one waits this much longer than the last.
 const PAUSE_STEP: Duration = Duration::from_millis(10);
-/// llama.cpp closes its connection after an event stream without having said so, and on a busy machine
-/// not at once. A request that got there first would fail.
+/// How long a connection stays unused after an event stream. llama.cpp closes it without sending
+/// `Connection: close`, and late on a busy machine. A request sent in between would fail.
 const PROBATION_AFTER_STREAM: Duration = Duration::from_secs(1);
 
 pub(super) struct Client {
@@ -27,7 +27,7 @@ pub(super) struct Client {
     host: HeaderValue,
 }
 
-/// How a request must travel.
+/// A request's requirements for its upstream connection.
 #[derive(Clone, Copy)]
 pub(super) struct Needs {
     pub(super) protocol: Protocol,
@@ -35,7 +35,7 @@ pub(super) struct Needs {
     pub(super) is_grpc: bool,
 }
 
-/// Why there is no response, with the cause in words.
+/// Why a request got no response. Each variant holds the error message.
 pub(super) enum Failure {
     Unreachable(String),
     NoResponse(String),
@@ -58,7 +58,7 @@ impl Client {
         })
     }
 
-    /// `head` has the whole URL, and no `Host`.
+    /// `head` must have an absolute URI and no `Host` header.
     pub(super) async fn send(
         &self,
         head: &request::Parts,
@@ -108,8 +108,8 @@ impl Client {
             Checkout::Http1(mut connection) => {
                 self.prepare_for_http1(&mut request);
                 let response = connection.send(request).await?;
-                // After an exception, uvicorn sends the error and then closes the connection without
-                // having said so. A request that got there first would be reset.
+                // After an exception, uvicorn sends the error and then closes the connection without a
+                // `Connection: close`. A request sent in between would be reset.
                 let is_reusable = !response.status().is_server_error();
                 let is_stream = (response.headers().get(CONTENT_TYPE))
                     .is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"));
@@ -121,11 +121,13 @@ impl Client {
                 let checkin = is_reusable.then(|| self.pool.checkin_later(connection, probation));
                 Ok(response.map(|body| Relayed::http1(body, checkin)))
             }
-            Checkout::Http2(connection, seat) => {
+            Checkout::Http2(connection, permit) => {
                 *request.version_mut() = Version::HTTP_2;
-                let sent = connection.send(request, needs.is_grpc, seat.clone()).await;
+                let sent = connection
+                    .send(request, needs.is_grpc, permit.clone())
+                    .await;
                 if sent.as_ref().is_err_and(|failure| failure.unprocessed) {
-                    seat.retire();
+                    permit.retire();
                 }
                 Ok(sent?.map(Relayed::http2))
             }
@@ -133,7 +135,7 @@ impl Client {
     }
 
     fn prepare_for_http1(&self, request: &mut Request<Attempt>) {
-        // hyper sends a body of unknown length with a GET only if it is told to.
+        // hyper sends a GET body of unknown length only if `Transfer-Encoding` is set explicitly.
         if request.method() == Method::GET
             && !request.body().is_end_stream()
             && !request.headers().contains_key(CONTENT_LENGTH)

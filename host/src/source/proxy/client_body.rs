@@ -1,5 +1,5 @@
-//! A response's body as the client gets it. It lies outside the tracing layer, which has to see the
-//! usage even if the client does not.
+//! The response body that the client receives. It wraps the tracing layer's body, because that layer must see
+//! the usage even when it is hidden from the client.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -20,34 +20,34 @@ use crate::source::http::TracedBody;
 use crate::source::wire::Unasked;
 use crate::source::wire::stream_usage::UsageFilter;
 
-/// How long a stream's usage is waited for, once its output has ended and its client has left.
+/// How long to wait for a stream's usage after its output has ended and its client has disconnected.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 type NextFrame = Option<Result<Frame<Bytes>, BoxError>>;
 
 pub(super) struct ClientBody {
-    /// Present until it is dropped.
+    /// Always `Some`, until `drop` takes it.
     inner: Option<TracedBody<ProxyBody>>,
     hiding: Option<Box<Hiding>>,
     background: watch::Sender<()>,
 }
 
-/// Takes out the usage that the client did not ask for.
+/// Removes the usage that the client did not request from the stream.
 #[derive(Default)]
 struct Hiding {
     filter: UsageFilter,
-    /// What ended the stream, while the bytes before it are passed on.
+    /// The stream's final poll result, held back until the filter's remaining bytes have been sent.
     end: Option<NextFrame>,
 }
 
 impl ClientBody {
-    /// A body that outlasts its client holds a receiver of `background`.
+    /// If the body is still read after the client disconnects, that task holds a receiver of `background`.
     pub(super) fn wrap(
         response: Response<TracedBody<ProxyBody>>,
         background: watch::Sender<()>,
     ) -> Response<Self> {
         let (mut head, inner) = response.into_parts();
-        // Clients read a success as the stream that they asked for, whatever its content type.
+        // The content type is not checked: clients parse any 2xx response as the stream they requested.
         let hides = head.extensions.get::<Unasked>().is_some()
             && head.status.is_success()
             && (head.headers.get(CONTENT_ENCODING)).is_none_or(|encoding| encoding == "identity");
@@ -110,7 +110,8 @@ impl Body for ClientBody {
     }
 }
 
-/// Many clients leave at the finish reason, which comes just before the usage.
+/// Reads the usage in the background if nothing else remains. Many clients disconnect at the finish reason,
+/// which comes just before the usage.
 impl Drop for ClientBody {
     fn drop(&mut self) {
         if let Some(mut rest) = self.inner.take_if(|inner| inner.awaits_only_usage())

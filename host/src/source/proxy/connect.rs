@@ -1,4 +1,4 @@
-//! Opens a connection to the upstream, and agrees on its protocol.
+//! Opens a connection to the upstream, and negotiates its protocol.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +16,12 @@ use crate::config;
 use crate::support::keep_alive::KeepAlive;
 use crate::support::{tls, url};
 
-/// What a request needs.
+/// The HTTP version that a request needs.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Protocol {
     Http1,
     Http2,
-    /// Whichever TLS agrees on.
+    /// Whichever version ALPN selects.
     Negotiated,
 }
 
@@ -59,9 +59,10 @@ impl Connector {
         })
     }
 
-    /// The timeout covers TLS and HTTP/2's settings too: a frozen server's kernel still accepts.
+    /// The timeout also covers the TLS handshake and HTTP/2's SETTINGS, because a frozen server's kernel
+    /// still accepts TCP connections.
     pub(super) async fn connect(&self, protocol: Protocol) -> Result<Connection, BoxError> {
-        // Boxed, since handshakes are large and every request's future would have room for one.
+        // Boxed, because the handshake future is large and would otherwise inflate every request's future.
         let connected = tokio::time::timeout(self.timeout, Box::pin(self.open(protocol))).await;
         connected.unwrap_or_else(|_| Err(format!("no connection in {:?}", self.timeout).into()))
     }

@@ -1,4 +1,4 @@
-//! Sends a request to the upstream, and hands back its response.
+//! The service that forwards each request to the upstream and returns the response.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -51,7 +51,7 @@ struct Upstreams {
 struct Upstream {
     uri: Uri,
     client: Client,
-    /// For the requests that need no particular one.
+    /// The default protocol, for requests that are neither gRPC nor an upgrade.
     protocol: Protocol,
     replay_budget: Arc<Budget>,
     usage_asker: Option<Asker>,
@@ -93,8 +93,8 @@ impl Forward {
         }
     }
 
-    /// For tunnels and for streams that are read after their client has left. The listener's drain
-    /// sees neither.
+    /// Tracks background tasks, which the listener's drain does not wait for: tunnels, and streams that are
+    /// still read after their client has disconnected.
     pub(super) fn background(&self) -> &watch::Sender<()> {
         &self.0.main.background
     }
@@ -200,7 +200,7 @@ impl Upstream {
                 return error(StatusCode::BAD_REQUEST, "bad_request", message);
             }
             Err(failure) => {
-                // Its span gets its facts from the rest.
+                // Read the rest of the body, so that the span still gets the request's facts.
                 let mut rest = body.rest();
                 let read_out =
                     async { while !is_grpc && matches!(rest.frame().await, Some(Ok(_))) {} };
@@ -265,7 +265,7 @@ impl Upstream {
             .path_and_query()
             .filter(|rest| rest.path().starts_with('/'))?;
         let mut base = self.uri.path().trim_end_matches('/');
-        // People give the base URL of their client, and the client sends `/v1` itself.
+        // Users often configure their client's base URL, which ends in `/v1`. Do not repeat that prefix.
         if rest.path().starts_with("/v1/") {
             base = base.strip_suffix("/v1").unwrap_or(base);
         }
@@ -310,7 +310,7 @@ fn is_trace_setting(path: &str) -> bool {
         || path == "/inference.GRPCInferenceService/TraceSetting"
 }
 
-/// In the shape that OpenAI's and Anthropic's clients read.
+/// Builds a JSON error response in the format that OpenAI's and Anthropic's clients parse.
 fn error(status: StatusCode, kind: &str, message: &str) -> ProxyResponse {
     let error = serde_json::json!({ "message": message, "type": kind, "code": status.as_u16() });
     let body = serde_json::json!({ "error": error }).to_string();

@@ -1,4 +1,4 @@
-//! The headers that describe one connection, which a proxy must not pass on (RFC 9110, 7.6.1).
+//! Hop-by-hop headers, which a proxy must not forward (RFC 9110, 7.6.1).
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
@@ -25,8 +25,8 @@ fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
     tokens(headers, name).any(|found| found.eq_ignore_ascii_case(token))
 }
 
-/// Whether a request asks to leave HTTP, as a WebSocket does. An offer of `h2c` is declined: Java's
-/// client makes one with every request, and what followed could not be traced.
+/// Whether the request is a protocol upgrade, such as to WebSocket. Upgrades to `h2c` are ignored: Java's
+/// client offers one with every request, and the upgraded traffic could not be traced.
 pub(super) fn wants_upgrade(headers: &HeaderMap) -> bool {
     has_token(headers, header::CONNECTION, "upgrade")
         && headers.contains_key(header::UPGRADE)
@@ -34,11 +34,11 @@ pub(super) fn wants_upgrade(headers: &HeaderMap) -> bool {
 }
 
 pub(super) fn strip(headers: &mut HeaderMap, upgrading: bool) {
-    // Most messages have none, and a look at each name is cheaper than hashing these.
+    // Most messages have no hop-by-hop header, and scanning their names is cheaper than hashing ours.
     if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
         return;
     }
-    // gRPC servers insist on this one.
+    // gRPC servers require `TE: trailers`, so it is kept.
     let trailers = has_token(headers, header::TE, "trailers");
     let upgrade = headers.get(header::UPGRADE).filter(|_| upgrading).cloned();
     let named: Vec<HeaderName> = tokens(headers, header::CONNECTION)

@@ -16,7 +16,7 @@ use super::{BoxError, SendError};
 pub(super) struct Connection {
     sender: SendRequest<Attempt>,
     traffic: Arc<Traffic>,
-    /// The one that runs its task.
+    /// The runtime that runs the connection's task.
     pub(super) runtime: runtime::Id,
 }
 
@@ -30,7 +30,7 @@ impl Connection {
             .preserve_header_case(true)
             .handshake(TokioIo::new(stream));
         let (sender, connection) = handshake.await?;
-        // Its errors reach the request that it has.
+        // The result can be ignored: a connection error also fails the request in flight.
         tokio::spawn(connection.with_upgrades());
         Ok(Self {
             sender,

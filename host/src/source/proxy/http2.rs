@@ -1,7 +1,7 @@
 //! An HTTP/2 connection to the upstream.
 //!
-//! hyper's client is not used here: it queues streams beyond the upstream's limit without saying
-//! so, and can fail a stream that was never sent in the same way as one that was.
+//! This uses h2 directly. hyper's client silently queues streams beyond the upstream's limit, and its errors
+//! do not always distinguish a stream that was never sent from one that was.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -24,10 +24,10 @@ use super::{BoxError, SendError};
 use crate::source::listen::server::MAX_WINDOW;
 use crate::support::keep_alive::KeepAlive;
 
-/// What the upstream may send ahead of a client that has stopped reading.
+/// How many bytes the upstream may send on a stream whose client has stopped reading.
 const STREAM_WINDOW: u32 = 2 << 20;
-/// Their windows together are far smaller than the connection's, so streams that have stalled can
-/// never hold up another.
+/// The windows of this many streams add up to a quarter of the connection's window, so stalled streams can
+/// never block another stream.
 const MAX_STREAMS: usize = 256;
 const MAX_HEADER_BYTES: u32 = 256 << 10;
 
@@ -41,17 +41,18 @@ pub(super) struct Connection {
 pub(super) struct ResponseBody {
     stream: RecvStream,
     liveness: Arc<Liveness>,
-    /// It has had to wait, so the next frame is fresh from the upstream and not from a buffer.
+    /// The last poll returned `Pending`, so the next frame comes from the network, not from a buffer, and
+    /// shows that the upstream is alive.
     waited: bool,
     upload: Upload,
-    _seat: Arc<StreamPermit>,
+    _permit: Arc<StreamPermit>,
 }
 
-/// The task that sends the request's body. Dropping this cancels it, and so the stream.
+/// The task that sends the request body. Dropping this aborts the task, which cancels the stream.
 struct Upload(Option<AbortHandle>);
 
 impl Connection {
-    /// Returns once the upstream has said how many streams it takes.
+    /// Performs the handshake, and waits for the upstream's SETTINGS to give its stream limit.
     pub(super) async fn open(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         traffic: Arc<Traffic>,
@@ -63,8 +64,8 @@ impl Connection {
             .initial_connection_window_size(MAX_WINDOW)
             .max_header_list_size(MAX_HEADER_BYTES)
             .enable_push(false)
-            // Frames that were on their way to cancelled streams would use this limit up, and
-            // then end every other client's stream.
+            // Frames still in flight to cancelled streams would exhaust this limit. h2 would then close the
+            // connection, with every other client's streams.
             .max_local_error_reset_streams(None)
             .handshake(stream)
             .await?;
@@ -78,7 +79,7 @@ impl Connection {
 
         let liveness = Arc::new(Liveness::new());
         let (pings, own) = (connection.ping_pong().zip(keep_alive), liveness.clone());
-        // Its errors reach its streams, also when it is dropped.
+        // The result can be ignored: the streams get an error if the connection fails or is dropped.
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -97,7 +98,7 @@ impl Connection {
         self.sender.current_max_send_streams().min(MAX_STREAMS)
     }
 
-    /// It is not, after a GOAWAY or once it is closed.
+    /// Returns `false` after a GOAWAY, or once the connection is closed.
     pub(super) fn is_open(&self) -> bool {
         let ready = (self.sender.clone()).poll_ready(&mut Context::from_waker(Waker::noop()));
         matches!(ready, Poll::Ready(Ok(())))
@@ -107,7 +108,7 @@ impl Connection {
         &self,
         request: Request<Attempt>,
         is_grpc: bool,
-        seat: Arc<StreamPermit>,
+        permit: Arc<StreamPermit>,
     ) -> Result<Response<ResponseBody>, SendError> {
         if is_grpc {
             self.liveness.ping_sparingly();
@@ -120,10 +121,10 @@ impl Connection {
             cause: error.into(),
         })?;
         let upload = Upload((!is_empty).then(|| {
-            let seat = seat.clone();
+            let permit = permit.clone();
             let task = tokio::spawn(async move {
                 upload(body, stream).await;
-                drop(seat);
+                drop(permit);
             });
             task.abort_handle()
         }));
@@ -131,18 +132,18 @@ impl Connection {
         match response.await {
             Ok(response) => {
                 self.liveness.heard();
-                seat.responded();
+                permit.responded();
                 Ok(response.map(|stream| ResponseBody {
                     stream,
                     liveness: self.liveness.clone(),
                     waited: false,
                     upload,
-                    _seat: seat,
+                    _permit: permit,
                 }))
             }
             Err(error) => {
-                // h2 gives a GOAWAY as their error only to the streams after its last one. These
-                // two cases are the guarantees of RFC 9113, 8.7.
+                // RFC 9113, 8.7 guarantees that a stream was not processed if it got REFUSED_STREAM, or if
+                // its id is above a GOAWAY's last stream id. h2 reports a GOAWAY error only to those streams.
                 let is_refused =
                     error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
                 let unprocessed = (error.is_remote() && is_refused)
@@ -154,7 +155,7 @@ impl Connection {
     }
 }
 
-/// An error here is also the response's, or else comes after a complete response.
+/// Sends the request body. Errors are not reported: either the response fails too, or it is already complete.
 async fn upload(mut body: Attempt, mut stream: SendStream<Bytes>) -> Option<()> {
     loop {
         let next = poll_fn(|cx| match stream.poll_reset(cx) {
@@ -205,7 +206,7 @@ impl Body for ResponseBody {
         let waited = std::mem::replace(&mut self.waited, true);
         let frame = match ready!(self.stream.poll_data(cx)) {
             Some(data) => Some(data.map(|data| {
-                // It fails only if the stream is gone, which the next frame will say.
+                // This fails only if the stream is gone, which the next poll reports.
                 let _ = self.stream.flow_control().release_capacity(data.len());
                 Frame::data(data)
             })),

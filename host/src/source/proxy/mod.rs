@@ -1,4 +1,4 @@
-//! A reverse proxy with the [`TraceLayer`] in it: what `spanloom proxy` runs.
+//! The reverse proxy behind `spanloom proxy`. It traces requests with a [`TraceLayer`].
 //!
 //! ```no_run
 //! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
@@ -43,15 +43,15 @@ use crate::{Error, Host, config};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why one try of a request got no response.
+/// Why one attempt at a request got no response.
 struct SendError {
     cause: BoxError,
-    /// It is certain that the upstream has not acted on it.
+    /// The upstream provably did not process the request, so a retry is safe.
     unprocessed: bool,
 }
 
-/// Forwards HTTP/1.1 and HTTP/2 requests to an upstream, and traces them. Its settings are the
-/// host's, under `proxy` and `http`.
+/// Forwards HTTP/1.1 and HTTP/2 requests to an upstream, and traces them. It uses the host's `proxy` and
+/// `http` settings.
 pub struct Proxy {
     layer: TraceLayer,
     forward: Forward,
@@ -59,7 +59,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// `upstream` is an `http` or `https` URL. A path in it is put before each request's.
+    /// `upstream` is an `http` or `https` URL. Its path, if any, is prepended to each request's path.
     pub fn new(host: &Host, upstream: &str) -> Result<Self, Error> {
         let settings = &host.config().proxy;
         let mut tracer = HttpTracer::new(host);
@@ -83,7 +83,7 @@ impl Proxy {
         })
     }
 
-    /// Spreads the connections over these, in place of the caller's runtime.
+    /// Serves connections on `runtimes` instead of the caller's runtime.
     #[cfg(feature = "cli")]
     pub(crate) fn on(mut self, runtimes: &crate::source::listen::Runtimes) -> Self {
         self.options.runtimes = runtimes.handles();
@@ -123,7 +123,7 @@ impl Proxy {
     }
 }
 
-/// Whether its upstreams and its certificates are usable. It connects to nothing.
+/// Validates the upstream URLs and the certificates, without connecting.
 pub(crate) fn check(config: &config::Config) -> Result<(), Error> {
     let settings = &config.proxy;
     if let Some(upstream) = settings

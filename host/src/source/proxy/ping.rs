@@ -1,4 +1,4 @@
-//! Finds out with PING frames whether the other end of an HTTP/2 connection is still there.
+//! Uses PING frames to detect a dead HTTP/2 peer.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -10,8 +10,8 @@ use super::BoxError;
 use crate::support::keep_alive::KeepAlive;
 use crate::support::sync::Mutex;
 
-/// A gRPC server ends a connection, streams and all, whose pings come under five minutes apart
-/// while it has sent nothing. The first after it has sent something is always allowed.
+/// A gRPC server closes the connection, with all its streams, if pings arrive less than five minutes apart
+/// while it is sending nothing. The first ping after it has sent something is always allowed.
 const GRPC_INTERVAL: Duration = Duration::from_secs(310);
 
 pub(super) struct Liveness {
@@ -38,14 +38,15 @@ impl Liveness {
         self.carries_grpc.store(true, Relaxed);
     }
 
-    /// Returns when a ping has gone unanswered. Without keep-alive that is never.
+    /// Returns when a ping times out. Never returns if keep-alive is off.
     pub(super) async fn until_dead(&self, pings: Option<(PingPong, KeepAlive)>) {
         if let Some((mut pings, keep_alive)) = pings {
             let mut pinged = None;
             loop {
                 let (due, now) = (self.next_ping(pinged, keep_alive.interval), Instant::now());
                 if due > now {
-                    // Hearing from a gRPC server can bring the next ping forward.
+                    // Wake at least once per interval: data from a gRPC server can bring the next ping
+                    // forward.
                     sleep_until(due.min(now + keep_alive.interval)).await;
                     continue;
                 }
@@ -69,7 +70,8 @@ impl Liveness {
         }
     }
 
-    /// The streams of a connection that we have dropped know only of a broken pipe.
+    /// Replaces `error` with the real cause if a ping timed out. We drop the connection then, and its streams
+    /// see only a broken pipe.
     pub(super) fn explain(&self, error: h2::Error) -> BoxError {
         match self.is_dead.load(Relaxed) {
             true => "it did not respond to a keep-alive ping".into(),

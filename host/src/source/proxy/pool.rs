@@ -1,5 +1,5 @@
-//! The connections to the upstream. A request never waits for another's: if none has room for it,
-//! it gets a new one.
+//! The pool of upstream connections. Requests never queue behind each other: if no connection has spare
+//! capacity, the pool opens a new one.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -14,37 +14,37 @@ use crate::source::listen::server::ConnectionId;
 use crate::support::sync::Mutex;
 use crate::support::text;
 
-/// How many streams a connection is expected to take, until the upstream has said.
+/// The assumed stream limit per connection, until the upstream's SETTINGS give the real one.
 const USUAL_MAX_STREAMS: usize = 100;
-/// The window that every HTTP/2 connection begins with. Bodies that the upstream leaves unread use
-/// it up for all streams, so those of different clients must fit in it together.
+/// The initial flow-control window of an HTTP/2 connection. Bodies that the upstream leaves unread consume it
+/// for all streams, so the bodies of different clients must fit in it together.
 const INITIAL_WINDOW: u64 = 65_535;
 
 pub(super) struct Pool {
     connector: Connector,
     idle_timeout: Duration,
-    /// The oldest first.
+    /// Idle HTTP/1.1 connections, oldest first.
     http1: Mutex<Vec<Idle>>,
     http2: Mutex<Vec<Arc<Multiplexed>>>,
-    /// The upstream was offered both protocols, and chose this.
+    /// The upstream was offered both protocols through ALPN, and chose HTTP/1.1.
     chose_http1: AtomicBool,
     max_streams: AtomicUsize,
 }
 
 struct Idle {
     connection: http1::Connection,
-    /// The end of its last response.
+    /// When the connection's last response ended.
     since: Instant,
-    /// How long it must stay open before it is used again.
+    /// How long the connection must stay open and idle before it is reused.
     probation: Duration,
 }
 
-/// Whose requests may be on the same HTTP/2 connection as this one.
+/// Which other requests may share an HTTP/2 connection with a request.
 #[derive(Clone, Copy)]
 pub(super) enum Sharing {
-    /// With the size of its body.
+    /// Requests from any client. Holds the maximum size of this request's body.
     Anyone(u64),
-    /// One whose body may be large shares only with the requests that came on the same connection.
+    /// Only requests from the same client connection. Used when the body may be large.
     Client(ConnectionId),
 }
 
@@ -53,33 +53,34 @@ pub(super) enum Checkout {
     Http2(http2::Connection, Arc<StreamPermit>),
 }
 
-/// An HTTP/2 connection, from the moment when the first request asks for it.
+/// A pooled HTTP/2 connection. The entry exists before the connection is open, so that concurrent requests
+/// can reserve streams on it.
 struct Multiplexed {
     protocol: Protocol,
-    /// There is none if the upstream chose HTTP/1.1.
+    /// Holds `Ok(None)` if the upstream chose HTTP/1.1.
     connection: OnceCell<Result<Option<http2::Connection>, String>>,
     usage: Mutex<Usage>,
 }
 
 struct Usage {
     streams: usize,
-    /// The one client that has it while it has streams.
+    /// The client with exclusive use of the connection, for as long as it has streams.
     owner: Option<ConnectionId>,
-    /// The bytes in the bodies of shared requests that have no response yet.
+    /// The total body size of the `Sharing::Anyone` requests that have no response yet.
     awaiting_response: u64,
     idle_since: Instant,
     retired: bool,
 }
 
-/// The right to one stream on a connection.
+/// Reserves one stream on an HTTP/2 connection until it is dropped.
 pub(super) struct StreamPermit {
     multiplexed: Arc<Multiplexed>,
     awaiting_response: AtomicU64,
-    /// It is no longer counted among the connection's streams.
+    /// The permit no longer counts towards `Usage::streams`.
     given_up: bool,
 }
 
-/// Gives an HTTP/1.1 connection back when its response is dropped.
+/// Returns an HTTP/1.1 connection to the pool when its response is dropped.
 pub(super) struct Checkin {
     pool: Arc<Pool>,
     connection: Option<http1::Connection>,
@@ -114,8 +115,8 @@ impl Pool {
         })
     }
 
-    /// After a pooled HTTP/1.1 connection turned out to be closed, others may be too: `fresh`
-    /// passes them over. The error says why there is no connection.
+    /// Returns a pooled or new connection, or the reason why connecting failed. `fresh` skips the idle
+    /// HTTP/1.1 connections: if one turned out to be closed, others may be too.
     pub(super) async fn checkout(
         &self,
         protocol: Protocol,
@@ -140,8 +141,8 @@ impl Pool {
                 }
             }
 
-            // Whichever of its requests comes first opens it, and the next if that one is cancelled.
-            let (multiplexed, mut seat) = self.reserve(protocol, sharing);
+            // The first request opens the connection. If it is cancelled, the next one takes over.
+            let (multiplexed, mut permit) = self.reserve(protocol, sharing);
             let mut http1 = None;
             let opened = multiplexed.connection.get_or_init(async || {
                 Ok(match connect(protocol).await? {
@@ -156,8 +157,8 @@ impl Pool {
             if let Some(connection) = opened.await.as_ref()? {
                 let max_streams = connection.max_streams().max(1);
                 self.max_streams.store(max_streams, Relaxed);
-                if seat.keep_within(max_streams) {
-                    return Ok(Checkout::Http2(connection.clone(), Arc::new(seat)));
+                if permit.keep_within(max_streams) {
+                    return Ok(Checkout::Http2(connection.clone(), Arc::new(permit)));
                 }
             }
             if let Some(connection) = http1 {
@@ -166,8 +167,8 @@ impl Pool {
         }
     }
 
-    /// The one that was used last, which the upstream is least likely to be closing.
-    /// Only one of the caller's runtime, or each event would have to wake another thread.
+    /// Takes the most recently used idle connection, which the upstream is least likely to be closing. It
+    /// must belong to the caller's runtime, or every event would have to wake another thread.
     fn idle_http1(&self) -> Option<http1::Connection> {
         let runtime = Handle::current().id();
         let mut idle = self.http1.lock();
@@ -184,7 +185,7 @@ impl Pool {
         let mut all = self.http2.lock();
         let found = all
             .iter()
-            .find(|one| self.take_seat(one, protocol, sharing));
+            .find(|one| self.take_permit(one, protocol, sharing));
         let multiplexed = found.cloned().unwrap_or_else(|| {
             all.retain(|one| !one.usage.lock().retired);
             let new = Arc::new(Multiplexed {
@@ -201,15 +202,15 @@ impl Pool {
             all.push(new.clone());
             new
         });
-        let seat = StreamPermit {
+        let permit = StreamPermit {
             multiplexed: multiplexed.clone(),
             awaiting_response: sharing.bytes().into(),
             given_up: false,
         };
-        (multiplexed, seat)
+        (multiplexed, permit)
     }
 
-    fn take_seat(&self, multiplexed: &Multiplexed, protocol: Protocol, sharing: Sharing) -> bool {
+    fn take_permit(&self, multiplexed: &Multiplexed, protocol: Protocol, sharing: Sharing) -> bool {
         let mut usage = multiplexed.usage.lock();
         if !self.is_wanted(&usage) || (usage.streams > 0 && usage.owner != sharing.owner()) {
             return false;
@@ -249,7 +250,8 @@ impl Pool {
         }
     }
 
-    /// A connection closes once the pool and its last stream have let go of it.
+    /// Removes expired, closed and retired connections. A removed connection closes once its last stream
+    /// ends.
     pub(super) fn close_idle(&self) {
         self.http1.lock().retain(|idle| {
             !idle.connection.is_closed() && idle.since.elapsed() < self.idle_timeout
@@ -261,17 +263,19 @@ impl Pool {
 }
 
 impl StreamPermit {
-    /// No more requests go to its connection.
+    /// Stops the pool from assigning new requests to this permit's connection.
     pub(super) fn retire(&self) {
         self.multiplexed.usage.lock().retired = true;
     }
 
-    /// The response has begun, so the upstream has read as much of the body as it wants.
+    /// Stops counting the request body against the shared window. Once the response has begun, the upstream
+    /// has read as much of the body as it wants.
     pub(super) fn responded(&self) {
         self.multiplexed.usage.lock().awaiting_response -= self.awaiting_response.swap(0, Relaxed);
     }
 
-    /// Gives it up if more were handed out than the upstream turns out to allow.
+    /// Releases the permit and returns `false` if the connection has more permits than `max_streams`, the
+    /// upstream's actual limit.
     fn keep_within(&mut self, max_streams: usize) -> bool {
         let mut usage = self.multiplexed.usage.lock();
         self.given_up = usage.streams > max_streams;

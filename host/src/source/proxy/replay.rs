@@ -1,4 +1,4 @@
-//! A request's body that can be sent again, until the upstream has shown that it took the request.
+//! Buffers a request body, so that it can be resent until the upstream has accepted the request.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -18,30 +18,33 @@ use crate::source::http::TracedBody;
 use crate::support::budget::Lease;
 use crate::support::sync::Mutex;
 
-/// Until this much is kept, the next frame needs none of the budget. It is more than HTTP/2's first
-/// window, which is all that nginx lets a stream send before it has accepted it.
+/// While fewer bytes than this are buffered, the next frame is not charged to the budget. This exceeds
+/// HTTP/2's initial window, which is all that nginx lets a stream send before accepting it.
 const FREE_BYTES: usize = 96 << 10;
-/// A frame pins a buffer that may be larger than itself.
+/// The minimum charge for a frame, since a small frame may keep a larger buffer alive.
 const MIN_FRAME_BYTES: usize = 256;
 /// How long to keep reading a request that cannot be forwarded.
 pub(super) const READ_OUT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A request body that buffers its frames as they are sent, for retries. Only the latest `Attempt` can read
+/// it. If the budget runs out, the buffer is dropped: the current attempt continues, but no retry is
+/// possible.
 pub(super) struct Replay(Arc<Mutex<State>>);
 
-/// The body of one try. It fails once a later try has begun.
+/// The request body for one attempt. Reading it fails once a later attempt has begun.
 pub(super) struct Attempt {
     state: Arc<Mutex<State>>,
     number: u32,
 }
 
 struct State {
-    /// Absent once it has ended.
+    /// The client's body. `None` once it has ended.
     source: Option<TracedBody<Incoming>>,
     failed: bool,
     attempt: u32,
-    /// The frames sent in this try. `None` once they were dropped, and no retry is possible.
+    /// The frames sent in this attempt. `None` once they were dropped, and no retry is possible.
     sent: Option<Vec<Kept>>,
-    /// What an earlier try had, and the current one not yet.
+    /// Frames that were read ahead or sent by an earlier attempt, and that this attempt has yet to send.
     unsent: VecDeque<Kept>,
     bytes: usize,
     lease: Lease,
@@ -70,8 +73,8 @@ impl Replay {
         })))
     }
 
-    /// Before the first try, reads the body and returns it. It stops at `max_bytes`, at trailers
-    /// and when the budget has no room. The tries still get all of it.
+    /// Buffers and returns the whole body. Call it before the first attempt. Returns `None` if the body
+    /// exceeds `max_bytes` or the budget, has trailers, or fails. Attempts still get every frame read.
     pub(super) async fn read_ahead(&self, max_bytes: usize) -> Option<Bytes> {
         let mut start = Vec::new();
         let is_whole = poll_fn(|cx| self.0.lock().poll_ahead(&mut start, max_bytes, cx)).await;
@@ -83,13 +86,14 @@ impl Replay {
         is_whole.then_some(start)
     }
 
-    /// Another body, made of parts of what was read ahead. This one pays for those.
+    /// Returns a new body made of `pieces`, which reuse the bytes read ahead. Those bytes stay charged to
+    /// this body's lease.
     pub(super) fn replaced_by(&self, pieces: impl IntoIterator<Item = Bytes>) -> Self {
         let unsent = pieces.into_iter().map(Kept::Data).collect();
         Self::of(None, unsent, self.0.lock().lease.split_off(0))
     }
 
-    /// The whole body, unless some of it has been sent and not kept.
+    /// Starts an attempt from the beginning of the body. Returns `None` if the buffer was dropped.
     pub(super) fn attempt(&self) -> Option<Attempt> {
         let state = &mut *self.0.lock();
         for kept in state.sent.as_mut()?.drain(..).rev() {
@@ -98,7 +102,7 @@ impl Replay {
         Some(self.next_attempt(state))
     }
 
-    /// What the client has not sent yet.
+    /// Drops the buffer, and returns the part of the body that has not been read from the client yet.
     pub(super) fn rest(&self) -> Attempt {
         let state = &mut *self.0.lock();
         state.unsent.clear();
@@ -114,21 +118,21 @@ impl Replay {
         }
     }
 
-    /// Whether the client broke off.
+    /// Whether reading the client's body failed.
     pub(super) fn has_failed(&self) -> bool {
         self.0.lock().failed
     }
 }
 
-/// The current try continues, and keeps nothing more.
+/// Frees the buffer. The current attempt continues without buffering.
 impl Drop for Replay {
     fn drop(&mut self) {
         self.0.lock().forget();
     }
 }
 
-/// The upstream may respond and hang up before the request's body has come. The client's connection would
-/// then be closed with no warning, unless the rest of that body is read.
+/// Drains a short unread remainder of the body. The upstream may respond and disconnect before the body has
+/// arrived, and leaving it unread would close the client's connection without warning.
 impl Drop for State {
     fn drop(&mut self) {
         let is_short = |source: &TracedBody<Incoming>| {
@@ -157,7 +161,7 @@ impl State {
         Poll::Ready(frame)
     }
 
-    /// Says whether `start` has become the whole body.
+    /// Reads frames into `start`, and returns whether it holds the whole body.
     fn poll_ahead(
         &mut self,
         start: &mut Vec<u8>,

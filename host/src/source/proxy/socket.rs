@@ -17,7 +17,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::SetOnce;
 
-/// A connection that has failed is dropped at once, on its own task.
+/// How long to wait for a failed connection's socket to be dropped. That happens promptly, but on another
+/// task.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Socket {
@@ -25,19 +26,20 @@ pub(super) struct Socket {
     traffic: Arc<Traffic>,
     /// The kernel reports a reset once, and afterwards behaves as it does after a FIN.
     was_reset: bool,
-    /// A write failed with `EPIPE`, which without a reset before it means a FIN.
+    /// A write failed with `EPIPE`. Unless a reset came first, that means the upstream sent a FIN.
     was_closed: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Traffic {
     written: AtomicU64,
-    /// Set at the end: how many bytes the upstream had received, if it closed in good order.
+    /// Set when the socket closes: how many bytes the upstream had received, or `None` unless it closed with
+    /// a FIN.
     received: SetOnce<Option<u64>>,
 }
 
 impl Traffic {
-    /// A request that is sent from now on lies after this position.
+    /// The number of bytes written so far. Any later request starts at or after this offset.
     pub(super) fn position(&self) -> u64 {
         self.written.load(Relaxed)
     }
@@ -152,7 +154,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        // Our own FIN would count as a byte.
+        // Measure first, because our own FIN would count as an unacknowledged byte.
         self.conclude();
         Pin::new(&mut self.stream).poll_shutdown(cx)
     }
@@ -165,7 +167,8 @@ mod tests {
 
     use super::*;
 
-    /// The upstream closes, with a FIN or a reset, before or after it has read a request.
+    /// Returns `closed_before` for an upstream that closes, with a FIN or a reset, before or after reading a
+    /// request.
     async fn is_proved_unreceived(reads: bool, resets: bool) -> bool {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let ours = TcpStream::connect(listener.local_addr().unwrap());

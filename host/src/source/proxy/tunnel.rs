@@ -1,4 +1,4 @@
-//! Passes the bytes of an upgraded connection both ways, and shows those of a WebSocket to its reader.
+//! Copies bytes both ways on an upgraded connection, and feeds WebSocket traffic to a `SocketReader`.
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -9,7 +9,8 @@ use crate::codec::Unread;
 use crate::source::wire::socket::{Peer, SocketReader};
 use crate::support::sync::Mutex;
 
-/// However it ends, both ends see their connection close. `warn` is told why the reading has stopped.
+/// Runs the tunnel, and closes both connections however it ends. If `reader` stops parsing, `warn` is called
+/// with the reason.
 pub(super) async fn run(
     client: OnUpgrade,
     upstream: OnUpgrade,
@@ -24,7 +25,7 @@ pub(super) async fn run(
         return drop(copy_bidirectional(&mut client, &mut upstream).await);
     };
     let (reader, warn) = (&reader, &warn);
-    // Bytes are read as they are written to the other side, so they have been passed on first.
+    // Inspect writes instead of reads, so that bytes are forwarded before they are parsed.
     let inspect = |io, own: Peer, other: Peer| {
         let note_end = move |received: &[u8]| {
             if received.is_empty() {

@@ -1,4 +1,5 @@
-//! `proxy.ask_for_usage`: which requests are changed, and what is done if the upstream refuses that.
+//! Implements `proxy.ask_for_usage`: adds `include_usage` to streaming requests, and resends the original
+//! request if the upstream rejects the change.
 
 use std::sync::Arc;
 
@@ -17,15 +18,15 @@ use crate::source::wire::{SilentModels, Unasked};
 use crate::support::throttle::Throttle;
 
 pub(super) struct Asker {
-    /// Only these are asked. Without it, every model is.
+    /// If set, only requests for these models are modified. `None` means every model.
     pub(super) silent_models: Option<Arc<SilentModels>>,
-    /// The largest request that is changed.
+    /// The size of the largest request body that is modified.
     max_body: usize,
     warnings: Throttle,
 }
 
 impl Asker {
-    /// There is none if the settings forbid asking.
+    /// Returns `None` if `proxy.ask_for_usage` is `false`.
     pub(super) fn new(config: &Config) -> Option<Self> {
         let setting = config.proxy.ask_for_usage;
         setting.unwrap_or(true).then(|| Self {
@@ -35,7 +36,7 @@ impl Asker {
         })
     }
 
-    /// Whether the request must be read to its end first.
+    /// Whether the request might be modified, in which case its whole body must be read before sending.
     pub(super) fn may_ask(&self, head: &request::Parts) -> bool {
         self.silent_models
             .as_ref()
@@ -43,7 +44,7 @@ impl Asker {
             && stream_usage::may_ask(head)
     }
 
-    /// Sends the request with `include_usage` if it is a stream's, and otherwise as it is.
+    /// Adds `include_usage` to an eligible streaming request and sends it. Other requests are sent unchanged.
     pub(super) async fn send(
         &self,
         client: &Client,
@@ -67,8 +68,9 @@ impl Asker {
             return client.send(head, body, needs).await;
         };
         let response = send_changed(client, head, body, pieces, needs).await?;
-        // Some servers refuse the option, and any other refusal should be of the client's own bytes.
-        // Until the option has worked, any error but a rate limit may be our doing.
+        // Resend the original after a 400 or 422: some servers reject the option, and any other rejection
+        // should refer to the client's own bytes. Until the option has worked for this model, our change may
+        // be the cause of any error but a rate limit.
         let status = response.status();
         let is_refusal =
             [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&status);
@@ -104,7 +106,7 @@ async fn send_changed(
     }
     let mut head = head.clone();
     head.headers.insert(CONTENT_LENGTH, length.into());
-    // No event can be taken out of a compressed stream.
+    // The usage event cannot be removed from a compressed stream.
     (head.headers).insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     let mut response = client.send(&head, &body.replaced_by(pieces), needs).await?;
     response.extensions_mut().insert(Unasked);
