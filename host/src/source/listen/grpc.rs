@@ -1,4 +1,4 @@
-//! What the listeners that speak gRPC have in common.
+//! Helpers shared by the gRPC listeners.
 
 use std::convert::Infallible;
 
@@ -14,7 +14,7 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     (headers.get(CONTENT_TYPE)).is_some_and(|value| value.as_bytes().starts_with(GRPC.as_bytes()))
 }
 
-/// `body` yields messages with their prefixes, and then [`trailers`].
+/// `body` must yield length-prefixed messages, and then [`trailers`].
 pub(crate) fn response(
     body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
 ) -> Response<tonic::body::Body> {

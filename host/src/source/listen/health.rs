@@ -1,4 +1,4 @@
-//! Whether a process takes requests, and gRPC's health service, which tells of that.
+//! The process's readiness, and the gRPC health service that reports it.
 
 use std::future::pending;
 
@@ -11,16 +11,17 @@ use tonic_health::pb::health_server::{self, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use tower_service::Service;
 
-/// A request has only the name of a service.
+/// A health request holds only a service name.
 const MAX_REQUEST_BYTES: usize = 4096;
 
-/// False while it starts and while it drains.
+/// Whether the process accepts requests. False during startup and while draining.
 pub(crate) type Readiness = watch::Receiver<bool>;
 
-/// Every service's name has the status of the process.
+/// Reports the process's status for every service name.
 struct Health(Readiness);
 
-/// A readiness that holds until `stop`, and what to wait for in place of `stop`.
+/// Returns a `Readiness` that is true until `stop` completes, and a future that the caller must await in
+/// place of `stop`.
 pub(crate) fn ready_until(stop: impl Future<Output = ()>) -> (Readiness, impl Future<Output = ()>) {
     let (is_ready, readiness) = watch::channel(true);
     (readiness, async move {
@@ -68,7 +69,7 @@ impl health_server::Health for Health {
         Ok(status(*self.0.borrow()).into())
     }
 
-    /// The stream ends when the drain begins, which it must not hold up.
+    /// The stream ends when the drain begins, so that it does not delay shutdown.
     async fn watch(
         &self,
         _: tonic::Request<HealthCheckRequest>,

@@ -1,4 +1,4 @@
-//! What every listener has in common.
+//! Code shared by all listeners.
 
 pub(crate) mod grpc;
 pub(crate) mod health;
@@ -15,7 +15,7 @@ pub(crate) use runtimes::Runtimes;
 pub(crate) use tls::Tls;
 pub(crate) use token::Token;
 
-/// Whether other machines may be able to reach it.
+/// Whether the listener may be reachable from other machines.
 pub(crate) fn is_beyond_loopback(listener: &tokio::net::TcpListener) -> bool {
     !(listener.local_addr()).is_ok_and(|own| own.ip().is_loopback())
 }

@@ -10,17 +10,18 @@ use crate::config::Address;
 
 const BACKLOG: u32 = 4096;
 
-/// A port that is ours to take, and refuses connections until it is opened. A client or a load
-/// balancer must not get through to a process that cannot serve it yet.
+/// A socket that is bound but not listening, so it refuses connections until `open` is called. Clients and
+/// load balancers must not reach a process that cannot serve them yet.
 pub(crate) struct Port {
     socket: TcpSocket,
     address: SocketAddr,
-    /// The flag or the setting that names it.
+    /// The flag or setting that gave the address, for error messages.
     source: &'static str,
 }
 
 impl Port {
-    /// It fails if another process listens there. That must show before any file is moved aside.
+    /// Fails if another process listens on `address`. Bind before opening the outputs, so that a conflict is
+    /// found before any existing file is renamed.
     pub(crate) fn bind(address: &Address, source: &'static str) -> Result<Self, Error> {
         Self::bind_to(Self::resolve(address, source)?, source)
     }
@@ -59,7 +60,7 @@ impl Port {
         self.address
     }
 
-    /// Call it inside the runtime that is to serve it.
+    /// Starts listening. Call this inside the runtime that will accept the connections.
     pub(crate) fn open(self) -> Result<TcpListener, Error> {
         (self.socket.listen(BACKLOG))
             .map_err(|error| cannot_listen(self.address, self.source, &error))

@@ -10,8 +10,9 @@ use crate::support::thread;
 
 const MAX_RUNTIMES: usize = 16;
 
-/// A connection stays on one of these with all its streams and upstream connections, since waking
-/// another thread for a message costs more than handling it. Dropping them cancels what is open.
+/// Single-threaded runtimes that serve connections. A connection stays on one runtime with all its streams
+/// and upstream connections, since waking another thread for a message costs more than handling it. Dropping
+/// this cancels the open connections.
 pub(crate) struct Runtimes {
     handles: Vec<Handle>,
     threads: Vec<JoinHandle<()>>,

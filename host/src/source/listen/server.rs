@@ -31,7 +31,7 @@ use crate::support::throttle::Throttle;
 const MAX_HEADER_BYTES: u32 = 256 << 10;
 /// Many streams share one HTTP/2 connection, and a limit here would queue inference requests.
 const MAX_STREAMS: u32 = 16_384;
-/// A client that cancels this many calls before we have seen them loses its connection.
+/// A client loses its connection if it resets more than this many streams before we have accepted them.
 const MAX_EARLY_RESETS: usize = 1024;
 /// The largest flow-control window that HTTP/2 allows.
 pub(crate) const MAX_WINDOW: u32 = (1 << 31) - 1;
@@ -53,26 +53,26 @@ struct Shared {
 #[derive(Clone)]
 pub(crate) struct Options {
     pub(crate) tls: Option<Arc<Tls>>,
-    /// How long open requests get after the stop.
+    /// How long open requests may take to finish after shutdown begins.
     pub(crate) drain: Duration,
-    /// How long a connection stays without a request.
+    /// How long a connection with no requests is kept open.
     pub(crate) idle_timeout: Duration,
     pub(crate) keep_alive: Option<KeepAlive>,
-    /// The service may leave one request's body unread for long, which must not hold up the others
-    /// on its HTTP/2 connection.
+    /// Set if the service may leave a request body unread for a long time. The HTTP/2 connection window is
+    /// then maximal, so that such a body does not block other streams.
     pub(crate) bodies_may_stall: bool,
-    /// If there are any, they take the connections in turn.
+    /// Connections are assigned to these round-robin. If empty, the caller's runtime serves them.
     pub(crate) runtimes: Vec<Handle>,
 }
 
-/// In a request's extensions, the client's connection that it came on.
+/// A request extension that identifies the client connection on which the request arrived.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct ConnectionId(u64);
 
 /// How many requests a connection has open, and since when it has had none.
 struct Activity(Mutex<(usize, Instant)>);
 
-/// Lives until its response has been sent.
+/// Counts a request as open in `Activity` until its response has been sent.
 struct OpenRequest(Arc<Activity>);
 
 pin_project! {
@@ -84,7 +84,7 @@ pin_project! {
 }
 
 impl Options {
-    /// For the listeners that have no other settings.
+    /// Default options, for listeners that configure only TLS and the drain timeout.
     pub(crate) fn new(tls: Option<Arc<Tls>>, drain: Duration) -> Self {
         let half_a_minute = Duration::from_secs(30);
         Self {
@@ -118,7 +118,8 @@ impl Options {
     }
 }
 
-/// Returns how much of the drain is left.
+/// Serves until `stop` completes, and then drains open requests. Returns the unused part of the drain
+/// timeout.
 pub(crate) async fn serve<S, B>(
     listener: TcpListener,
     service: S,
@@ -163,7 +164,7 @@ where
                 ));
             }
             Err(error) => {
-                // Most likely out of file descriptors, which closing connections give back.
+                // Most likely out of file descriptors. Wait for closing connections to free some.
                 (shared.warnings).warn(format_args!("cannot accept a connection: {error}"));
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
@@ -225,11 +226,11 @@ async fn converse<S, B>(
         _ = stopping.changed() => {}
         () = activity.idle_for(options.idle_timeout) => {}
     }
-    // HTTP/2 gets a GOAWAY, so a request that is on its way is served or can be sent again.
+    // On HTTP/2 this sends a GOAWAY, so a request in flight is either served or safe to retry.
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
-        // A client that has gone never acknowledges it.
+        // A client that has vanished never acknowledges the GOAWAY.
         () = async {
             tokio::time::sleep(options.idle_timeout).await;
             activity.idle_for(options.idle_timeout).await;
@@ -239,7 +240,7 @@ async fn converse<S, B>(
 
 impl Shared {
     async fn open(&self, stream: TcpStream) -> Option<Box<dyn Transport>> {
-        // Without this, small events wait for an acknowledgement. It fails only if the client has gone.
+        // Nagle's algorithm would delay small events. This fails only if the client has disconnected.
         let _ = stream.set_nodelay(true);
         if let Some(keep_alive) = self.options.keep_alive {
             keep_alive.probe(&stream);
@@ -247,7 +248,7 @@ impl Shared {
         let Some(tls) = &self.options.tls else {
             return Some(Box::new(stream));
         };
-        // Boxed, so that a plain connection's task does not grow by its size.
+        // Boxed, so that the handshake future does not inflate the tasks of plaintext connections.
         let handshake = Box::pin(tls.acceptor().accept(stream));
         match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
             .await
@@ -255,7 +256,7 @@ impl Shared {
         {
             Ok(stream) => Some(Box::new(stream)),
             Err(error) => {
-                // A load balancer's probe only connects and leaves, which is another kind.
+                // Skip load balancer probes, which connect and disconnect, and so give another error kind.
                 if error.kind() == std::io::ErrorKind::InvalidData {
                     (self.warnings).warn(format_args!("a TLS handshake failed: {error}"));
                 }

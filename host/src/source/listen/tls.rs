@@ -1,4 +1,4 @@
-//! A listener's TLS, which follows its files as they are renewed.
+//! A listener's TLS configuration, reloaded when its certificate or key files change.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -13,13 +13,13 @@ use crate::support::throttle::Throttle;
 use crate::support::tls::{certificates, private_key, provider};
 use crate::{Error, config};
 
-/// A file's inode, size and time of change. Unlike the time of modification, which `cp -p` and many
-/// tools for secrets keep, this differs after every renewal.
+/// A file's inode, size and ctime. The ctime changes with every renewal, whereas `cp -p` and many secret
+/// managers preserve the mtime.
 type Version = Option<(u64, u64, i64, i64)>;
 
 pub(crate) struct Tls {
     files: config::Tls,
-    /// The settings' table, such as `proxy`.
+    /// The settings table to name in messages, such as `proxy`.
     table: &'static str,
     loaded: Mutex<Loaded>,
     warnings: Throttle,
@@ -27,12 +27,12 @@ pub(crate) struct Tls {
 
 struct Loaded {
     acceptor: TlsAcceptor,
-    /// Of the files that it was made from.
+    /// The versions of the files that `acceptor` was built from.
     versions: [Version; 3],
 }
 
 impl Tls {
-    /// Nothing, if the settings name no file.
+    /// Returns `None` if no TLS file is configured.
     pub(crate) fn load(
         files: &config::Tls,
         table: &'static str,
@@ -54,7 +54,7 @@ impl Tls {
         })))
     }
 
-    /// For a new connection.
+    /// Returns the acceptor for a new connection, after reloading the files if they changed.
     pub(super) fn acceptor(&self) -> TlsAcceptor {
         let current = versions(&self.files);
         let mut loaded = self.loaded.lock();
@@ -110,7 +110,7 @@ fn acceptor(files: &config::Tls) -> Result<TlsAcceptor, String> {
             )
         })?;
     if files.client_ca_file.is_some() {
-        // A session that is resumed skips the check, so a certificate could outlive its expiry.
+        // Resumed sessions skip client verification, so an expired certificate could stay in use.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
     }

@@ -1,4 +1,4 @@
-//! A bearer token that a listener asks for.
+//! A bearer token that a listener requires.
 
 use std::path::Path;
 
@@ -12,11 +12,12 @@ use crate::Error;
 use crate::config::env;
 use crate::support::text;
 
-/// Its hash. Comparing hashes tells nothing by its timing.
+/// The token's SHA-256 hash. Comparing hashes keeps timing from leaking the token.
 pub(crate) struct Token([u8; 32]);
 
 impl Token {
-    /// From the settings `token_env` and `token_file` of `table`. Nothing, if neither is set.
+    /// Reads the token from the `token_env` or `token_file` setting of `table`. Returns `None` if neither is
+    /// set.
     pub(crate) fn read(
         variable: Option<&str>,
         file: Option<&Path>,
@@ -48,7 +49,8 @@ impl Token {
         credentials(headers, "bearer").is_some_and(|token| self.matches(token))
     }
 
-    /// As a browser sends it: the password of basic authentication, with any user's name.
+    /// Whether the token is the password in basic authentication, as a browser sends it. The user name is
+    /// ignored.
     pub(crate) fn is_password_in(&self, headers: &HeaderMap) -> bool {
         let decoded = credentials(headers, "basic").and_then(|pair| STANDARD.decode(pair).ok());
         let pair = decoded.and_then(|pair| String::from_utf8(pair).ok());
