@@ -1,4 +1,4 @@
-//! A request's body: read within a budget that all requests share, and then unpacked.
+//! Reads a request body within a memory budget that all requests share, and decompresses it.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -37,8 +37,8 @@ impl Body {
         read.unwrap_or_else(|_| Err(incomplete()))
     }
 
-    /// A body that finds no room is still read to its end. Closing the connection under a sender
-    /// that is writing would keep the response from it.
+    /// Reads the body to its end even if it does not fit in the budget. If the connection closed while the
+    /// sender was still writing, the sender would never see the response.
     async fn fill(mut self, mut incoming: Incoming) -> Result<Self, Refusal> {
         let announced = incoming.size_hint().exact().map(|length| length as usize);
         if announced.is_some_and(|length| length > self.max_bytes) {
@@ -66,7 +66,7 @@ impl Body {
         fits.then_some(self).ok_or_else(Refusal::full)
     }
 
-    /// The request without gRPC's framing, and how it is compressed.
+    /// Returns the payload without gRPC's framing, and its compression encoding, if any.
     pub(super) fn unframe<'a>(
         &'a self,
         protocol: Protocol,
@@ -84,7 +84,7 @@ impl Body {
         })
     }
 
-    /// The same, decompressed.
+    /// Returns the payload, unframed and decompressed.
     pub(super) fn unpack<'a>(
         &'a self,
         protocol: Protocol,
@@ -106,7 +106,7 @@ impl Body {
     }
 }
 
-/// Lets a sender finish writing, so that it gets to read the response that is already on its way.
+/// Drains the body in the background, so that the sender can finish writing and read the response.
 pub(super) fn discard(mut rest: Incoming) {
     let read = async move { while let Some(Ok(_)) = rest.frame().await {} };
     tokio::spawn(tokio::time::timeout(READ_TIMEOUT, read));

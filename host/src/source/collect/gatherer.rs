@@ -1,5 +1,5 @@
-//! Holds received spans until their traces seem complete, and then until the outputs have room for
-//! them. Nothing that was accepted is dropped here: when it is full, it accepts no more.
+//! Buffers received spans until their traces seem complete and the outputs have capacity for them. Accepted
+//! spans are never dropped here: a full buffer refuses new ones instead.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,13 +16,14 @@ use crate::support::thread;
 use crate::{Error, Host};
 
 const TICK: Duration = Duration::from_millis(50);
-/// How soon to look for room again, while traces are due and cannot be released.
+/// The polling interval at shutdown, while traces are due but cannot be released yet.
 const HURRIED_TICK: Duration = Duration::from_millis(5);
-/// A round looks at every trace that has waited for `collect.wait`. After one that found none due, the
-/// pause grows with their number, or traces that await their parents would take most of the time.
+/// Each round scans every trace older than `collect.wait`. After a round that released nothing, the pause
+/// grows with the number of open traces. Otherwise, rescanning traces that wait for their parents would take
+/// most of the thread's time.
 const PAUSE_PER_TRACE: Duration = Duration::from_micros(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Less than senders wait for a response.
+/// How long a request waits for the replay to finish. Shorter than the senders' own timeouts.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(3);
 const WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -33,18 +34,18 @@ pub(super) struct Gatherer {
     /// Signals `closed` and `has_caught_up`.
     on_change: Condvar,
     has_journal: bool,
-    /// Held while traces are on their way to the host, so that two rounds never share its room.
+    /// Held while traces are passed to the host, so that two rounds never count on the same free capacity.
     releasing: Mutex<()>,
 }
 
 struct State {
     gathering: Gathering,
-    /// For the bytes of `gathering`.
+    /// Accounts for the memory that `gathering` uses.
     lease: Lease,
     journal: Option<Journal>,
     /// Some traces may lack spans that are still in the journal.
     is_replaying: bool,
-    /// What the journal had at the start has been gathered.
+    /// Everything that the journal held at startup has been replayed.
     has_caught_up: bool,
     closed: bool,
 }
@@ -54,12 +55,12 @@ pub(super) struct Closed;
 
 pub(super) enum NotAccepted {
     Closed,
-    /// The spans could not be written there.
+    /// The spans could not be written to the journal.
     Journal(std::io::Error),
 }
 
 impl State {
-    /// Whether a stop came during a replay. Gathered traces may then lack spans that are still in the
+    /// Whether shutdown began during a replay. Gathered traces may then lack spans that are still in the
     /// journal, and releasing them would count their usage under two spans.
     fn is_replay_interrupted(&self) -> bool {
         self.closed && self.is_replaying
@@ -88,11 +89,11 @@ impl Gatherer {
         Ok(gatherer)
     }
 
-    /// The spans bring their room in memory with them.
+    /// Journals and buffers the spans. Their memory is already reserved by `received.lease`.
     pub(super) fn add(&self, received: Received) -> Result<(), NotAccepted> {
         let counters = self.host.collect_counters();
         let count = received.spans.len() as u64;
-        // The request as it was sent may have credentials, which decoding has taken out.
+        // Journal the re-encoded spans: the raw request may hold credentials, which decoding removed.
         let mut request = Vec::new();
         if self.has_journal {
             request.reserve(received.lease.bytes() / 2);
@@ -130,8 +131,8 @@ impl Gatherer {
         }
     }
 
-    /// New spans must not overtake the replay: the rest of their trace may be in it. Returns whether
-    /// they may be added.
+    /// Waits for the startup replay, and returns whether it has finished. New spans must not be added before
+    /// then, because the rest of their trace may be in the journal.
     pub(super) fn wait_for_replay(&self) -> bool {
         let must_wait = |state: &mut State| !state.has_caught_up && !state.closed;
         let until = Instant::now() + REPLAY_TIMEOUT;
@@ -177,26 +178,26 @@ impl Gatherer {
         let state = &mut *self.state.lock();
         state.is_replaying &= state.closed;
         if let Some(journal) = &mut state.journal {
-            // If all had been delivered, no trace would come to have the old records deleted.
+            // Add an empty round, so that the old records are deleted even if they had no undelivered trace.
             journal.note_released(std::iter::empty(), state.gathering.arrivals());
         }
         self.wake.notify_one();
     }
 
-    /// A request has found no room, so old traces should make way.
+    /// Reports that a request did not fit in memory, so that old traces are released early.
     pub(super) fn note_pressure(&self) {
         self.state.lock().gathering.note_pressure();
         self.wake.notify_one();
     }
 
-    /// Takes no more, and hands on all that it holds as fast as the outputs have room.
+    /// Stops accepting spans. Buffered traces are then released as fast as the outputs can take them.
     pub(super) fn close(&self) {
         self.state.lock().closed = true;
         self.wake.notify_one();
         self.on_change.notify_all();
     }
 
-    /// Returns whether it is closed.
+    /// Waits up to `timeout` for `close`, and returns whether the gatherer is closed.
     pub(super) fn wait_for_close(&self, timeout: Duration) -> bool {
         let until = Instant::now() + timeout;
         (self.on_change)
@@ -210,11 +211,11 @@ impl Gatherer {
         state.gathering.is_empty() || state.is_replay_interrupted()
     }
 
-    /// Closes it, and hands all that it holds to the host, which counts what it then drops.
+    /// Closes the gatherer and passes all buffered traces to the host, which counts any that it drops.
     pub(super) fn finish(&self) {
         self.close();
         self.settle();
-        // What is left may be dropped from here on, so it stays in the journal for the next start.
+        // The remaining traces may be dropped, so detach the journal to keep them for the next start.
         drop(self.state.lock().journal.take());
         if self.state.lock().is_replay_interrupted() {
             log::warn!(
@@ -258,12 +259,13 @@ impl Gatherer {
         }
     }
 
-    /// Hands on the traces that are due, and says whether there were any. If it is `paced`, they
-    /// are only as many as every queue has room for.
+    /// Passes the due traces to the host, and returns whether there were any. With `paced`, releases only as
+    /// many as fit in every queue.
     fn release(&self, paced: bool) -> bool {
         let turn = self.releasing.lock();
         let counters = self.host.collect_counters();
-        // What the workers have not finished has not taken its room in the outputs yet.
+        // Traces still with the workers are not in the output queues yet, so the free capacity would be
+        // overstated.
         if paced && self.host.is_busy() {
             return false;
         }
@@ -282,7 +284,7 @@ impl Gatherer {
         state.gathering.set_impatient(needs_room);
         let held = state.gathering.bytes();
         let forced = state.closed.then_some("shutdown");
-        // The origins of the spans, and the requests that are being decoded, take room as well.
+        // Span origins and requests being decoded use the same budget, so the gathering gets only its share.
         let share = held as f64 / counters.budget.used().max(1) as f64;
         let max_bytes = (counters.budget.max() as f64 * share) as usize;
         let (due, _) = state.gathering.take_due(max_bytes, forced, room);
@@ -302,8 +304,8 @@ impl Gatherer {
         for (parts, _) in due {
             counters.released_traces.increment();
             counters.released_spans.add(parts.span_count() as u64);
-            // Only plugins are told of a partial trace. An attribute would change spans that none
-            // of them knows.
+            // Only plugins can see that a trace is partial. Recording it as an attribute would modify spans
+            // that no plugin recognises.
             match recorder.intake.contain(|| parts.into_trace()).flatten() {
                 Some(trace) => recorder.import(trace),
                 None => {

@@ -1,18 +1,20 @@
 //! Keeps every accepted span on disk until each output has delivered or stored its trace.
 //!
-//! A record is a byte for its kind, a number of 64 bits in little-endian, and then:
+//! A record is one byte for its kind, a 64-bit little-endian number, and a payload. Arrival numbers count the
+//! spans in the order in which a run received them.
 //!
 //! | Kind | Number | Rest |
 //! |---|---|---|
 //! | 1 | The arrival number of its first span | An export request in protobuf |
-//! | 2 | An arrival number | Trace ids of 16 bytes. Their spans that arrived before that number are delivered |
+//! | 2 | An arrival number | 16-byte trace ids. Their spans before that number have been delivered |
 //!
-//! A trace's spans may lie in several requests. Since it is marked as delivered in one step, a replay
-//! has all of them or none, and no usage is counted under a second span. Records are deleted oldest
-//! first, so a mark outlasts the spans that it is about. This is stored data.
+//! A trace's spans may be spread over several requests. One mark (a record of kind 2) covers the whole trace,
+//! so a replay has all of its spans or none, and its usage is never counted under a second span. Records are
+//! deleted oldest first, so a mark outlives the spans that it covers. This format is persistent: later
+//! releases read it.
 //!
-//! Each run has a log of its own, with its own arrival numbers. A later run copies nothing from it, and
-//! so needs no room to replay it. It only adds marks.
+//! Each run has its own log and its own arrival numbers. A later run replays that log in place and only
+//! appends marks to it, so a replay needs no disk space for a copy.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -26,9 +28,11 @@ const SPANS: u8 = 1;
 const DELIVERED: u8 = 2;
 const LEAD_BYTES: usize = 9;
 
+/// The logs of this run and of earlier runs. A request's record is deleted only after every output has
+/// delivered or stored all the traces that have spans in it.
 pub(super) struct Journal {
     own: Run,
-    /// The oldest first. One that is emptied keeps its place, as `None`.
+    /// The logs of earlier runs, oldest first. An emptied log becomes `None`, so that indices stay valid.
     earlier: Vec<Option<Run>>,
     rounds: VecDeque<Round>,
     /// The last request could not be written.
@@ -38,19 +42,19 @@ pub(super) struct Journal {
 /// The log of one run.
 struct Run {
     log: Log,
-    /// Oldest first, each with the gathering's arrival number after its last span. That is 0 for a
-    /// mark, and `u64::MAX` for a request that is still to be replayed.
+    /// The records, oldest first, each with the arrival number that follows its last span in this process's
+    /// `Gathering`. The number is 0 for a mark, and `u64::MAX` for a request not yet replayed.
     records: VecDeque<(u64, Record)>,
-    /// How many records have left the front.
+    /// How many records have been popped from the front of `records`.
     released: usize,
-    /// In the run's own numbers, the end of the spans that the gathering has been given.
+    /// The arrival number after the last span replayed into the `Gathering`, in this run's own numbering.
     gathered: u64,
 }
 
 /// The traces that were released together.
 struct Round {
     trace_ids: Vec<u8>,
-    /// Those of the gathering just afterwards.
+    /// `Gathering::arrivals` just after the release.
     arrivals: Range<u64>,
     /// `Run::gathered` of each earlier run, at that time.
     gathered: Vec<u64>,
@@ -58,30 +62,30 @@ struct Round {
     watermarks: Option<Vec<u64>>,
 }
 
-/// The log of an earlier run, before its replay.
+/// The log of an earlier run that has not been replayed yet.
 pub(super) struct Leftover {
     log: Log,
     records: Vec<Record>,
 }
 
-/// What a replay reads: each request with its position among its run's records, and the marks.
+/// The records to replay from one run: the requests, each with its position in the run, and the marks.
 pub(super) struct ReplayPlan {
     pub(super) run: usize,
     pub(super) requests: Vec<(usize, Record)>,
     pub(super) marks: Vec<Record>,
 }
 
-/// By trace, the arrival number before which its spans are delivered.
+/// Maps each trace id to an arrival number. The trace's spans that arrived before it have been delivered.
 #[derive(Default)]
 pub(super) struct Delivered(HashMap<[u8; 16], u64>);
 
-/// One record of spans.
+/// A record that holds an export request.
 pub(super) struct StoredRequest {
     pub(super) first_arrival: u64,
     payload: Vec<u8>,
 }
 
-/// Which record of an earlier run some spans come from.
+/// Identifies the record of an earlier run that a batch of replayed spans came from.
 #[derive(Clone, Copy)]
 pub(super) struct Replayed {
     pub(super) run: usize,
@@ -110,7 +114,8 @@ impl Journal {
         self.rounds.is_empty()
     }
 
-    /// The oldest open trace keeps all later records, so none should then wait for long.
+    /// Whether the journal is short of space. Traces should then be released early, because the oldest open
+    /// trace prevents the deletion of all later records.
     pub(super) fn needs_room(&self) -> bool {
         self.has_refused || self.own.log.is_half_full()
     }
@@ -143,7 +148,8 @@ impl Journal {
         }
     }
 
-    /// `end` is the gathering's arrival number after the spans that it was given of that record.
+    /// Notes that a record was replayed. `end` is the `Gathering`'s next arrival number once its spans are
+    /// added.
     pub(super) fn note_replayed(&mut self, from: Replayed, end: u64) {
         if let Some(run) = &mut self.earlier[from.run] {
             run.records[from.position - run.released].0 = end;
@@ -151,7 +157,7 @@ impl Journal {
         }
     }
 
-    /// `arrivals` are those of the gathering that the traces have just left.
+    /// Starts a round for the released traces `ids`. `arrivals` is `Gathering::arrivals` after their removal.
     pub(super) fn note_released(
         &mut self,
         ids: impl Iterator<Item = TraceId>,
@@ -166,7 +172,8 @@ impl Journal {
         });
     }
 
-    /// Forgets what a kill could no longer lose. No trace may be on its way to the workers' queue.
+    /// Marks the rounds that every output has delivered or stored, and deletes the records no longer needed.
+    /// The caller must ensure that no released trace has yet to enter the workers' queue.
     pub(super) fn settle(&mut self, host: &Host) {
         if !host.is_busy() {
             let without_watermarks = self
@@ -183,8 +190,8 @@ impl Journal {
                 .is_some_and(|watermarks| host.has_passed(watermarks))
         };
         while let Some(round) = self.rounds.pop_front_if(has_passed) {
-            // The oldest run first. A kill in between then leaves a trace's later spans, which are the
-            // outer ones, and so those that its usage was counted under.
+            // Mark the oldest run first. If the process is killed partway, a trace's later spans are left to
+            // replay. Those are the outer spans, which its usage was counted under.
             for (slot, &gathered) in self.earlier.iter_mut().zip(&round.gathered) {
                 slot.iter_mut().for_each(|run| run.settle(&round, gathered));
                 slot.take_if(|run| run.records.is_empty());
@@ -205,10 +212,11 @@ impl Run {
         }
     }
 
-    /// `gathered` is what this run had given the gathering when the round was released.
+    /// Appends the round's mark, and deletes finished records. `gathered` is the value of `Run::gathered`
+    /// when the round was released.
     fn settle(&mut self, round: &Round, gathered: u64) {
         let needs_mark = gathered > 0 && !round.trace_ids.is_empty() && !self.records.is_empty();
-        // If the mark cannot be written, a replay only repeats more.
+        // A failed write is tolerable: a replay then only delivers more duplicates.
         if needs_mark
             && let Ok(mark) = self
                 .log
@@ -235,7 +243,7 @@ fn lead(kind: u8, number: u64) -> Vec<u8> {
     [&[kind][..], &number.to_le_bytes()].concat()
 }
 
-/// The number of a record of this kind.
+/// Returns the record's number field, or `None` if the record is not of `kind`.
 fn number_of(kind: u8, payload: &[u8]) -> Option<u64> {
     Some(u64::from_le_bytes(
         *payload.strip_prefix(&[kind])?.first_chunk()?,

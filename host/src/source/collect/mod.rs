@@ -1,8 +1,7 @@
-//! An OTLP receiver that feeds a host: what `spanloom collect` runs.
+//! The OTLP receiver behind `spanloom collect`. It passes the traces it receives to a host.
 //!
-//! It gathers the spans of each trace across requests and processes, so that plugins see them
-//! together. Traces skip the rate and the count. If keep rules are set, only the traces that they
-//! keep are exported.
+//! It gathers the spans of each trace across requests and processes, so that plugins see them together. The
+//! sampling rate and count do not apply. If keep rules are set, only the traces that they keep are exported.
 //!
 //! ```no_run
 //! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
@@ -35,12 +34,12 @@ use crate::state::Log;
 use crate::support::url;
 use crate::{Error, Host, config};
 
-/// How long the requests that are open at a stop may take.
+/// How long open requests may take to finish after shutdown begins.
 const REQUEST_DRAIN: Duration = Duration::from_secs(5);
 const DRAIN_STEP: Duration = Duration::from_millis(100);
 
-/// Receives OTLP over gRPC, HTTP/protobuf and HTTP/JSON. Its settings are the host's, under
-/// `collect`. Dropping it hands on what it holds, without waiting for room.
+/// Receives OTLP over gRPC, HTTP/protobuf and HTTP/JSON. It uses the host's `collect` settings. Dropping it
+/// passes all buffered traces to the host, without waiting for queue capacity.
 pub struct Collector {
     host: Host,
     gatherer: Arc<Gatherer>,
@@ -51,8 +50,8 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// A collector that feeds `host`. With `state.dir`, it writes each request to a journal before it
-    /// acknowledges it, and first takes up what an earlier run left there.
+    /// Creates a collector that feeds `host`. With `state.dir`, it writes each request to a journal before
+    /// acknowledging it, and starts by replaying the journals of earlier runs.
     pub fn new(host: &Host) -> Result<Self, Error> {
         let settings = &host.config().collect;
         let (tls, token) = (Tls::load(&settings.tls, "collect")?, token(settings)?);
@@ -111,15 +110,15 @@ impl Collector {
         Ok(())
     }
 
-    /// Waits until every output has delivered all that was accepted, or stored it while its receiver is down, or until
-    /// `collect.drain_timeout` has passed since the listeners were told to stop. What is left then
-    /// is handed on as if the collector were dropped.
+    /// Waits until every output has delivered all accepted spans, or stored them because its receiver is
+    /// down. Gives up `collect.drain_timeout` after the listeners were told to stop. Any remaining traces are
+    /// then passed to the host, as on drop.
     pub async fn drain(self) {
         let stopped = *self.stopped.get_or_init(Instant::now);
         let settings = &self.host.config().collect;
         let timeout = settings.drain_timeout.0;
-        // Nothing more is accepted, so what is gathered can wait in the outputs' queues instead.
-        // Each output then drains at its own pace, and a dead one holds back no other.
+        // No more spans are accepted, so the gathered traces can move to the output queues. Each output then
+        // drains at its own pace, and a dead output does not block the others.
         self.host.set_extra_room(Some(settings.max_size.0));
         self.gatherer.close();
         while stopped.elapsed() < timeout && !(self.gatherer.is_empty() && self.host.pending() == 0)
@@ -132,7 +131,7 @@ impl Collector {
     }
 }
 
-/// Whether its token and its certificates can be read.
+/// Checks that the token and the certificates can be read.
 pub(crate) fn check(settings: &config::Collect) -> Result<(), Error> {
     token(settings)
         .and(Tls::load(&settings.tls, "collect"))

@@ -1,4 +1,4 @@
-//! OTLP's three protocols. They differ only in framing, so one path reads them all.
+//! Handles requests in OTLP's three protocols. They differ only in framing, so they share one code path.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -26,14 +26,14 @@ use crate::support::throttle::Throttle;
 
 const HTTP_PATH: &str = "/v1/traces";
 const MAX_REQUESTS: usize = 256;
-/// Each holds a connection to the receiver.
+/// Limits concurrent metrics and logs requests, each of which holds a connection to the output's receiver.
 const MAX_OTHER_REQUESTS: usize = 64;
-/// Each may hold a decompressed body, and one span that the budget has refused.
+/// Limits concurrent decodes. Each may hold, outside the budget, a decompressed body and one refused span.
 const MAX_DECODING: usize = 2;
 
 pub(super) struct Receiver(Arc<Shared>);
 
-/// A receiver on one listener.
+/// The service for one listener: the shared receiver and that listener's readiness.
 #[derive(Clone)]
 pub(super) struct Listening(Arc<Shared>, Readiness);
 
@@ -43,9 +43,9 @@ struct Shared {
     token: Option<Token>,
     other_signals: [(Signal, Option<Relay>); 2],
     other_requests: Semaphore,
-    /// For the bodies that are being read, wait, or are being decoded.
+    /// The memory budget for trace request bodies, from reading until decoding ends.
     bodies: Arc<Budget>,
-    /// Metrics and logs that wait for a slow receiver must leave traces their room.
+    /// A separate budget for metrics and logs, so that a slow receiver of those cannot starve traces.
     other_bodies: Arc<Budget>,
     requests: Semaphore,
     decoding: Arc<Semaphore>,
@@ -167,7 +167,7 @@ impl Shared {
         let body = Body::read(body, &self.bodies, max_bytes).await?;
         let (permit, shared) = (self.decoding.clone().acquire_owned().await, self.clone());
         let decoded = tokio::task::spawn_blocking(move || {
-            // This continues if the sender gives up, so the permit and the body's lease are its own.
+            // This task keeps running if the sender disconnects, so it owns the permit and the body's lease.
             let _permit = permit;
             let accept = || shared.accept(&head.headers, &body, protocol);
             shared.host.tracer().0.intake.contain(accept)

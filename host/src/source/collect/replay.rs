@@ -1,4 +1,4 @@
-//! Feeds the gatherer what earlier runs had accepted and not delivered.
+//! Replays into the gatherer the spans that earlier runs accepted but did not deliver.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::state::Log;
 use crate::support::thread;
 use crate::{Error, Host};
 
-/// The process that this one replaces may end after this one has started.
+/// How often to look for abandoned logs. The process that this one replaces may exit after this one starts.
 const ADOPTION_PERIOD: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -82,7 +82,7 @@ impl Replay {
         Ok(spans)
     }
 
-    /// Waits for room in memory.
+    /// Decodes a stored request, and waits for memory if the budget is exhausted.
     fn decode(&self, request: &StoredRequest) -> Result<Received, Closed> {
         loop {
             match otlp::read_protobuf(request.protobuf(), self.nothing()) {

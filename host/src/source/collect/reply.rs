@@ -1,4 +1,4 @@
-//! What a sender is told, in each of OTLP's three protocols.
+//! The responses to export requests, in each of OTLP's three protocols.
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
@@ -124,7 +124,7 @@ impl Refusal {
         }
     }
 
-    /// These are counted apart, since no span is lost.
+    /// Marks this as a refusal of metrics or logs. Those are counted separately, since no span is lost.
     pub(super) fn of_other_signal(self) -> Self {
         Self {
             is_of_traces: false,
@@ -144,7 +144,7 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    /// Exporters know a request that must be split by the words "too large".
+    /// The message must contain "too large", which exporters take as the signal to split the request.
     pub(super) fn too_large(setting: &str, bytes: usize) -> Self {
         let message = format!(
             "the request is too large for `{setting}`, which is {bytes} bytes; send smaller \
