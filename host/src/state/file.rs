@@ -9,13 +9,13 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::segment::Segment;
 
-/// It ends in the format's version. A file of another version is neither read nor deleted.
+/// Ends with the format version. Files of other versions are neither read nor deleted.
 const EXTENSION: &str = ".segment-v1";
 
-/// They sort by their writer, and then in the order in which it made them.
+/// A segment's file name. Names sort by writer, then in creation order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Name {
-    /// Random, and one for each run of a log.
+    /// A random id, chosen each time a log is opened.
     pub(super) writer: u64,
     pub(super) number: u64,
     pub(super) unix_seconds: u64,
@@ -48,7 +48,7 @@ impl Name {
         format!("{writer:016x}-{number:010}-{unix_seconds}{EXTENSION}")
     }
 
-    /// Those in a folder, in order. One that is missing or cannot be read has none.
+    /// The segment names in `folder`, sorted. Empty if the folder is missing or unreadable.
     pub(super) fn all_in(folder: &Path) -> Vec<Self> {
         let entries = folder.read_dir().into_iter().flatten().flatten();
         let files = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
@@ -72,7 +72,7 @@ impl SegmentFile {
         Self::open(folder, name, true)
     }
 
-    /// Fails with `WouldBlock` if a running process has it.
+    /// Opens and locks an existing segment. Fails with `WouldBlock` if a running process holds the lock.
     pub(super) fn adopt(folder: &Path, name: Name) -> io::Result<Self> {
         Self::open(folder, name, false)
     }
@@ -94,7 +94,7 @@ impl SegmentFile {
             file: file.into(),
             path,
         };
-        // Another process had the lock just before, and has finished with it.
+        // Another process held the lock until a moment ago, and deleted the file.
         if opened.is_deleted() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
@@ -122,7 +122,7 @@ impl SegmentFile {
     }
 
     pub(super) fn delete(&self) {
-        // If it stays, the next start tries again.
+        // If removal fails, the next start tries again.
         drop(std::fs::remove_file(&self.path));
     }
 }

@@ -1,5 +1,5 @@
-//! A log of records in a folder of segments. The files are all there is: no index or cursor can
-//! disagree with them. Any number of processes may have a log in one folder.
+//! A log of records, stored as a folder of segments. There is no separate index or cursor that could
+//! disagree with the segments. Any number of processes may keep their logs in the same folder.
 
 use std::collections::HashSet;
 use std::fs::{DirBuilder, File, Permissions};
@@ -18,23 +18,27 @@ use crate::support::counter::Counter;
 use crate::support::syncer::Syncer;
 
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
-/// A full log gets its room back in at least this many steps.
+/// The log rotates once a segment reaches this fraction of `state.max_size`, so that a full log frees its
+/// space in small steps.
 const MIN_SEGMENTS: u64 = 8;
-/// Each holds a descriptor. With more than this, a segment is closed only by its size.
+/// Each segment holds a file descriptor. Above this many segments, the log rotates by size only, not by time.
 const MAX_SMALL_SEGMENTS: usize = 128;
 const PRIVATE: u32 = 0o700;
 
+/// An append-only log on disk. It holds a lock on each of its segments, and may adopt the segments of
+/// writers that have exited.
 pub(crate) struct Log {
     folder: PathBuf,
     settings: config::State,
-    /// How long one segment takes new records.
+    /// How long a segment accepts new records before the log rotates.
     rotation: Duration,
     writer: u64,
-    /// Those whose segments this process has. Not every file system has locks that would say so.
+    /// Writers whose segments this process already owns. Tracked here because some file systems have no
+    /// locks.
     known_writers: HashSet<u64>,
     next_number: u64,
     segments: Vec<Arc<Owned>>,
-    /// The size of all of them.
+    /// The total size of `segments`.
     bytes: u64,
     tail: Option<Tail>,
     syncer: Syncer,
@@ -46,7 +50,7 @@ struct Owned {
     /// How many of its records have not been released.
     records: AtomicUsize,
     bytes: Counter,
-    /// The log has deleted it.
+    /// Set once the log has deleted this segment.
     is_gone: AtomicBool,
 }
 
@@ -56,7 +60,8 @@ struct Tail {
     opened: Instant,
 }
 
-/// A record that is still needed. One that is only dropped stays on disk for the next start.
+/// A handle to a record that is still needed. Dropping it without calling `release` leaves the record on
+/// disk for the next start.
 pub(crate) struct Record {
     segment: Arc<Owned>,
     entry: Entry,
@@ -85,7 +90,7 @@ impl Log {
         }
     }
 
-    /// Another log in the same folder, with a size of its own. It never adopts this one's segments.
+    /// Creates another log in the same folder, with its own size limit. It never adopts this log's segments.
     pub(crate) fn sibling(&self) -> Self {
         let mut sibling = Self::new(
             self.folder.clone(),
@@ -105,7 +110,7 @@ impl Log {
         self.bytes
     }
 
-    /// That of its oldest segment.
+    /// The age of the oldest segment.
     pub(crate) fn age(&self) -> Duration {
         let names = self.segments.iter().map(|segment| segment.file.name);
         (names.min_by_key(|name| name.unix_seconds)).map_or(Duration::ZERO, Name::age)
@@ -119,8 +124,8 @@ impl Log {
         self.bytes >= self.settings.max_size.0 as u64
     }
 
-    /// Once this returns, the record survives a kill. Whether the log [is full](Self::is_full) is for
-    /// the caller to ask.
+    /// Once this returns, the record survives a kill of the process. The size limit is not enforced here:
+    /// the caller checks whether the log [is full](Self::is_full).
     pub(crate) fn append(&mut self, parts: &[&[u8]], count: u32) -> io::Result<Record> {
         let tail = match self.tail.take().filter(|tail| self.takes_more(tail)) {
             Some(tail) => tail,
@@ -147,7 +152,7 @@ impl Log {
         make_private(&self.folder)?;
         // Another process may adopt a new file in the moment before it is locked.
         let file = self.create_file().or_else(|_| self.create_file())?;
-        // Without this, a power cut could lose the file's name.
+        // Sync the folder too, or a power cut could lose the new directory entry.
         self.syncer.note(&File::open(&self.folder)?.into());
         Ok(Tail {
             segment: self.own(file),
@@ -178,14 +183,15 @@ impl Log {
         segment
     }
 
-    /// Takes over the segments of one writer that has ended, and returns their records in order.
+    /// Takes over the segments of one writer that has exited, and returns their unfinished records in order.
     pub(crate) fn adopt(&mut self) -> Option<Vec<Record>> {
         let files = self.lock_abandoned()?;
         Some(self.index(files))
     }
 
-    /// Like [`adopt`](Self::adopt), but the segments become a log of their own, which appends as
-    /// their writer. So whoever adopts them next gets the new records with them.
+    /// Like [`adopt`](Self::adopt), but returns the segments as a separate log that appends under the
+    /// original writer's id. The next process to adopt them therefore gets the old and new records
+    /// together.
     pub(crate) fn resume(&mut self) -> Option<(Self, Vec<Record>)> {
         let files = self.lock_abandoned()?;
         let last = files.last()?.name;
@@ -199,7 +205,7 @@ impl Log {
     fn lock_abandoned(&mut self) -> Option<Vec<SegmentFile>> {
         let mut names = Name::all_in(&self.folder);
         names.retain(|name| !self.known_writers.contains(&name.writer));
-        // Two processes that both try begin with the same file, so one of them gets all.
+        // Competing processes lock a writer's files in the same order, so one process gets all of them.
         let files = names
             .chunk_by(|a, b| a.writer == b.writer)
             .find_map(|names| {
@@ -235,7 +241,8 @@ impl Log {
         records
     }
 
-    /// Reads any log's record. One that cannot be read is counted and logged.
+    /// Reads and decodes a record, which may belong to another log. A failure is counted and logged as
+    /// damage.
     pub(crate) fn read<T>(
         &self,
         record: &Record,
@@ -251,7 +258,7 @@ impl Log {
     pub(crate) fn note_damage(&self, records: u64, cause: &dyn std::fmt::Display) {
         let before = self.damaged.get();
         self.damaged.add(records);
-        // The first few, and then ever fewer.
+        // Warn only when the total reaches the next power of two.
         if (before + records).checked_ilog2() > before.checked_ilog2() {
             log::warn!(
                 "{records} damaged records in {} are skipped: {cause}",
@@ -265,7 +272,7 @@ impl Log {
         self.delete(|segment| segment.records.load(Relaxed) == 0);
     }
 
-    /// Deletes the segments that are older than `state.max_age`, and says whether there were any.
+    /// Deletes the segments that are older than `state.max_age`. Returns whether there were any.
     pub(crate) fn delete_expired(&mut self) -> bool {
         let max_age = self.settings.max_age.0;
         self.delete(|segment| segment.file.name.age() > max_age)
@@ -285,7 +292,8 @@ impl Log {
 }
 
 impl Drop for Log {
-    /// Another process may adopt its segments from now on, even if some of their records are still held here.
+    /// Unlocks the segments so that another process can adopt them, even if `Record` handles still exist
+    /// here.
     fn drop(&mut self) {
         self.segments
             .iter()
@@ -293,13 +301,13 @@ impl Drop for Log {
     }
 }
 
-/// It fails if the folder is another user's.
+/// Creates the folder if needed, and restricts it to its owner. Fails if another user owns it.
 fn make_private(folder: &Path) -> io::Result<()> {
     create_folder(folder)?;
     std::fs::set_permissions(folder, Permissions::from_mode(PRIVATE))
 }
 
-/// One that is there keeps its permissions.
+/// An existing folder keeps its permissions.
 pub(super) fn create_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)
@@ -317,7 +325,7 @@ impl Record {
         self.entry.count.into()
     }
 
-    /// A second handle, which is not to be released.
+    /// Returns a second handle to the record. It is not counted, so it must not be released.
     pub(crate) fn for_reading(&self) -> Self {
         Self {
             segment: self.segment.clone(),
@@ -329,13 +337,13 @@ impl Record {
         self.segment.is_gone.load(Relaxed)
     }
 
-    /// Tells any later reader to skip it.
+    /// Marks the record on disk so that later readers skip it.
     pub(crate) fn mark_finished(&self) {
         // If this fails, the record is at worst delivered again.
         drop(self.segment.file.segment().mark_finished(self.entry));
     }
 
-    /// Its segment no longer has to be kept for it.
+    /// Gives up the record. A segment can be deleted once all its records are released.
     pub(crate) fn release(self) {
         self.segment.records.fetch_sub(1, Relaxed);
     }

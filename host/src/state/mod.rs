@@ -1,5 +1,6 @@
-//! `state.dir`: what must outlast the process. `collect` has its journal there, and each OTLP output
-//! its backlog. Both are a [`Log`], in a folder that is named for whom the data is meant.
+//! `state.dir`: data that must survive a restart. It holds the journal of `collect` and the backlog of
+//! each OTLP output. Each is a [`Log`] in its own folder, named after the collector or output that owns
+//! it.
 
 mod file;
 mod log;
@@ -20,26 +21,27 @@ use crate::support::counter::Counter;
 
 const BACKLOG: &str = "backlog-";
 const JOURNAL: &str = "journal-";
-/// So that a prompt leaves the disk within seconds of its delivery.
+/// Short, so that a prompt is deleted from disk within seconds of its delivery.
 #[cfg(feature = "collect")]
 const JOURNAL_ROTATION: Duration = Duration::from_secs(1);
-/// A segment expires whole, so this share of `state.max_age` is how early a trace may expire.
+/// Rotations per `state.max_age`. A segment expires as a whole, so a trace may expire up to one rotation
+/// period early.
 const BACKLOG_ROTATIONS: u32 = 32;
 const MAX_LABEL_CHARS: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct StateDir {
-    /// `None` if it is off.
+    /// `None` if state is disabled, or if no directory is configured and there is no default.
     dir: Option<PathBuf>,
     settings: config::State,
-    /// The host starts without it if it cannot be used.
+    /// If the directory is unusable, the host runs in memory only instead of failing to start.
     is_optional: bool,
     journal_name: String,
     pub(crate) damaged_records: Arc<Counter>,
 }
 
 impl StateDir {
-    /// It touches no file yet.
+    /// Does not touch the file system.
     pub(crate) fn new(config: &Config) -> Self {
         let config::State {
             enabled,
@@ -62,7 +64,7 @@ impl StateDir {
         }
     }
 
-    /// That of the collector on the addresses in the settings.
+    /// Opens the journal of the collector that listens on the configured addresses.
     #[cfg(feature = "collect")]
     pub(crate) fn journal(&self) -> Result<Option<Log>, Error> {
         self.open(
@@ -72,7 +74,7 @@ impl StateDir {
         )
     }
 
-    /// Only an output with the same name and `identity` finds it again.
+    /// Opens an output's backlog. A later run finds it only with the same output name and `identity`.
     pub(crate) fn backlog(&self, output: &str, identity: &[u8]) -> Result<Option<Log>, Error> {
         self.open(
             &folder_name(BACKLOG, output, identity),
@@ -81,7 +83,7 @@ impl StateDir {
         )
     }
 
-    /// Finds what opening a log would refuse.
+    /// Reports the error that opening a log would fail with, without creating the directory.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Some(dir) = self.dir.as_ref().filter(|_| !self.is_optional) else {
             return Ok(());
@@ -98,7 +100,7 @@ impl StateDir {
             return Ok(None);
         };
         match log::create_folder(dir).and_then(|()| tempfile::tempfile_in(dir)) {
-            // A full disk may have room later, and its backlog must be sent to make some.
+            // A full disk is not fatal: space may free up later, and sending the backlog frees some.
             Err(error) if error.kind() != std::io::ErrorKind::StorageFull || !dir.is_dir() => {
                 if !self.is_optional {
                     return Err(Error::config(unusable(dir, &error)));
@@ -126,7 +128,7 @@ fn unusable(dir: &std::path::Path, error: &std::io::Error) -> String {
     )
 }
 
-/// `identity` may have a credential in it, of which the name shows nothing.
+/// `identity` may contain a credential, so the name includes only its hash.
 fn folder_name(kind: &str, label: &str, identity: &[u8]) -> String {
     let digest = Sha256::new()
         .chain_update(label)

@@ -1,15 +1,16 @@
-//! One file of a log: records end to end, each with a header of six little-endian numbers of 32 bits.
+//! A segment is one file of a log. It holds consecutive records, each with a header of six 32-bit
+//! little-endian fields.
 //!
-//! | Number | Meaning |
+//! | Field | Meaning |
 //! |---|---|
 //! | marker | `SLR1`, by which a reader finds the next record after damage |
-//! | state | All ones once the record is finished. It is the only part that is ever written again |
-//! | length | Of the payload, which follows the header |
+//! | state | All ones once the record is finished. The only field that is ever overwritten |
+//! | length | Size in bytes of the payload, which follows the header |
 //! | count | How many traces or spans the payload has |
 //! | payload's checksum | CRC-32 |
-//! | header's checksum | CRC-32 of the three numbers before it, started from the segment's seed |
+//! | header's checksum | CRC-32 of the three preceding fields, initialised with the segment's seed |
 //!
-//! The seed keeps a record that some sender has put inside a span from passing for one of ours.
+//! The seed prevents a forged record, embedded in a span by a sender, from being read as a real one.
 
 use std::fs::File;
 use std::io;
@@ -38,7 +39,7 @@ pub(super) struct Entry {
 #[derive(Default)]
 pub(super) struct Index {
     pub(super) unfinished: Vec<Entry>,
-    /// Stretches of bytes that are no record. Each was at least one.
+    /// The number of byte ranges that are not valid records. Each stands for at least one lost record.
     pub(super) gaps: u64,
 }
 
@@ -49,7 +50,7 @@ impl Entry {
 }
 
 impl Segment<'_> {
-    /// The payload is the `parts`, end to end.
+    /// Writes a record whose payload is the concatenation of `parts`.
     pub(super) fn write(&self, offset: u64, parts: &[&[u8]], count: u32) -> io::Result<Entry> {
         let mut checksum = crc32fast::Hasher::new();
         parts.iter().for_each(|part| checksum.update(part));
@@ -71,7 +72,7 @@ impl Segment<'_> {
         Ok(entry)
     }
 
-    /// Fails with `InvalidData` if the payload is not as it was written.
+    /// Fails with `InvalidData` if the payload does not match its checksum.
     pub(super) fn read(&self, entry: Entry) -> io::Result<Vec<u8>> {
         let mut payload = vec![0; entry.length as usize];
         (self.file).read_exact_at(&mut payload, entry.offset + HEADER_BYTES as u64)?;
@@ -122,7 +123,7 @@ impl Segment<'_> {
         Ok(size)
     }
 
-    /// The record whose header `bytes` begin with, if that is sound and the file has all of it.
+    /// Parses the header at the start of `bytes`. `None` if it is invalid or the record extends past `size`.
     fn parse(&self, bytes: &[u8], offset: u64, size: u64) -> Option<Entry> {
         let (numbers, _) = bytes.get(..HEADER_BYTES)?.as_chunks::<4>();
         let number = |position: usize| u32::from_le_bytes(numbers[position]);
@@ -162,7 +163,7 @@ mod tests {
         payloads.iter().map(write).collect()
     }
 
-    /// The payloads that can be read, and how much was found to be damaged.
+    /// Returns the readable payloads, and the number of gaps and damaged records.
     fn read_all(segment: &Segment<'_>) -> (Vec<Vec<u8>>, u64) {
         let index = segment.index().unwrap();
         let read =

@@ -1,4 +1,4 @@
-//! Names the logs that nobody has come for, and deletes them when they are too old.
+//! Warns about logs that no process has adopted, and deletes their segments after `state.max_age`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,13 +13,14 @@ use crate::support::{text, thread};
 
 const PERIOD: Duration = Duration::from_secs(600);
 
-/// Dropping it ends its thread.
+/// A handle to the sweeper thread. Dropping it stops the thread.
 pub(crate) struct Sweeper {
     _running: Sender<()>,
 }
 
 impl StateDir {
-    /// `backlogs` are the folders of this host's outputs, which see to their own.
+    /// `backlogs` lists the folders of this host's outputs. The sweeper skips them, as each output
+    /// expires its own segments.
     pub(crate) fn start_sweeper(&self, backlogs: Vec<PathBuf>) -> Result<Option<Sweeper>, Error> {
         let Some(dir) = self.dir.clone() else {
             return Ok(None);
@@ -54,7 +55,7 @@ impl StateDir {
     }
 }
 
-/// `None` if we did not name this folder.
+/// Describes the folder's owner for a warning. `None` if it is not a journal or backlog folder.
 fn owner_of(folder: &Path) -> Option<String> {
     let (start, hash) = folder.file_name()?.to_str()?.rsplit_once('-')?;
     if hash.len() != 16
@@ -72,7 +73,8 @@ fn owner_of(folder: &Path) -> Option<String> {
     }
 }
 
-/// Returns the size of the segments that are left and have no owner.
+/// Deletes the expired segments that no process has locked. Returns the size of the unlocked ones that
+/// remain.
 fn sweep(folder: &Path, max_age: Duration) -> u64 {
     let (mut waiting, mut expired) = (0, 0);
     let names = Name::all_in(folder).into_iter();
@@ -89,7 +91,7 @@ fn sweep(folder: &Path, max_age: Duration) -> u64 {
             "{expired} bytes in {} were older than `state.max_age`, and are deleted",
             folder.display()
         );
-        // It stays unless it is empty.
+        // This removes the folder only if it is empty.
         drop(std::fs::remove_dir(folder));
     }
     waiting
