@@ -1,4 +1,4 @@
-//! The traces that wait for an output, and when they make a batch.
+//! Groups an output's queued traces into batches, and decides when a batch is due.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -13,11 +13,11 @@ pub(super) struct Batcher {
     traces: VecDeque<QueuedTrace>,
     spans: usize,
     bytes: usize,
-    /// When it last stopped being empty.
+    /// When a trace was last pushed into an empty batcher.
     waiting_since: Instant,
     delay: Duration,
     max_spans: usize,
-    /// A queue that is half full does not wait for its batch either.
+    /// A batch is also due immediately once the batcher holds half of the queue's limit, in traces or bytes.
     half_queue_traces: usize,
     half_queue_bytes: usize,
 }
@@ -36,7 +36,7 @@ impl Batcher {
         }
     }
 
-    /// Says whether the next batch is now due at another time.
+    /// Returns whether the push changed when the next batch is due.
     pub(super) fn push(&mut self, trace: QueuedTrace) -> bool {
         let (was_empty, was_full) = (self.is_empty(), self.is_full());
         if was_empty {

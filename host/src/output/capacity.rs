@@ -1,18 +1,19 @@
-//! Back-pressure. A source that can wait asks how much room there is, and holds back the rest.
+//! Back-pressure. A source that can wait checks the free capacity, and holds back the traces that do not fit.
 
-/// What the queues ahead of a source can take now.
+/// The free capacity of the queues downstream of a source.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
     pub(crate) traces: usize,
     pub(crate) bytes: usize,
-    /// How much more the source should hand in before it asks again. The last trace may exceed it.
+    /// How many more bytes the source may submit before it checks the capacity again. The last trace may
+    /// exceed this.
     pub(crate) round_bytes: usize,
-    /// They are empty, so waiting would make no more room. One trace of any size is then let in.
+    /// The queues are empty, so waiting would free no capacity. One trace of any size is then admitted.
     pub(crate) is_idle: bool,
 }
 
 impl Capacity {
-    /// For a source that cannot wait any longer. The queues count what they then drop.
+    /// For a source that cannot wait any longer. The queues drop and count what does not fit.
     pub(crate) const UNLIMITED: Self = Self {
         traces: usize::MAX,
         bytes: usize::MAX,
@@ -20,7 +21,7 @@ impl Capacity {
         is_idle: true,
     };
 
-    /// Takes the room for one trace, if there is that much.
+    /// Reserves capacity for one trace. Returns whether the trace fits.
     pub(crate) fn admit(&mut self, bytes: usize) -> bool {
         let has_room = self.traces > 0 && self.round_bytes > 0 && bytes <= self.bytes;
         let fits = std::mem::take(&mut self.is_idle) || has_room;
@@ -32,7 +33,7 @@ impl Capacity {
         fits
     }
 
-    /// For a trace that must pass both.
+    /// The capacity for traces that must fit in both `self` and `other`.
     pub(crate) fn min(self, other: Self) -> Self {
         Self {
             traces: self.traces.min(other.traces),

@@ -14,12 +14,13 @@ use crate::codec::otlp;
 use crate::model::{SamplingDecision, Trace};
 use crate::plugin::{Current, Framing, Runner, Terminal};
 
-/// Tells a formatter's fresh instance, with its first trace, how many went to those before it.
+/// Set on the first trace after a formatter restarts: the number of traces that earlier instances received.
 pub(crate) const FORGOTTEN_FACT: &str = "output.forgotten_traces";
-/// Tells a formatter that the file lacks something that it wrote: the file is new, or a write failed.
+/// Set on a trace when some of the formatter's earlier output is missing, because the file was replaced
+/// or a write failed.
 const LOST_OUTPUT_FACT: &str = "output.lost_earlier";
 
-/// How often an output without traces looks whether its file is still there.
+/// How often an idle output checks whether its file was deleted.
 const IDLE_CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) enum Encoder {
@@ -27,13 +28,16 @@ pub(super) enum Encoder {
     Formatter(Box<Runner>, Current),
 }
 
+/// A sink that encodes each trace and appends the bytes to the output's file or stream.
 pub(super) struct Document {
     encoder: Encoder,
     files: FileSet,
-    /// Traces that were given to the formatter, and how many of those its instance does not know.
+    /// The number of traces passed to the formatter. `forgotten` counts those that went to an instance
+    /// that has since failed.
     formatted: u64,
     forgotten: u64,
-    /// Traces of which the formatter has written nothing yet, as one that makes totals does.
+    /// The number of traces for which the formatter returned no bytes, as when it only writes totals at
+    /// the end.
     unwritten: u64,
     has_write_failed: bool,
 }
@@ -63,7 +67,7 @@ impl Document {
         self.files.open()
     }
 
-    /// For a guest. What cannot be opened now is opened by a later write.
+    /// Opens the file for a guest host, which must start even if that fails. A later write tries again.
     pub(super) fn try_open(&mut self, output: &str) {
         if !self.files.would_block_on_open()
             && let Err(problem) = self.open()
@@ -72,7 +76,7 @@ impl Document {
         }
     }
 
-    /// After a reload, the old formatter has its last call and the new one continues.
+    /// If the plugin was reloaded, finishes the old formatter and switches to the new one.
     fn follow_reload(&mut self, queue: &OutputQueue) {
         if let Encoder::Formatter(runner, plugins) = &self.encoder
             && let Some(current) = plugins.load().get(&runner.plugin.context.name)
@@ -192,7 +196,7 @@ impl Sink for Document {
                 let next_check = Instant::now() + IDLE_CHECK_PERIOD;
                 queue.wait(true, Some(next_check));
                 if Instant::now() >= next_check {
-                    // If this fails, so does the next write, which is logged and counted.
+                    // The error can be ignored: the next write fails too, and is logged and counted.
                     let _ = self.files.replace_if_deleted();
                 }
                 continue;

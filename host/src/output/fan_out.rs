@@ -1,4 +1,4 @@
-//! Hands a finished trace to some outputs.
+//! Distributes a finished trace to a set of outputs.
 
 use std::sync::Arc;
 
@@ -7,18 +7,18 @@ use super::queued_trace::{Contents, QueuedTrace, Representation};
 use crate::codec::otlp::{EncodedSpans, Encoding};
 use crate::model::Trace;
 
-/// One worker's way to the outputs.
+/// One worker's state for sending traces to the output queues.
 #[derive(Default)]
 pub(crate) struct FanOut {
     encoding_buffer: Vec<u8>,
 }
 
 impl FanOut {
-    /// Each representation is made once, and shared. `trace` may be left empty.
+    /// Builds each representation once, and shares it between the queues. `trace` may be left empty.
     pub(crate) fn send(&mut self, trace: &mut Trace, queues: &[&OutputQueue]) {
         let is_wanted = |wanted| queues.iter().any(|queue| queue.representation == wanted);
         let spans = trace.spans().len();
-        // All are made before any is offered, so that a panic here leaves every ledger right.
+        // Build every representation before offering any, so that a panic leaves all ledgers consistent.
         let encoded = is_wanted(Representation::Protobuf)
             .then(|| Encoding::Protobuf.encode(trace, &mut self.encoding_buffer));
         let wants_no_data = is_wanted(Representation::WithoutTensorData);

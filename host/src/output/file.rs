@@ -1,4 +1,4 @@
-//! A document in a regular file, which is whole after every write.
+//! A document in a regular file. The file is a complete document after every write.
 
 use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::file_names::{is_at, rename_to_free_name, taken_by_another, with_suffix};
 use crate::plugin::Framing;
 
-/// The permissions of other users than the owner and the group.
+/// The permission bits for users other than the owner and the group.
 const OTHERS: u32 = 0o007;
 
 pub(super) struct DocumentFile {
@@ -18,22 +18,22 @@ pub(super) struct DocumentFile {
     mode: u32,
     /// Where the suffix begins.
     end: u64,
-    /// `None` until the document has a piece.
+    /// The document's first byte. `None` until a piece has been appended.
     first_byte: Option<u8>,
-    /// It has taken the place of an earlier document of this run.
+    /// This document replaced an earlier one during this run.
     pub(super) is_restarted: bool,
 }
 
 impl DocumentFile {
-    /// Makes an empty document. What is there already is moved to `PATH.old-N`.
+    /// Creates an empty document. An existing file with other content is renamed to `PATH.old-N`.
     pub(super) fn create(path: &Path, framing: Framing, mode: u32) -> io::Result<Self> {
         let empty = [&framing.prefix[..], &framing.suffix].concat();
-        // An append leaves no hole if the file has just been emptied, but cannot replace a suffix.
+        // Append mode leaves no hole if the file was just truncated, but it cannot overwrite a suffix.
         let open = |path: &Path| open_locked(path, framing.suffix.is_empty(), mode);
         let mut file = open(path)?;
         let length = file.metadata()?.len();
         if length > 0 && (length != empty.len() as u64 || std::fs::read(path)? != empty) {
-            // A symbolic link stays where it is.
+            // If `path` is a symbolic link, rename its target and keep the link.
             let real = path.canonicalize()?;
             let names = (1..).map(|number| with_suffix(&real, &format!(".old-{number}")));
             let aside = rename_to_free_name(&real, names)?;
@@ -42,11 +42,11 @@ impl DocumentFile {
         }
         let found = file.metadata()?;
         if mode & OTHERS == 0 && found.mode() & OTHERS != 0 {
-            // Another user's file, or a file system without modes, stays as its owner has chosen.
+            // This fails on another user's file, or on a file system without modes. The mode then stays.
             let _ = file.set_permissions(Permissions::from_mode(mode));
         }
         if found.len() == 0 {
-            // The next try would take a part of it for someone's file, and move that aside.
+            // Undo a partial write, or the next attempt would mistake it for existing data and rename it.
             file.write_all(&empty)
                 .inspect_err(|_| drop(file.set_len(0)))?;
         }
@@ -61,7 +61,7 @@ impl DocumentFile {
         })
     }
 
-    /// Adds one piece to the document. If that fails, the file is as it was.
+    /// Appends one piece to the document. On failure, the file is left unchanged.
     pub(super) fn append(&mut self, piece: &[u8]) -> io::Result<()> {
         loop {
             self.start_anew_if_changed()?;
@@ -92,7 +92,7 @@ impl DocumentFile {
         file.write_all(bytes)
     }
 
-    /// Takes back a write that failed.
+    /// Undoes a failed write.
     fn restore_end(&self) -> io::Result<()> {
         if self.file.metadata()?.len() >= self.length() {
             self.file.set_len(self.length())?;
@@ -109,8 +109,9 @@ impl DocumentFile {
         self.end + self.framing.suffix.len() as u64
     }
 
-    /// Log rotation may empty the file between the look at its length and the write. The file then
-    /// lacks the document's start: an append lands too early, and any other write after a hole.
+    /// Log rotation may truncate the file between the length check and the write. The document's start is
+    /// then missing: a write in append mode lands at too low an offset, and any other write lands after a
+    /// hole.
     fn was_emptied_before_write(&self) -> io::Result<bool> {
         if self.framing.suffix.is_empty() {
             return Ok((&self.file).stream_position()? < self.end);
@@ -119,12 +120,12 @@ impl DocumentFile {
         Ok(self.file.read_at(&mut first, 0)? == 1 && first == [0] && self.first_byte != Some(0))
     }
 
-    /// Someone may have deleted the file, emptied it as log rotation does, or edited it. Writing on
-    /// where our last write ended would reach nobody, leave a hole, or destroy their text.
+    /// Starts a new document if the file was deleted, truncated (as by log rotation) or edited.
+    /// Continuing at the old offset would write to an unlinked file, leave a hole, or overwrite the edit.
     pub(super) fn start_anew_if_changed(&mut self) -> io::Result<()> {
         let found = self.file.metadata()?;
         if found.nlink() == 0 || found.len() != self.length() {
-            // Our own lock would keep `create` out. Some file systems have none to release.
+            // Our own lock would make `create` fail. Errors are ignored, as some file systems have no locks.
             let _ = self.file.unlock();
             self.start_anew()?;
             if found.nlink() == 0 {
@@ -137,7 +138,7 @@ impl DocumentFile {
         Ok(())
     }
 
-    /// Starts a new document if the file is no longer at its path. The old one is whole as it is.
+    /// Starts a new document if the file is no longer at its path. The old document is already complete.
     pub(super) fn reopen(&mut self) -> io::Result<()> {
         if is_at(&self.file, &self.path)? {
             return Ok(());
@@ -151,8 +152,8 @@ impl DocumentFile {
         Ok(())
     }
 
-    /// Gives the file the first of `names` that is free. If it has been moved, what is at its path
-    /// now is not ours, and stays.
+    /// Renames the file to the first of `names` that is free. Does nothing if the file was moved, since
+    /// whatever is now at its path is not ours.
     pub(super) fn rename(self, names: impl Iterator<Item = PathBuf>) -> io::Result<()> {
         if let Ok(real) = self.path.canonicalize()
             && is_at(&self.file, &real)?

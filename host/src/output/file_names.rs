@@ -5,8 +5,8 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// Makes an empty file under the first of `names` that is free. Looking first and writing later
-/// would replace what another process has made in between.
+/// Atomically creates an empty file under the first of `names` that is free. Checking first and writing
+/// later could overwrite a file that another process created in between.
 pub(super) fn reserve_name(names: impl Iterator<Item = PathBuf>, mode: u32) -> io::Result<PathBuf> {
     for name in names {
         match File::options()

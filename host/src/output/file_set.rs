@@ -1,4 +1,4 @@
-//! The files of an output: `FILE`, and if its formatter asks for indexed files also `FILE.0`, `FILE.1` and so on.
+//! The files of an output: `FILE`, plus `FILE.0`, `FILE.1` and so on if its formatter uses indexed files.
 
 use std::io;
 use std::os::unix::fs::FileTypeExt;
@@ -12,28 +12,28 @@ use super::stream::{DocumentStream, is_stream};
 use crate::model::{Quota, SamplingDecision};
 use crate::plugin::{Framing, Terminal};
 
-/// Of indexed files that are still filling, and of counts that are being watched.
+/// The limit on open indexed files, and on quotas tracked in `FileSet::counts`.
 const MAX_OPEN: usize = 16;
 
 pub(super) struct FileSet {
     path: PathBuf,
     framing: Framing,
     options: FileOptions,
-    /// Opened when it is first needed.
+    /// The file without an index, or the stream. Opened on first use.
     plain: Option<Target>,
     /// The next file's index, if this output has indexed files.
     next_index: Option<u64>,
     /// As in Triton, traces that began under different settings go to different files.
     open_files: Vec<IndexedFile>,
-    /// How many traces of each limited count have been written.
+    /// How many traces have been written for each sampling quota.
     counts: Vec<(Arc<Quota>, u64)>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct FileOptions {
-    /// The one at start-up, for an output that has indexed files.
+    /// The log frequency at start-up. `None` if the output has no indexed files.
     pub(super) log_frequency: Option<u32>,
-    /// Its lines are added to the file that is there.
+    /// Append lines to an existing file instead of starting a new document.
     pub(super) is_log: bool,
     pub(super) own_files: OwnFiles,
     /// The permissions of a new file, before the umask.
@@ -56,13 +56,13 @@ struct IndexedFile {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OwnFiles {
     Never,
-    /// Another process is writing to the one that is named.
+    /// Only if another process is writing to the configured path.
     IfTaken,
     Always,
 }
 
 impl FileSet {
-    /// Touches no file yet.
+    /// Does not create or open any output file.
     pub(super) fn new(path: &str, framing: Framing, options: FileOptions) -> Self {
         let mut file_set = Self {
             path: path.into(),
@@ -82,7 +82,7 @@ impl FileSet {
         file_set
     }
 
-    /// A path that cannot be written must show now, even if its first file is due later.
+    /// Reports an unwritable path immediately, even if the first file is only created later.
     pub(super) fn open(&mut self) -> Result<(), String> {
         let opened = match self.options.log_frequency {
             Some(1..) => try_folder(&self.path),
@@ -161,7 +161,8 @@ impl FileSet {
         }
     }
 
-    /// `sampling` is that of the trace that `bytes` show, if it shows one.
+    /// `sampling` is the decision for the trace that `bytes` encode, or `None` if they encode no single
+    /// trace.
     pub(super) fn append(
         &mut self,
         bytes: &[u8],
@@ -208,7 +209,7 @@ impl FileSet {
             piece => file.document.append(piece),
         };
         file.traces += u32::from(written.is_ok());
-        // A file is whole after every write, so closing it is only letting go of it.
+        // A file is complete after every write, so dropping it is enough to close it.
         if file.traces < sampling.log_frequency && !count_is_done {
             self.open_files.insert(0, file);
             self.open_files.truncate(MAX_OPEN);
@@ -216,7 +217,8 @@ impl FileSet {
         written
     }
 
-    /// Traces end in any order, so the last to be written need not be the last that was drawn.
+    /// Counts one trace against `quota`, and returns whether all the quota's traces are now written.
+    /// Traces end in any order, so the last one written need not be the last one sampled.
     fn is_last_of(&mut self, quota: &Arc<Quota>) -> bool {
         let known = self
             .counts
@@ -230,7 +232,7 @@ impl FileSet {
         written == quota.initial
     }
 
-    /// Each path that is taken from this uses up its index.
+    /// The next indexed paths. Each path that the iterator yields consumes its index.
     fn next_paths(&mut self) -> impl Iterator<Item = PathBuf> {
         let (path, index) = (&self.path, self.next_index.get_or_insert(0));
         std::iter::repeat_with(move || {
@@ -248,12 +250,12 @@ impl FileSet {
         }
     }
 
-    /// Whether the next piece goes to another document than those before the last such call.
+    /// Whether a new document has replaced the old one since the previous call.
     pub(super) fn take_restart(&mut self) -> bool {
         let Some(Target::File(file)) = &mut self.plain else {
             return false;
         };
-        // If this fails, so does the next write, which is logged and counted.
+        // The error can be ignored: the next write fails too, and is logged and counted.
         let _ = file.start_anew_if_changed();
         std::mem::take(&mut file.is_restarted)
     }
@@ -283,7 +285,7 @@ fn cannot_write(path: &Path, error: &io::Error) -> String {
     format!("cannot write to {}: {error}; {fix}", path.display())
 }
 
-/// Whether a file could be made there.
+/// Checks that a file could be created at `path`.
 pub(super) fn check(path: &Path) -> Result<(), String> {
     match is_stream(path) {
         true => Ok(()),
@@ -305,7 +307,7 @@ fn with_process_id(path: &Path) -> PathBuf {
     )
 }
 
-/// The highest index that an earlier run left.
+/// The highest index among the existing `PATH.N` files.
 fn last_index(path: &Path) -> Option<u64> {
     let (name, folder) = (path.file_name()?.to_str()?, std::path::absolute(path).ok()?);
     let index = |entry: std::fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! An output's account of its traces: accepted = delivered + dropped + pending.
+//! An output's trace accounting: accepted = delivered + dropped + pending.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -39,17 +39,18 @@ pub(crate) struct Counts {
     pub(crate) delivered: u64,
     pub(crate) dropped: BTreeMap<&'static str, u64>,
     pub(crate) pending: u64,
-    /// Those of the pending ones that are in the backlog on disk.
+    /// The pending traces that are in the backlog on disk.
     pub(crate) stored: u64,
     pub(crate) backlog_bytes: u64,
     pub(crate) backlog_age: Duration,
     pub(crate) retries: u64,
     pub(crate) rejected_spans: u64,
-    /// Set if a document's ending could not be written: how many delivered traces only it would have shown.
+    /// Set if a document's ending could not be written. Counts the delivered traces that would have
+    /// appeared only in that ending.
     pub(crate) lost_with_ending: Option<u64>,
 }
 
-/// What became of one trace of a batch.
+/// The outcome for one trace of a batch.
 pub(super) struct Completion {
     pub(super) batch: u64,
     pub(super) bytes: usize,
@@ -59,13 +60,13 @@ pub(super) struct Completion {
 #[derive(Default)]
 pub(super) struct Ledger {
     pub(super) counts: Counts,
-    /// The memory of the pending traces: those queued and those being delivered, unless they are stored.
+    /// The memory used by pending traces, whether queued or being delivered. Excludes traces stored on disk.
     pub(super) pending_bytes: usize,
     /// How many traces have been queued, and how many of those have left in a batch.
     enqueued: u64,
     batched: u64,
-    /// How many traces of each batch are still being delivered. A batch's id is the number of
-    /// traces before it. One that is stored is not in here.
+    /// For each batch id, how many of its traces are still being delivered. A batch's id is the number of
+    /// traces queued before it. Batches stored on disk are not listed.
     in_delivery: BTreeMap<u64, u64>,
 }
 
@@ -103,7 +104,7 @@ impl Ledger {
         self.count(1, completion.outcome);
     }
 
-    /// What is left of a batch is now on disk, and takes no more of the queue's room.
+    /// Records that a batch's pending traces are on disk, so they no longer count against the queue's limits.
     pub(super) fn store(&mut self, batch: u64, bytes: usize) {
         self.counts.stored += self.in_delivery.remove(&batch).unwrap_or(0);
         self.pending_bytes -= bytes;

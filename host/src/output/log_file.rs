@@ -14,7 +14,7 @@ pub(super) struct LogFile {
     file: Arc<File>,
     syncer: Syncer,
     mode: u32,
-    /// A crash or a full disk has left half a line at its end, which the next must not continue.
+    /// The file ends in a partial line, left by a crash or a full disk. The next write starts with a newline.
     is_torn: bool,
 }
 
@@ -26,7 +26,7 @@ impl LogFile {
             .create(true)
             .mode(mode)
             .open(path)?;
-        // This keeps it apart from documents, which lock their files for themselves.
+        // Documents take an exclusive lock, so a shared lock keeps a log and a document out of the same file.
         if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
             return Err(taken_by_another());
         }
@@ -63,7 +63,7 @@ impl LogFile {
         Ok(())
     }
 
-    /// Goes on at its path if the file has been moved away.
+    /// Opens the path again if the file has been moved away.
     pub(super) fn reopen(&mut self) -> io::Result<()> {
         if !is_at(&self.file, &self.path)? {
             *self = Self::open(&self.path, self.mode)?;

@@ -1,4 +1,4 @@
-//! An output's lines in the host's log, each kind at a limited rate.
+//! An output's log messages, with a separate rate limit for each kind.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use crate::support::throttle::Throttle;
 pub(super) struct Logger {
     prefix: String,
     warnings: Throttle,
-    /// Apart from the other warnings, which say why the queue is full and must not be crowded out.
+    /// Throttled separately, so that overflow warnings do not suppress the warnings that explain the
+    /// overflow.
     overflows: Throttle,
     infos: Throttle,
 }

@@ -44,7 +44,7 @@ use crate::plugin::{Current, FileLayout, Runner};
 use crate::state::StateDir;
 use crate::support::{text, thread};
 
-/// An output that has been checked, and has touched no file yet.
+/// An output whose settings are validated, but whose files are not open yet.
 enum Plan<'a> {
     Otlp(OtlpOutput),
     Exporter(Box<dyn Sink>),
@@ -93,7 +93,7 @@ pub(crate) fn start(
             }
             Plan::Exporter(sink) => sink,
             Plan::Document(encoder, target) => {
-                // A person may be watching, and a write costs little.
+                // Do not delay batches: someone may be watching the output, and writes are cheap.
                 settings.batch_delay.0 = Duration::ZERO;
                 let kind = settings.kind(&name);
                 let layout = plugins
@@ -132,7 +132,7 @@ pub(crate) fn start(
     Ok((queues, folders))
 }
 
-/// Finds what [`start`] would refuse, and leaves every file as it is.
+/// Reports the errors that [`start`] would fail with, without changing any file.
 pub(crate) fn check(config: &Config, plugins: &Current) -> Result<(), Error> {
     config.outputs.iter().try_for_each(|(name, settings)| {
         let checked = plan(name, settings, plugins).and_then(|plan| match plan {

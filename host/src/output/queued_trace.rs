@@ -1,17 +1,18 @@
-//! What an output's queue holds of a trace.
+//! The form in which a trace waits in an output's queue.
 
 use std::sync::Arc;
 
 use crate::codec::otlp::{EncodedTrace, Encoding};
 use crate::model::Trace;
 
-/// How an output wants its traces.
+/// The form in which an output receives traces.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Representation {
     Whole,
-    /// An output that cannot show tensor data must not hold on to it while it is stalled.
+    /// For outputs that never write tensor data, so that a stalled one does not keep that data in memory.
     WithoutTensorData,
-    /// A worker encodes a trace while it is in the cache, and can then reuse it.
+    /// Encoded by the worker while the trace is still in the CPU cache. The worker can then reuse the
+    /// trace's memory.
     Protobuf,
 }
 
@@ -19,19 +20,19 @@ pub(super) enum Representation {
 pub(super) struct QueuedTrace {
     pub(super) contents: Contents,
     pub(super) spans: usize,
-    /// The memory that it holds.
+    /// The memory that `contents` uses.
     pub(super) bytes: usize,
 }
 
 #[derive(Clone)]
 pub(super) enum Contents {
     Trace(Arc<Trace>),
-    /// In its output's encoding.
+    /// Already in the output's encoding.
     Encoded(EncodedTrace),
 }
 
 impl QueuedTrace {
-    /// There is one in every representation but [`Representation::Protobuf`].
+    /// Returns the trace, or `None` if it is already encoded, as with [`Representation::Protobuf`].
     pub(super) fn trace(&self) -> Option<&Arc<Trace>> {
         match &self.contents {
             Contents::Trace(trace) => Some(trace),

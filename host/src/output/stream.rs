@@ -1,4 +1,4 @@
-//! A document on stdout, a pipe or a device. It can only be appended to, and gets its suffix at the end.
+//! A document written to stdout, a pipe or a device. It is append-only, so the suffix is written on close.
 
 use std::fs::{File, Metadata};
 use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
@@ -66,15 +66,16 @@ impl DocumentStream {
         if let Some(file) = &self.file {
             return write_whole(file, bytes);
         }
-        // The lock keeps two outputs' pieces apart. In a forked child, a thread of the parent may
-        // have held it at the fork.
+        // The lock keeps two outputs' pieces from interleaving. A forked child skips it, because a thread
+        // of the parent may have held it at the fork.
         let mut lock = (!fork::is_child()).then(|| io::stdout().lock());
         lock.as_mut().map_or(Ok(()), Write::flush)?;
         write_whole(&io::stdout().as_fd().try_clone_to_owned()?.into(), bytes)
     }
 }
 
-/// Writes all of `bytes`. If the stream is a file that has room for only some, those are taken back.
+/// Writes all of `bytes`. If the stream is a regular file and the write fails midway, the partial write
+/// is undone.
 fn write_whole(mut stream: &File, bytes: &[u8]) -> io::Result<()> {
     let mut written = 0;
     while written < bytes.len() {
@@ -101,8 +102,8 @@ fn take_back(mut file: &File, bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// This process's stdout or stderr, if the shell has sent it to this file. Others write there too,
-/// and only the shell's own descriptor knows how far they have got.
+/// A duplicate of this process's stdout or stderr, if either is redirected to `file`. Other writers share
+/// that descriptor's offset, which a newly opened descriptor would not follow.
 fn standard_stream(file: &Metadata) -> Option<File> {
     let (stdout, stderr) = (io::stdout(), io::stderr());
     [stdout.as_fd(), stderr.as_fd()]

@@ -1,7 +1,7 @@
 //! An OTLP output's backlog on disk, and the thread that writes it and reads it back.
 //!
-//! Traces go there when the queue is nearly full, when they have waited for some seconds, and at the
-//! end. A receiver that keeps up causes none of these.
+//! Traces are stored when the queue is nearly full, when they have waited several seconds, and at
+//! shutdown. Nothing is stored while the receiver keeps up.
 
 mod stored_batch;
 
@@ -16,9 +16,9 @@ use crate::config;
 use crate::state::{Log, Record};
 
 const TICK: Duration = Duration::from_secs(1);
-/// How long after its batch is due a trace may be only in memory.
+/// How long a trace may stay only in memory after its batch is due.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The process that this one replaces may stop after this one has started.
+/// Adoption repeats, because the process that this one replaces may exit after this one has started.
 const ADOPTION_PERIOD: Duration = Duration::from_secs(10);
 
 pub(super) struct Backlog {
@@ -27,7 +27,7 @@ pub(super) struct Backlog {
     patience: Duration,
     /// The records that are only on disk.
     unread: VecDeque<Record>,
-    /// The queue's watermarks at earlier ticks, and the latest one that is older than the patience.
+    /// The queue's watermark at each recent tick. `overdue` is the latest watermark older than `patience`.
     watermarks: VecDeque<(Instant, u64)>,
     overdue: u64,
     /// A write has failed since the last tick.
@@ -79,7 +79,7 @@ impl Backlog {
         }
         while self.store_next(u64::MAX, queue) {}
         queue.set_backlog_size(self.log.bytes(), self.log.age());
-        // This syncs the files, and leaves them to the next process.
+        // Dropping the log syncs its files and unlocks them for the next process.
         drop(self);
         queue.mark_spilled();
     }

@@ -1,5 +1,5 @@
-//! A batch as the payload of a backlog's record: postcard, around the OTLP that the output would send.
-//! This is stored data, and changes only with the segments' version.
+//! The payload of a backlog record: a postcard envelope around the OTLP that the output would send. This
+//! is an on-disk format, so any change needs a new segment version.
 
 use std::io;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ struct StoredSpans<'a> {
     bytes: Bytes<'a>,
 }
 
-/// Written in one piece, and not as a list of numbers.
+/// Serializes as a byte string instead of a sequence of integers.
 #[derive(Deserialize)]
 struct Bytes<'a>(&'a [u8]);
 

@@ -1,4 +1,4 @@
-//! The OTLP client, for traces, metrics and relayed requests, over HTTP and gRPC. It makes one try.
+//! The OTLP client for traces, metrics and relayed requests, over HTTP and gRPC. It does not retry.
 
 use std::io::Write;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::support::{text, tls, url};
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
 
-/// It connects when it is first used. Clones share its connections.
+/// A connection pool that connects on first use. Clones share the connections.
 pub(super) type Pool = legacy::Client<tls::Connector, Full<Bytes>>;
 
 #[derive(Clone, Copy)]
@@ -39,13 +39,13 @@ pub(super) struct Client {
     pub(super) is_grpc: bool,
 }
 
-/// How a message is written.
+/// Whether a message is compressed, and by whom.
 #[derive(Clone, Copy)]
 pub(super) enum Compressed<'a> {
     No,
     /// The client compresses it with gzip.
     Now,
-    /// It has this encoding already.
+    /// The message already has this content encoding.
     Already(&'a HeaderValue),
 }
 
@@ -103,7 +103,7 @@ impl Client {
         })
     }
 
-    /// As a log may show it.
+    /// The URL in a form that is safe to log.
     pub(super) fn destination(&self) -> String {
         let shown = url::shown(&self.uri);
         shown
@@ -119,7 +119,8 @@ impl Client {
             .build(self.connector.clone())
     }
 
-    /// The body is split off `buffer`, whose memory is used again once the request has been sent.
+    /// Builds a request. Its body is split off `buffer`, which reuses the memory once the request has
+    /// been sent.
     pub(super) fn request<'a>(
         &self,
         message: impl Iterator<Item = &'a [u8]> + Clone,
@@ -204,7 +205,8 @@ async fn exchange(response: legacy::ResponseFuture, is_grpc: bool) -> ExportResu
     }
 }
 
-/// A long body is cut off. gRPC's status comes after it, so that is read to its end.
+/// Reads roughly the first `MAX_RESPONSE_BYTES` of a body, and any trailers. A gRPC body is always
+/// consumed to its end, because the status follows it.
 async fn start_of(
     mut body: Incoming,
     is_grpc: bool,

@@ -1,15 +1,16 @@
 //! How many requests an output keeps in flight.
 //!
-//! A receiver that works on one request at a time responds later the more are in flight. One
-//! that times out there is still taken, and then taken again when it is retried. So the window
-//! opens only while responses come well within the timeout.
+//! A receiver that handles one request at a time responds more slowly the more requests are in flight. It
+//! still processes a request that has timed out, so the retry delivers a duplicate. The limit therefore
+//! grows only while responses arrive well within the timeout.
 
 use std::time::Duration;
 
 pub(super) struct ConcurrencyLimit {
     size: usize,
     max: usize,
-    /// A third of the timeout, since the limit can double before a slow response is seen.
+    /// A response that takes this long lowers the limit. It is a third of the timeout, since the limit
+    /// can double before a slow response is seen.
     slow: Duration,
 }
 

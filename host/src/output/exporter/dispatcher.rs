@@ -1,4 +1,4 @@
-//! An exporter's thread. It keeps several requests in flight, and one while the receiver fails.
+//! An exporter's thread. It keeps several requests in flight, but only one while the receiver is failing.
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,10 +26,10 @@ pub(super) struct Exporter<T> {
     max_in_flight: usize,
 }
 
-/// A request's id, and the result on its try.
+/// A request's id, and the result of its attempt.
 type Finished = (u64, ExportResult);
 
-/// The way back for the result on one try. Dropping it without one means that the try panicked.
+/// Returns one attempt's result to the dispatcher. Dropping it without a result reports a panic.
 pub(super) struct ResultSender {
     request: u64,
     result: Option<ExportResult>,
@@ -44,10 +44,10 @@ struct Dispatcher<'a, T: Transport> {
     concurrency: ConcurrencyLimit,
     waiting: VecDeque<Request<T::Spans>>,
     in_flight: HashMap<u64, (Request<T::Spans>, AttemptStart)>,
-    /// While the receiver fails, new batches and waiting requests take turns, so that the next
-    /// try is not always of the request that it will never take.
+    /// While the receiver is failing, new batches and waiting requests alternate, so that a request the
+    /// receiver will never accept does not use up every attempt.
     new_batches_turn: bool,
-    /// It holds at most one for each try in flight.
+    /// Holds at most one result for each attempt in flight.
     results: (Sender<Finished>, Receiver<Finished>),
 }
 
@@ -104,7 +104,8 @@ impl<T: Transport> Sink for Exporter<T> {
 }
 
 impl<T: Transport> Dispatcher<'_, T> {
-    /// Returns shutdown's deadline, once nothing more can be delivered before it.
+    /// Sends requests until shutdown has begun and nothing more can be delivered in time. Returns the
+    /// shutdown deadline.
     fn run(&mut self) -> Instant {
         loop {
             while let Ok((id, result)) = self.results.1.try_recv() {
@@ -172,7 +173,7 @@ impl<T: Transport> Dispatcher<'_, T> {
                 queue: self.queue.clone(),
             },
         };
-        // The exporter may be the embedder's own. The reply tells of a panic.
+        // The exporter may be the embedder's code. If it panics, dropping `reply` reports that.
         let send = || self.exporter.transport.send(request.spans(), attempt);
         drop(catch_unwind(AssertUnwindSafe(send)));
         let attempt = self.health.begin(&request.retries, now);
@@ -188,7 +189,7 @@ impl<T: Transport> Dispatcher<'_, T> {
         let (queue, now, count) = (self.queue, Instant::now(), request.span_count());
         let (destination, can_split) = (&self.exporter.destination, request.can_split());
         let result = match result {
-            // A moment's 404 from a gateway, or a key that has expired, would empty the whole backlog.
+            // Retry stored batches, or a gateway's brief 404 or an expired key would drop the whole backlog.
             ExportResult::Refused(cause) if queue.is_stored(request.batch()) => {
                 ExportResult::Failed(Failure::Unavailable(None), cause)
             }
@@ -199,7 +200,7 @@ impl<T: Transport> Dispatcher<'_, T> {
             ExportResult::Accepted { .. } => self.concurrency.responded(now - attempt.began),
             _ => {}
         }
-        // Any response but a failure shows that the receiver is there.
+        // Any result other than `Failed` shows that the receiver is up.
         if !matches!(result, ExportResult::Failed(..))
             && self.health.pass(&request.retries, attempt, now)
             && matches!(result, ExportResult::Accepted { .. })
@@ -276,7 +277,7 @@ impl Drop for ResultSender {
     fn drop(&mut self) {
         let panicked = || ExportResult::Invalid("its exporter panicked".into());
         let result = self.result.take().unwrap_or_else(panicked);
-        // After shutdown nobody waits for it.
+        // Sending fails after shutdown, when the dispatcher is gone.
         drop(self.results.send((self.request, result)));
         self.queue.wake();
     }

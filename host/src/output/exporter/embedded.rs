@@ -77,15 +77,15 @@ impl<E: SpanExporter + 'static> Transport for Embedded<E> {
             let converter = converter.or_insert_with(|| Converter::new(span.origin()));
             batch.push(converter.convert(span));
         }
-        // The exporter may need a runtime, or may block, as opentelemetry-otlp's does by default.
-        // The runtime's own `block_on` would allow only the first.
+        // The exporter may need a Tokio runtime, or may block, as opentelemetry-otlp's does by default.
+        // The runtime's own `block_on` would not allow blocking.
         let _entered = self.runtime.enter();
         let export = tokio::time::timeout(attempt.timeout, self.exporter.export(batch));
         attempt
             .reply
             .send(match futures_executor::block_on(export) {
                 Ok(Ok(())) => ExportResult::accepted(0, ""),
-                // Its errors do not say whether another try could help, so retrying is left to it.
+                // SDK errors do not say whether a retry could help, so retrying is left to the exporter.
                 Ok(Err(error)) => ExportResult::Refused(cause(error)),
                 Err(_) => ExportResult::timed_out(attempt.timeout),
             });

@@ -6,7 +6,7 @@ use http::header::{HeaderMap, HeaderValue, USER_AGENT};
 use crate::config::{self, env};
 use crate::support::{text, tls, url};
 
-/// Adds the signal's path to a base URL that lacks it. With `exact`, any path is left as it is.
+/// Appends the signal's path to a base URL that lacks it. With `exact`, a URL that has a path is unchanged.
 pub(super) fn http_url(target: &str, signal_path: &str, exact: bool) -> Result<Uri, String> {
     let given = url::parse(target)?;
     let path = given.path().trim_end_matches('/');
@@ -40,7 +40,7 @@ pub(super) fn connector(
     )
 }
 
-/// This output's own headers. No error quotes a value.
+/// The headers configured for this output. Errors never include a header's value.
 pub(super) fn headers(settings: &config::Output) -> Result<HeaderMap, String> {
     let mut headers = HeaderMap::new();
     let agent = concat!("spanloom/", env!("CARGO_PKG_VERSION"));

@@ -12,9 +12,9 @@ use crate::metrics::OtlpEncoder;
 use crate::support::throttle::Throttle;
 use crate::support::{text, thread};
 
-/// Its thread ends when this is dropped.
+/// A handle to the thread that exports metrics. Dropping it stops the thread.
 pub(crate) struct MetricsExporter {
-    /// Each message asks for an export now, and is dropped when that has ended.
+    /// Each message triggers an immediate export. The thread drops the message when that export ends.
     flushes: Sender<Sender<()>>,
 }
 
@@ -53,8 +53,8 @@ impl MetricsExporter {
     }
 }
 
-/// A request that is refused does not keep the others from being sent. Once an export has taken
-/// longer than the timeout of one request, it ends at the next failure.
+/// A failed request does not stop the remaining ones, unless the export has already taken longer than one
+/// request's timeout.
 async fn export(relay: &Relay, encoder: &OtlpEncoder, gzip: bool) -> Result<(), String> {
     let began = Instant::now();
     let mut result = Ok(());

@@ -1,4 +1,4 @@
-//! The outputs that send spans away: OTLP over gRPC and HTTP, and the embedder's own exporter.
+//! The outputs that export spans: OTLP over gRPC and HTTP, and the embedder's own exporter.
 
 mod client;
 mod concurrency;
@@ -44,12 +44,12 @@ trait Transport: Send + 'static {
 
     fn chunks(&mut self, queued: QueuedTrace) -> Chunks<Self::Spans>;
 
-    /// Starts one try, whose result goes to its `reply`.
+    /// Starts one attempt. The result goes to `attempt.reply`.
     fn send<'a>(&mut self, spans: impl Iterator<Item = &'a Self::Spans>, attempt: Attempt)
     where
         Self::Spans: 'a;
 
-    /// The connection may have gone silent for good, so later tries get a new one.
+    /// Drops the connection, which may be dead, so that later attempts open a new one.
     fn disconnect(&mut self) {}
 
     fn close(self, time_left: Duration) -> Result<(), String>;
@@ -57,7 +57,7 @@ trait Transport: Send + 'static {
 
 struct Attempt {
     timeout: Duration,
-    /// It needs a connection of its own, since it may be what makes the receiver close one.
+    /// Use a separate connection, because this request may be what makes the receiver close connections.
     isolated: bool,
     reply: ResultSender,
 }

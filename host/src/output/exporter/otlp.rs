@@ -23,7 +23,7 @@ struct Otlp {
     gzip: bool,
     encoding_buffer: Vec<u8>,
     body_buffer: BytesMut,
-    /// Runs the tries, and responds to pings and notices hang-ups between them.
+    /// Runs the attempts. Between attempts, it answers pings and detects closed connections.
     runtime: Runtime,
 }
 
@@ -31,7 +31,7 @@ struct Otlp {
 pub(in crate::output) struct OtlpOutput {
     pub(in crate::output) sink: Box<dyn Sink>,
     pub(in crate::output) encoding: Encoding,
-    /// All that decides who gets its traces, and what they may hold. A backlog is bound to this.
+    /// The settings that decide who receives the traces and what they may contain. It keys the backlog.
     pub(in crate::output) identity: Vec<u8>,
 }
 
@@ -62,8 +62,8 @@ impl OtlpOutput {
     }
 }
 
-/// Backlogs on disk are found by this, so it must not change. One endpoint may serve many accounts,
-/// which only the headers tell apart.
+/// Backlogs on disk are keyed by this value, so its format must not change. It includes the headers,
+/// because one endpoint may serve many accounts that differ only in their headers.
 fn identity(settings: &config::Output, is_json: bool) -> Result<Vec<u8>, String> {
     let mut headers = endpoint::headers(settings)?;
     headers.remove(USER_AGENT);
@@ -90,7 +90,7 @@ impl Transport for Otlp {
     fn representation(&self) -> Representation {
         match self.encoding {
             Encoding::Protobuf => Representation::Protobuf,
-            // It takes long to write, and is larger than the trace.
+            // JSON is slow to encode and larger than the trace, so the output's thread encodes it.
             Encoding::Json => Representation::WithoutTensorData,
         }
     }

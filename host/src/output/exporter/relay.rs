@@ -1,4 +1,5 @@
-//! Sends an encoded request of metrics or logs to an OTLP receiver, once: a sender's, unread, or our own.
+//! Sends an encoded metrics or logs request to an OTLP receiver, without retries. The request is either a
+//! sender's, forwarded without decoding, or the host's own.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ pub(crate) struct Relayed<'a> {
     pub(crate) is_json: bool,
 }
 
-/// Why the receiver does not have it. A relay holds no queue, so trying again is the sender's part.
+/// Why a request was not delivered. A relay has no queue, so the sender must do any retrying.
 pub(crate) struct NotRelayed {
     pub(crate) is_retryable: bool,
     pub(crate) cause: String,
@@ -32,7 +33,8 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    /// To the first OTLP output. For logs, which may have prompts, nothing may be held back from it.
+    /// Creates a relay to the first OTLP output. Logs may contain prompts, so for logs the output must
+    /// allow content and have no plugins or `only` filter.
     pub(crate) fn to_first_output(config: &Config, signal: Signal) -> Option<Self> {
         let gets_everything = |output: &config::Output| {
             output.content && output.plugins.is_empty() && output.only == config::Only::default()
@@ -42,7 +44,7 @@ impl Relay {
             .find_map(|(name, output)| Self::beside_output(output.kind(name), output, signal))
     }
 
-    /// The output's own start has reported what is wrong with its settings.
+    /// Creates a relay to an output's receiver. Errors are ignored, as starting the output has reported them.
     fn beside_output(kind: &str, settings: &config::Output, signal: Signal) -> Option<Self> {
         match kind {
             "otlp-grpc" => Self::new(settings, signal, true).ok(),

@@ -15,7 +15,7 @@ use crate::model::Origin;
 use crate::output::ledger::{Completion, Outcome, loss};
 use crate::output::queue::{Batch, OutputQueue};
 
-/// Spans of one trace and one origin, which a request takes whole.
+/// Spans that share a trace and an origin. A chunk is never split across requests.
 pub(super) struct Chunk<S> {
     pub(super) origin: Arc<Origin>,
     pub(super) count: u64,
@@ -23,7 +23,7 @@ pub(super) struct Chunk<S> {
     pub(super) spans: S,
 }
 
-/// Those of one trace. Most have one.
+/// The chunks of one trace. Most traces have only one.
 pub(super) type Chunks<S> = SmallVec<[Chunk<S>; 1]>;
 
 pub(super) struct Request<S> {
@@ -31,14 +31,14 @@ pub(super) struct Request<S> {
     pub(super) retries: RetryState,
 }
 
-/// One trace, which its chunks share.
+/// The delivery state of one trace, shared by its chunks.
 struct Delivery {
     batch: u64,
     bytes: usize,
     outcome: Cell<Outcome>,
 }
 
-/// A request that can take more.
+/// A request that is still being filled.
 struct OpenRequest {
     index: usize,
     bytes: usize,
@@ -46,7 +46,7 @@ struct OpenRequest {
     counted: FxHashSet<usize>,
 }
 
-/// Requests of a size that receivers take.
+/// Packs a batch into requests that are small enough for receivers to accept.
 pub(super) fn pack<T: Transport>(
     batch: Batch,
     transport: &mut T,
@@ -96,7 +96,7 @@ impl OpenRequest {
         }
     }
 
-    /// Counts a chunk, and its scope and its resource if they are new here. Returns the size.
+    /// Adds the size of a chunk, and of its scope and resource unless already counted. Returns the new total.
     fn add<S>(&mut self, chunk: &Chunk<S>) -> usize {
         let (origin, resource) = (&chunk.origin, &chunk.origin.resource);
         self.bytes += chunk.bytes;
@@ -146,7 +146,8 @@ impl<S> Request<S> {
     }
 }
 
-/// A trace is delivered only if all of its chunks are.
+/// Records one chunk's outcome, and returns the trace's completion after its last chunk. A trace is
+/// delivered only if all of its chunks are.
 fn completed(delivery: Rc<Delivery>, outcome: Outcome) -> Option<Completion> {
     delivery.outcome.set(delivery.outcome.get().and(outcome));
     Rc::into_inner(delivery).map(|delivery| Completion {

@@ -1,4 +1,4 @@
-//! What a receiver's response says, over HTTP and over gRPC.
+//! Classifies a receiver's HTTP or gRPC response.
 
 use std::time::{Duration, SystemTime};
 
@@ -25,10 +25,10 @@ const RETRYABLE: [Code; 6] = [
     Code::DataLoss,
 ];
 
-/// How gRPC in Go and C++, in Java and in Rust says that a message is over the receiver's limit.
+/// The phrases with which gRPC in Go and C++, in Java, and in Rust reports a message over the size limit.
 const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "too large"];
 
-/// The responses of all three signals have the same fields in protobuf.
+/// Decodes every response as a trace response, since all three signals use the same protobuf fields.
 pub(super) fn of_grpc(
     head: &response::Parts,
     body: &[u8],
@@ -61,7 +61,7 @@ fn of_status(status: &Status) -> ExportResult {
         (Code::ResourceExhausted | Code::OutOfRange, _) if is_too_large => {
             ExportResult::TooLarge(cause)
         }
-        // OTLP would drop this at once, and receivers that are only short of memory send it too.
+        // OTLP says not to retry this, but receivers that are only short of memory send it too.
         (Code::ResourceExhausted, None) => ExportResult::Failed(Failure::Ambiguous, cause),
         (code, pause) if code == Code::ResourceExhausted || RETRYABLE.contains(&code) => {
             ExportResult::Failed(Failure::Unavailable(pause), cause)
@@ -71,7 +71,7 @@ fn of_status(status: &Status) -> ExportResult {
     }
 }
 
-/// The body is read as its `Content-Type` says, and an empty one needs none.
+/// The body is decoded according to its `Content-Type`. An empty body needs no `Content-Type`.
 pub(super) fn of_http(head: &response::Parts, body: &[u8]) -> ExportResult {
     let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
     let content_type = content_type.to_ascii_lowercase();

@@ -1,4 +1,4 @@
-//! What a receiver made of one request.
+//! The result of one export request.
 
 use std::time::Duration;
 
@@ -6,28 +6,28 @@ use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse
 
 use crate::support::text;
 
-/// The texts are for the log.
+/// The outcome of one export attempt. The strings are for log messages.
 #[derive(Debug, PartialEq)]
 pub(super) enum ExportResult {
-    /// It took all but the `rejected` spans. A message without any is a warning.
+    /// The receiver accepted all but `rejected` spans. If `rejected` is zero, a `message` is a warning.
     Accepted { rejected: u64, message: String },
-    /// It may work later.
+    /// A retry may succeed.
     Failed(Failure, String),
-    /// Smaller requests may pass.
+    /// The request is over the receiver's size limit. Smaller requests may succeed.
     TooLarge(String),
-    /// The fault is in this request.
+    /// This request itself is invalid.
     Invalid(String),
-    /// For another reason, such as a wrong URL or key, which holds for every request.
+    /// Refused for a reason that applies to every request, such as a wrong URL or key.
     Refused(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Failure {
-    /// The receiver is down or says that it is busy, perhaps with the pause that it wants.
+    /// The receiver is down or reports that it is busy. Holds the retry delay that it requested, if any.
     Unavailable(Option<Duration>),
     TimedOut,
-    /// A reset, or `RESOURCE_EXHAUSTED` with no pause. An outage looks like this, and so does a
-    /// request that the receiver will never take.
+    /// A connection reset, or `RESOURCE_EXHAUSTED` without a retry delay. The cause may be an outage, or
+    /// a request that the receiver will never accept.
     Ambiguous,
 }
 
@@ -51,7 +51,7 @@ impl From<ExportTraceServiceResponse> for ExportResult {
     }
 }
 
-/// A status, and the start of the receiver's own words if it had any.
+/// Formats a status, followed by the start of the receiver's message if there is one.
 pub(super) fn cause(status: String, message: &str) -> String {
     match text::head(message.trim(), 200) {
         "" => status,

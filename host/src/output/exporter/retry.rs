@@ -1,9 +1,10 @@
-//! When a failed export is tried again, and when it is given up.
+//! Decides when a failed export is retried, and when it is dropped.
 //!
-//! An outage must lose nothing, and one request that the receiver will never take must not stay for
-//! ever. Nothing in a failure tells the two apart, so other requests do: a failure is a *strike*
-//! only if the receiver has taken another request since this one's last failure. A request with
-//! strikes is halved until the trace at fault is alone, and that trace is at last dropped.
+//! An outage must lose nothing, but a request that the receiver will never accept must not be retried
+//! forever. The failures look the same, so other requests are the evidence: a failure is a *strike* only
+//! if another request has passed (been accepted or permanently rejected) since this one last failed. A
+//! request with strikes is split in half until the faulty trace is isolated, and that trace is eventually
+//! dropped.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -13,11 +14,11 @@ use super::result::Failure;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(60);
-/// While someone waits for a flush, a failed export is tried again this soon.
+/// The longest backoff during a flush or shutdown.
 const HURRIED_PAUSE: Duration = Duration::from_millis(100);
 
-/// The strikes that drop a trace, and the least time that they must span. A receiver that says it
-/// is busy is believed for far longer.
+/// How many strikes drop a trace, and the minimum time since the first strike. A timeout or a receiver
+/// that reports being busy gets far more attempts than an ambiguous failure.
 const AMBIGUOUS_STRIKES: u32 = 8;
 const OTHER_STRIKES: u32 = 64;
 const MIN_STRIKE_TIME: Duration = Duration::from_secs(10);
@@ -30,11 +31,11 @@ struct Backoff {
     last: Option<(Instant, Duration)>,
 }
 
-/// How one request has fared.
+/// The failure history of one request.
 pub(super) struct RetryState {
     id: u64,
     backoff: Backoff,
-    /// These three include the failures of the request that this is a part of.
+    /// This field and the next two include the failures of the request that this one was split from.
     first_failure: Option<Instant>,
     last_failure: Option<Instant>,
     failures: u32,
@@ -42,25 +43,26 @@ pub(super) struct RetryState {
     first_strike: Option<Instant>,
 }
 
-/// How the receiver has been doing.
+/// The receiver's recent successes and failures, which determine the backoff shared by all requests.
 #[derive(Default)]
 pub(super) struct Health {
     backoff: Backoff,
-    /// For the requests that have failed while the receiver took others. Their failures say
-    /// nothing of the receiver, so they pause each other and nobody else.
+    /// The backoff for overtaken requests: those that failed before a later request passed. Their
+    /// failures do not indicate an outage, so they delay only each other.
     overtaken_backoff: Backoff,
     asked_until: Option<Instant>,
-    /// The latest start of a try that has passed.
+    /// The latest start time of any attempt that passed. See `pass`.
     last_pass: Option<Instant>,
-    /// When a request that had failed last passed unchanged, which shows that failures do pass.
+    /// When a failed request last passed on a retry without being split. That shows that failures are
+    /// transient, and resets earlier strikes.
     last_recovery: Option<Instant>,
 }
 
-/// What was known when a try began.
+/// The state at the start of an attempt.
 #[derive(Clone, Copy)]
 pub(super) struct AttemptStart {
     pub(super) began: Instant,
-    /// Another request has been sent and has passed since this one's last failure.
+    /// Another request was sent, and passed, after this one last failed.
     passed_since: bool,
 }
 
@@ -72,7 +74,7 @@ pub(super) enum Next {
 }
 
 impl Backoff {
-    /// Tries that were in flight together count as one.
+    /// Attempts that were in flight together count as one failure.
     fn fail_once(&mut self, attempt: AttemptStart, now: Instant) {
         if self.last.is_none_or(|(failed, _)| attempt.began >= failed) {
             self.fail(now);
@@ -136,12 +138,12 @@ impl Health {
         self.backoff.failures > 0
     }
 
-    /// A pause that the receiver asked for is not shortened for a flush.
+    /// When the shared backoff ends. A flush does not shorten a delay that the receiver requested.
     pub(super) fn paused_until(&self, hurried: bool) -> Option<Instant> {
         self.backoff.until(hurried).max(self.asked_until)
     }
 
-    /// When a request that waits may be tried.
+    /// When a waiting request may be retried. `None` if it has no backoff and can be sent immediately.
     pub(super) fn due(&self, request: &RetryState, hurried: bool) -> Option<Instant> {
         let own = request.backoff.until(hurried)?;
         let shared = (self.overtaken_backoff.until(hurried)).filter(|_| self.is_overtaken(request));
@@ -163,7 +165,8 @@ impl Health {
         }
     }
 
-    /// Says whether this ends an outage.
+    /// Records an attempt that passed, meaning any result other than `Failed`, even a permanent
+    /// rejection. Returns whether it ends an outage.
     pub(super) fn pass(
         &mut self,
         request: &RetryState,
@@ -220,7 +223,7 @@ impl Health {
         };
         let is_old = (request.first_strike).is_some_and(|first| now - first >= MIN_STRIKE_TIME);
         match can_split {
-            // If every batch is too large for the receiver, only a half can show that it is up.
+            // If every batch is too large, only a smaller request can show that the receiver is up.
             true if request.strikes >= 2 || (is_ambiguous && request.is_suspect()) => Next::Split,
             false if request.strikes >= limit && is_old => Next::Drop,
             _ => Next::Retry,
@@ -232,7 +235,7 @@ impl Health {
 mod tests {
     use super::*;
 
-    /// A receiver, and a clock that each try moves on by two seconds.
+    /// A receiver's health, and a clock that advances two seconds with each attempt.
     struct Scene(Health, Instant);
 
     impl Scene {
@@ -258,7 +261,7 @@ mod tests {
             Failure::Unavailable(None),
         ] {
             let (mut scene, mut first, late) = (Scene::new(), RetryState::new(), RetryState::new());
-            // One that was in flight when the outage began passes after all.
+            // A request that was in flight when the outage began still succeeds.
             let in_flight = scene.0.begin(&late, scene.1);
             scene.attempt(&mut first, Some(failure));
             scene.0.pass(&late, in_flight, scene.1);

@@ -1,7 +1,7 @@
-//! The batches in memory of an output that has a backlog, and which of them are on disk too.
+//! Tracks the in-memory batches of an output that has a backlog, and which of them are also on disk.
 //!
-//! A batch that is being sent stays with the exporter when it is stored, so that it keeps its count
-//! of failures. So one that the receiver will never take is still found and dropped.
+//! If a batch is stored while it is being sent, the exporter keeps it, along with its failure count. A
+//! batch that the receiver will never accept is therefore still detected and dropped.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,18 +10,19 @@ use crate::output::ledger::Completion;
 use crate::output::queued_trace::QueuedTrace;
 use crate::state::Record;
 
-/// No new batch gets an id this high.
+/// Batches restored from disk are numbered from here. New batches never reach this id.
 const FIRST_RESTORED_ID: u64 = 1 << 63;
-/// The exporter may hold this many stored batches, and this share of the queue's size in them. The
-/// backlog may fill half of either, so that new traces always find a place.
+/// The exporter may hold up to `MAX_STORED` stored batches, totalling up to 1/`STORED_SHARE` of the
+/// queue's byte limit. Restoring from the backlog stops at half of either limit, to leave room for new
+/// traces.
 const MAX_STORED: usize = 256;
 const STORED_SHARE: usize = 2;
 
 pub(super) struct HeldBatches {
-    /// Copies of those that are not on disk.
+    /// Copies of the batches that are not on disk.
     unstored: BTreeMap<u64, Held<Vec<QueuedTrace>>>,
     stored: BTreeMap<u64, Held<Record>>,
-    /// Those that the exporter has not taken yet.
+    /// Batches that the exporter has not taken yet.
     ready: VecDeque<Batch>,
     is_readys_turn: bool,
     /// The records of stored batches that are complete.
@@ -33,7 +34,7 @@ pub(super) struct HeldBatches {
 }
 
 struct Held<T> {
-    /// Of the traces that are not complete.
+    /// `traces` and `bytes` count only the batch's incomplete traces.
     traces: usize,
     bytes: usize,
     contents: T,
@@ -63,13 +64,13 @@ impl HeldBatches {
         }
     }
 
-    /// For each batch that leaves the queue.
+    /// Call this for each batch that leaves the queue.
     pub(super) fn add(&mut self, batch: &Batch) {
         self.unstored
             .insert(batch.id, Held::new(batch, batch.traces.clone()));
     }
 
-    /// The exporter gets it unless it is stored first.
+    /// Offers a batch to the exporter. The batch is withdrawn if it is stored before the exporter takes it.
     pub(super) fn make_ready(&mut self, batch: Batch) {
         self.ready.push_back(batch);
     }
@@ -78,7 +79,7 @@ impl HeldBatches {
         self.stored.contains_key(&batch)
     }
 
-    /// Whether the exporter has a batch.
+    /// Whether the exporter has taken a batch that is not complete yet.
     pub(super) fn is_sending(&self) -> bool {
         self.unstored.len() + self.stored.len() > self.ready.len()
     }
@@ -87,13 +88,14 @@ impl HeldBatches {
         !self.ready.is_empty()
     }
 
-    /// Gives way to a new batch every other time.
+    /// Takes the next ready batch. While a new batch is due, every other call returns `None` to give it a
+    /// turn.
     pub(super) fn take_ready(&mut self, is_new_due: bool) -> Option<Batch> {
         self.is_readys_turn = !self.is_readys_turn || !is_new_due;
         self.ready.pop_front_if(|_| self.is_readys_turn)
     }
 
-    /// Returns whether that has finished a record.
+    /// Returns whether this completed a stored batch, whose record is then added to `finished`.
     pub(super) fn complete(&mut self, completion: &Completion) -> bool {
         count_off(&mut self.unstored, completion);
         let record = count_off(&mut self.stored, completion);
@@ -139,7 +141,8 @@ impl HeldBatches {
         self.ready.push_back(batch);
     }
 
-    /// A shutdown does not wait for the backlog.
+    /// Discards the restored batches that the exporter has not taken, so that shutdown does not wait for
+    /// the backlog. They remain on disk.
     pub(super) fn forget_restored(&mut self) {
         self.ready.retain(|batch| batch.id < FIRST_RESTORED_ID);
     }
@@ -153,7 +156,8 @@ impl HeldBatches {
         self.is_filled_to(1)
     }
 
-    /// A few batches are let in whatever their size, since one may be a batch that the receiver will never take.
+    /// Whether the stored batches reach 1/`divisor` of either limit. A few are allowed regardless of
+    /// size, because one of them may be a batch that the receiver will never accept.
     fn is_filled_to(&self, divisor: usize) -> bool {
         let bytes = || self.stored.values().map(|held| held.bytes).sum::<usize>();
         self.stored.len() >= 4 / divisor
@@ -162,7 +166,7 @@ impl HeldBatches {
     }
 }
 
-/// Returns a batch's contents when its last trace is complete.
+/// Counts one trace as complete. If it was the batch's last, removes the batch and returns its contents.
 fn count_off<T>(batches: &mut BTreeMap<u64, Held<T>>, completion: &Completion) -> Option<T> {
     let held = batches.get_mut(&completion.batch)?;
     held.traces -= 1;

@@ -15,17 +15,19 @@ use crate::output::Capacity;
 use crate::support::counter::Counter;
 use crate::support::sync::{Condvar, Mutex};
 
-/// At a shutdown, this much of the time is kept to write the backlog, or half if that is less.
+/// The time reserved at shutdown for writing the backlog, capped at half of the time available.
 const SPILL_TIME: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for a receiver that is failing, if the traces can be stored instead.
 const LAST_CHANCE: Duration = Duration::from_millis(500);
 
-/// A receiver that has been silent for this long counts as failing, although no try has timed out yet.
+/// A receiver that has not responded for this long counts as down, even if no attempt has timed out yet.
 const MAX_SILENCE: Duration = Duration::from_secs(3);
 
+/// The queue between the workers and one output's thread. Adding a trace never waits for space: a trace
+/// that does not fit is dropped and counted.
 pub(crate) struct OutputQueue {
     pub(crate) name: String,
-    /// Traces that it did not want. They are not in its ledger.
+    /// Traces that were filtered out for this output. The ledger does not count them.
     pub(crate) filtered: Counter,
     pub(super) representation: Representation,
     pub(super) log: Logger,
@@ -34,7 +36,7 @@ pub(crate) struct OutputQueue {
     state: Mutex<State>,
     /// Wakes the output's thread.
     work: Condvar,
-    /// Wakes those who wait for it.
+    /// Wakes callers that wait for a flush or for shutdown.
     progress: Condvar,
     /// Wakes the backlog's thread.
     spill: Condvar,
@@ -47,11 +49,11 @@ pub(super) struct Batch {
     pub(super) traces: Vec<QueuedTrace>,
 }
 
-/// What the output's thread must know of the host.
+/// A snapshot of the queue's state, for the output's thread.
 pub(super) struct QueueStatus {
-    /// Someone waits for a flush or for the shutdown.
+    /// A flush or shutdown is in progress.
     pub(super) hurried: bool,
-    /// When shutdown gives up, once it has begun.
+    /// The deadline for delivery, once shutdown has begun.
     pub(super) close_by: Option<Instant>,
     pub(super) is_empty: bool,
 }
@@ -59,11 +61,11 @@ pub(super) struct QueueStatus {
 struct State {
     ledger: Ledger,
     batcher: Batcher,
-    /// While this is set, the queue may hold that many more bytes, and any number of traces.
+    /// While set, the byte limit is raised by this amount and the trace limit does not apply.
     extra_bytes: Option<usize>,
     /// Something has changed that the output's thread may be waiting for.
     woken: bool,
-    /// Its file may have been renamed.
+    /// The output should reopen its file, which may have been renamed.
     must_reopen: bool,
     /// How many callers wait for a flush.
     flushing: usize,
@@ -71,9 +73,9 @@ struct State {
     held: Option<HeldBatches>,
     /// The last export has failed, and the exporter is backing off.
     is_failing: bool,
-    /// Since when an output with a backlog has been waiting for any response.
+    /// When the exporter started waiting for a response. Tracked only for outputs with a backlog.
     silent_since: Option<Instant>,
-    /// When shutdown began, and when the output's thread gives up.
+    /// When shutdown began, and the deadline for the output's thread.
     closing: Option<(Instant, Instant)>,
     /// The output's thread has ended.
     closed: bool,
@@ -82,13 +84,14 @@ struct State {
     is_spill_woken: bool,
 }
 
-/// A flush of the traces that were pending when it began. Dropping it ends the hurry.
+/// A flush of the traces that were pending when it began. Until it is dropped, the output skips its batch
+/// delay and shortens its retry backoff.
 pub(crate) struct Flush<'a> {
     queue: &'a OutputQueue,
     traces: u64,
 }
 
-/// For the host.
+/// Methods that the host calls.
 impl OutputQueue {
     pub(super) fn new(
         name: String,
@@ -145,7 +148,7 @@ impl OutputQueue {
         }
     }
 
-    /// Counts a trace on which one of its own plugins failed, with `on_error = "drop"`.
+    /// Counts a trace withheld because one of this output's plugins failed with `on_error = "drop"`.
     pub(crate) fn count_withheld(&self) {
         self.state.lock().ledger.refuse(loss::WITHHELD);
     }
@@ -180,7 +183,7 @@ impl OutputQueue {
         self.state.lock().ledger.counts.clone()
     }
 
-    /// The traces that are worth waiting for. While the receiver is down, the stored ones are not.
+    /// The number of pending traces worth waiting for. Stored traces are excluded while the receiver is down.
     pub(crate) fn awaited(&self) -> u64 {
         let state = self.state.lock();
         if state.is_down() {
@@ -195,10 +198,11 @@ impl OutputQueue {
         self.state.lock().ledger.enqueued()
     }
 
-    /// Whether a kill could no longer lose one of the traces before a [`watermark`](Self::watermark).
+    /// Whether every trace before a [`watermark`](Self::watermark) is complete or stored, and so safe
+    /// from a kill.
     pub(crate) fn has_passed(&self, watermark: u64) -> bool {
         let state = self.state.lock();
-        // Once it is closing, a trace may also have been given up.
+        // During shutdown, a trace may have stopped being pending because it was abandoned.
         state.closing.is_none() && state.ledger.pending_of_first(watermark) == 0
     }
 
@@ -215,13 +219,14 @@ impl OutputQueue {
         }
     }
 
-    /// Asks for a new file, if its own is no longer at its path.
+    /// Tells the output to open a new file if its current file is no longer at the target path.
     pub(crate) fn reopen(&self) {
         self.state.lock().must_reopen = true;
         self.wake();
     }
 
-    /// Takes no more traces. What is not delivered by `deadline` is stored if it can be, or else dropped.
+    /// Stops accepting traces. Traces not delivered by `deadline` are stored if possible, and otherwise
+    /// dropped.
     pub(crate) fn close(&self, mut deadline: Instant) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         if let Some(held) = &mut state.held {
@@ -234,7 +239,8 @@ impl OutputQueue {
         self.wake();
     }
 
-    /// Waits for the output's threads to end, and returns how many traces they did not get to.
+    /// Waits for the output's threads to end. Returns how many traces shutdown left neither delivered nor
+    /// stored.
     pub(crate) fn join(&self, deadline: Instant) -> u64 {
         let is_running = |state: &mut State| !state.closed || state.is_spilling;
         let state = (self.progress).wait_while(self.state.lock(), is_running, deadline);
@@ -248,7 +254,7 @@ impl OutputQueue {
     }
 }
 
-/// For the output's thread.
+/// Methods that the output's thread calls.
 impl OutputQueue {
     pub(super) fn status(&self) -> QueueStatus {
         let state = self.state.lock();
@@ -318,7 +324,7 @@ impl OutputQueue {
         let mut state = self.state.lock();
         for completion in completions {
             if let Some(held) = &mut state.held {
-                // It stays pending, and the backlog's thread stores it.
+                // The trace stays pending, and the backlog's thread stores it.
                 if completion.outcome == Err(loss::SHUTDOWN) {
                     continue;
                 }
@@ -362,7 +368,7 @@ impl OutputQueue {
             .get_or_insert(0) += traces;
     }
 
-    /// The thread is ending.
+    /// Records that the output's thread is ending.
     pub(super) fn mark_closed(&self) {
         let mut state = self.state.lock();
         state.closed = true;
@@ -376,7 +382,7 @@ impl State {
         self.flushing > 0 || self.closing.is_some()
     }
 
-    /// From when the receiver counts as down, unless it responds first. The time may have passed.
+    /// The time from which the receiver counts as down, unless it responds first. It may be in the past.
     fn down_from(&self) -> Option<Instant> {
         let patience = if self.is_failing {
             Duration::ZERO

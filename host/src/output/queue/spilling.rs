@@ -1,4 +1,4 @@
-//! An output's queue as its backlog's thread uses it.
+//! The queue methods that the backlog's thread uses to spill batches to disk and restore them.
 
 use std::time::{Duration, Instant};
 
@@ -6,11 +6,12 @@ use super::{Batch, OutputQueue, State};
 use crate::output::queued_trace::QueuedTrace;
 use crate::state::Record;
 
-/// What the backlog's thread must know.
+/// A snapshot of the queue's state, for the backlog's thread.
 pub(in crate::output) struct SpillStatus {
     /// The records whose traces have been delivered or dropped since the last status.
     pub(in crate::output) finished: Vec<Record>,
-    /// No trace should wait in memory: the receiver is down and someone waits, or the exporter has ended.
+    /// Every trace should be stored now: the receiver is down during a flush or shutdown, or the exporter
+    /// has ended.
     pub(in crate::output) is_urgent: bool,
     /// Nothing more will be queued or sent.
     pub(in crate::output) is_last: bool,
@@ -18,7 +19,7 @@ pub(in crate::output) struct SpillStatus {
 }
 
 impl OutputQueue {
-    /// Spilling begins here, so that the queue has room for what comes during a write.
+    /// Spilling begins at three quarters full, to leave room for the traces that arrive during a write.
     pub(super) fn is_nearly_full(&self, State { ledger, held, .. }: &State) -> bool {
         held.is_some()
             && (ledger.only_in_memory() as usize > self.max_traces / 4 * 3
@@ -83,7 +84,7 @@ impl OutputQueue {
         unread
     }
 
-    /// The batch stays in memory.
+    /// Records that a batch could not be stored. It stays in memory.
     pub(in crate::output) fn note_not_stored(&self) {
         if let Some(held) = &mut self.state.lock().held {
             held.is_disk_full = true;
@@ -116,7 +117,7 @@ impl OutputQueue {
         counts.backlog_age = age;
     }
 
-    /// The backlog's thread is ending.
+    /// Records that the backlog's thread is ending.
     pub(in crate::output) fn mark_spilled(&self) {
         self.state.lock().is_spilling = false;
         self.progress.notify_all();
