@@ -46,7 +46,7 @@ impl Budget {
         self.used.fetch_sub(bytes, Relaxed);
     }
 
-    /// A lease of no bytes yet.
+    /// Creates an empty lease.
     pub(crate) fn lease(self: &Arc<Self>) -> Lease {
         let budget = self.clone();
         Lease { budget, bytes: 0 }
@@ -78,8 +78,9 @@ impl Lease {
         to.bytes += bytes;
     }
 
-    /// Makes room in `buffer` for `more` bytes, and takes what it then holds, which must be all
-    /// that this lease is for. It grows by doubling while `max_capacity` and the budget allow.
+    /// Reserves space in `buffer` for `more` bytes, and grows the lease to the buffer's capacity. The
+    /// lease must cover only this buffer. The capacity doubles as far as `max_capacity` and the budget
+    /// allow. Returns `false` if the budget cannot cover the bytes needed.
     pub(crate) fn reserve(
         &mut self,
         buffer: &mut Vec<u8>,
@@ -110,8 +111,8 @@ impl Drop for Lease {
     }
 }
 
-/// The lease for a value's own memory, if it has one. It is no part of what the value says, so a
-/// clone has none.
+/// An optional lease for the memory of the value that contains it. It is bookkeeping and not data, so all
+/// charges compare equal and a clone holds no lease.
 #[derive(Default)]
 pub(crate) struct Charge {
     lease: Option<Arc<Lease>>,
@@ -122,7 +123,7 @@ impl Charge {
         self.lease.is_some()
     }
 
-    /// For a value that takes this one's place. The lease ends when both are gone.
+    /// Shares the lease with a value that replaces this one. The lease ends when both are dropped.
     pub(crate) fn share(&self) -> Self {
         Self {
             lease: self.lease.clone(),

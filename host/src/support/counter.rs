@@ -7,7 +7,7 @@ use crossbeam_utils::CachePadded;
 
 use super::sync::Mutex;
 
-/// A count that only grows. Whoever reads a count also sees the work that was counted.
+/// A monotonic counter. It uses release/acquire ordering, so a reader also sees the work that was counted.
 #[derive(Debug, Default)]
 pub(crate) struct Counter(AtomicU64);
 
@@ -32,8 +32,8 @@ impl Counter {
     }
 }
 
-/// A [`Counter`] that every request adds to. Threads have different cache lines of it, since a
-/// line that another core wrote last costs more than the rest of an unsampled request.
+/// A [`Counter`] that every request increments, striped across cache lines by thread. Writing to a line
+/// that another core wrote last costs more than the rest of an unsampled request.
 #[derive(Debug, Default)]
 pub(crate) struct StripedCounter([CachePadded<Counter>; STRIPES]);
 
@@ -58,7 +58,7 @@ impl StripedCounter {
     }
 }
 
-/// Counts of something rare, by its reason.
+/// Counts of rare events, keyed by reason.
 #[derive(Debug, Default)]
 pub(crate) struct ByReason(Mutex<BTreeMap<&'static str, u64>>);
 

@@ -1,6 +1,6 @@
-//! The memory that allocations really take.
+//! Estimates the memory that allocations use, including allocator overhead.
 
-/// What an allocator takes for a block of this size.
+/// The memory that an allocator uses for a block of this size.
 pub(crate) fn block(bytes: usize) -> usize {
     match bytes {
         0 => 0,

@@ -1,4 +1,4 @@
-//! Tells a forked child from its parent, without a system call.
+//! Detects whether this process is a forked child, without a system call.
 //!
 //! A child has its parent's memory and none of its threads. So it must not touch a lock or a queue
 //! that was made before the fork.
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// The process in which something was made.
+/// Identifies the process that created a value, by the number of forks that led to that process.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Process(pub(crate) u32);
 
@@ -28,7 +28,7 @@ pub(crate) fn is_child() -> bool {
     !Process(0).is_current()
 }
 
-/// Notices the forks from now on.
+/// Installs the handler that counts forks. Earlier forks are not detected.
 #[allow(unsafe_code, reason = "only the C library tells of a fork")]
 pub(crate) fn watch() {
     extern "C" fn in_child() {

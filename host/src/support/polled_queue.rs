@@ -1,7 +1,7 @@
 //! A bounded queue whose producers never make a system call.
 //!
-//! Waking a thread that sleeps costs several times as much as recording a request. So a push wakes
-//! nobody, and consumers poll: the more often, the more work there is.
+//! Waking a sleeping thread costs several times as much as recording a request. So a push wakes no
+//! thread, and consumers poll instead, more often as the load rises.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -12,12 +12,12 @@ use super::sync::{Condvar, Mutex};
 
 /// Shorter sleeps would add latency to requests, since each poll takes a core and its caches.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(5);
-/// A poll that finds fewer items than this mostly pays for waking and for cold caches. So a consumer
-/// sleeps for as long as this many take to come.
+/// With fewer items than this, a poll's cost is mostly the wake-up and cold caches. So a consumer sleeps
+/// for about as long as this many items take to arrive.
 const WORTHWHILE_ROUND: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
-/// A small queue is polled more often, so that a burst cannot fill it: one of 40,000 items a
-/// second, or of 320 MiB.
+/// A small queue is polled more often, so that a burst of up to 40,000 items or 320 MiB per second cannot
+/// fill it between polls.
 const SLEEP_PER_PLACE: Duration = Duration::from_micros(25);
 const SLEEP_PER_MEBIBYTE: Duration = Duration::from_micros(3125);
 
@@ -25,15 +25,15 @@ pub(crate) struct PolledQueue<T> {
     items: ArrayQueue<T>,
     closed: AtomicBool,
     longest_sleep: Duration,
-    /// The first sleep after work. The one idle consumer that polls holds it. The others wait for
-    /// it, and use no CPU.
+    /// The length of the first sleep once the queue is empty. Only the idle consumer that holds this lock
+    /// polls. The others block on the lock and use no CPU.
     polling: Mutex<Duration>,
     woken: Mutex<bool>,
     wake: Condvar,
 }
 
 impl<T> PolledQueue<T> {
-    /// `max_bytes` is the least of the budgets that its items draw on.
+    /// `max_bytes` is the smallest of the memory budgets that the items count against.
     pub(crate) fn new(capacity: usize, max_bytes: usize) -> Self {
         let times = |sleep: Duration, count: usize| {
             sleep.saturating_mul(count.try_into().unwrap_or(u32::MAX))
@@ -51,7 +51,7 @@ impl<T> PolledQueue<T> {
         }
     }
 
-    /// For items that must not wait long, even after a quiet time.
+    /// Caps the poll interval, for items that must not wait long even after an idle period.
     pub(crate) fn polled_within(mut self, limit: Duration) -> Self {
         self.longest_sleep = self.longest_sleep.min(limit.max(SHORTEST_SLEEP));
         self
@@ -66,7 +66,7 @@ impl<T> PolledQueue<T> {
         }
     }
 
-    /// Makes a consumer look now. This is a system call, so it is not for a request's thread.
+    /// Makes a consumer poll immediately. This is a system call, so do not call it on a request's thread.
     pub(crate) fn wake(&self) {
         *self.woken.lock() = true;
         self.wake.notify_one();
@@ -77,7 +77,7 @@ impl<T> PolledQueue<T> {
         self.items.pop()
     }
 
-    /// Waits for an item. There is none once the queue is closed, or at `deadline`.
+    /// Waits for an item. Returns `None` once the queue is closed or `deadline` has passed.
     pub(crate) fn pop(&self, deadline: Option<Instant>) -> Option<T> {
         if let Some(item) = self.try_pop() {
             return Some(item);
@@ -99,7 +99,7 @@ impl<T> PolledQueue<T> {
         }
     }
 
-    /// Drops the items, takes no more, and lets the consumers return.
+    /// Drops the queued items, rejects further pushes, and wakes the consumers so that they return.
     pub(crate) fn close(&self) {
         self.closed.store(true, SeqCst);
         while self.items.pop().is_some() {}

@@ -1,7 +1,7 @@
 //! The standard library's locks, without poisoning.
 //!
-//! They keep no state outside themselves. parking_lot has one table of waiting threads for the whole
-//! process, and a forked child would inherit it with the entries of threads that it does not have.
+//! Unlike parking_lot's locks, they have no global state. parking_lot keeps a process-wide table of
+//! waiting threads, and a forked child would inherit entries for threads that it does not have.
 
 use std::sync::{self, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -36,7 +36,7 @@ impl Condvar {
         self.0.notify_all();
     }
 
-    /// It may return early.
+    /// Waits for a notification, or until `until`. Spurious wake-ups are possible.
     pub(crate) fn wait<'a, T>(
         &self,
         guard: MutexGuard<'a, T>,

@@ -1,4 +1,4 @@
-//! Syncs files to their disk in the background, so that no write waits for that.
+//! Syncs files to disk in the background, so that writers never wait for a sync.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -10,10 +10,11 @@ use super::sync::{Condvar, Mutex};
 use super::thread;
 use super::throttle::Throttle;
 
-/// With the time that a sync takes, a write is on the disk within a second.
+/// The delay before a sync. Including the sync itself, a write should reach the disk within a second.
 const DELAY: Duration = Duration::from_millis(500);
 
-/// Its thread starts with the first write. Dropping it syncs what is left, and waits for that.
+/// Syncs written files on a thread that starts with the first write. Dropping it syncs the remaining
+/// files and waits for the thread.
 #[derive(Default)]
 pub(crate) struct Syncer {
     shared: Arc<Shared>,
@@ -33,7 +34,7 @@ struct State {
 }
 
 impl Syncer {
-    /// Call it after each write.
+    /// Schedules a sync of `file`. Call it after each write.
     pub(crate) fn note(&mut self, file: &Arc<File>) {
         if self.thread.is_none() {
             let shared = self.shared.clone();

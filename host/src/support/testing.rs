@@ -1,4 +1,4 @@
-//! What property tests share.
+//! Shared helpers for property tests.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -13,7 +13,7 @@ pub(crate) fn seeded() -> Config {
     }
 }
 
-/// Any JSON, with texts that look like its own syntax.
+/// Arbitrary JSON, with strings that resemble JSON syntax.
 pub(crate) fn json() -> impl Strategy<Value = Value> {
     let text = || r#"(NaN|Infinity|[a"\\\n{\],é\u{1F600}]){0,4}"#;
     let leaf = prop_oneof![

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::error::Error;
 
-/// The longest start of `text` that has at most `bytes` bytes.
+/// The longest prefix of `text` that has at most `bytes` bytes.
 pub(crate) fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-/// Someone else's text as part of one log line: truncated, and with control characters spelled out.
+/// Makes untrusted text safe for one log line, by truncating it and escaping control characters.
 pub(crate) fn printable(text: &str) -> String {
     const MAX_BYTES: usize = 1024;
     let mut out = String::new();
@@ -24,8 +24,8 @@ pub(crate) fn printable(text: &str) -> String {
     out
 }
 
-/// `text` with its control characters spelled out, apart from the newline. That is the only one for
-/// which Prometheus's format has an escape, and the others would reach a terminal as they are.
+/// Escapes the control characters in `text`, except newline. Prometheus's format has an escape only for
+/// newline, so the others would reach a terminal unescaped.
 pub(crate) fn for_prometheus(text: &str) -> Cow<'_, str> {
     let needs_escape = |c: char| c.is_control() && c != '\n';
     // Nearly all values are printable ASCII, which is far quicker to test for.
@@ -58,7 +58,7 @@ pub(crate) fn causes(error: &(dyn Error + 'static)) -> String {
 
 /// The known name that is most like a mistyped one.
 pub(crate) fn nearest<T: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = T>) -> Option<T> {
-    // A right name in the wrong section is as likely a mistake as a misspelt one.
+    // Also compare the last segments: a correct name in the wrong section is as likely as a misspelling.
     let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_owned();
     let likeness = |name: &T| {
         strsim::normalized_damerau_levenshtein(typed, name.as_ref())

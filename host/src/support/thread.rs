@@ -30,8 +30,9 @@ fn adopt() {
     block_write_signals();
 }
 
-/// Makes this thread's writes fail with an error at a file size limit or a closed pipe. By default
-/// their signals end the process, whose handlers are not ours to change. New threads inherit this.
+/// Blocks `SIGXFSZ` and `SIGPIPE` on this thread, so that a write past the file size limit or to a closed
+/// pipe returns an error. By default these signals kill the process, and its signal handlers belong to
+/// the embedder. New threads inherit the mask.
 #[allow(unsafe_code, reason = "no safe wrapper sets a signal mask")]
 pub(crate) fn block_write_signals() {
     let mut signals = std::mem::MaybeUninit::uninit();
@@ -63,7 +64,7 @@ pub(crate) fn spawn(
         .map_err(|error| refused(role, &error))
 }
 
-/// Runs `body` away from the caller's stack and async runtime, and waits for it.
+/// Runs `body` on a new thread, off the caller's stack and async runtime, and waits for it.
 pub(crate) fn run<T: Send>(
     role: &str,
     body: impl FnOnce() -> Result<T, Error> + Send,

@@ -7,7 +7,7 @@ use super::sync::Mutex;
 
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// Lets a few lines through in each window, and says later how many it held back.
+/// Logs at most `lines` lines in each window. The next line that is logged reports how many were suppressed.
 #[derive(Debug)]
 pub(crate) struct Throttle {
     lines: u32,
@@ -39,7 +39,7 @@ impl Throttle {
         }
     }
 
-    /// How many lines were held back before this one, or `None` to hold this one back.
+    /// Returns how many lines were suppressed before this one, or `None` if this one must be suppressed.
     fn admit(&self, now: Instant) -> Option<u64> {
         let mut state = self.state.lock();
         if state.since.is_none_or(|since| now - since >= WINDOW) {

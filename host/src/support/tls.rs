@@ -79,7 +79,7 @@ pub(crate) fn config(
     Ok(config)
 }
 
-/// Naming it leaves the process's default provider to the embedder.
+/// The crypto provider. Passing it explicitly leaves the process-wide default for the embedder to choose.
 #[allow(deprecated, reason = "the other provider needs a far heavier C build")]
 pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()

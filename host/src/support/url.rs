@@ -2,7 +2,7 @@
 
 use http::Uri;
 
-/// Reads an `http` or `https` URL. No error repeats a part that may hold a credential.
+/// Parses an `http` or `https` URL. Errors never quote a part that may hold a credential.
 pub(crate) fn parse(text: &str) -> Result<Uri, String> {
     let text = text.trim();
     let rest = text.split_once("://").map_or(text, |(_, rest)| rest);
@@ -29,7 +29,7 @@ pub(crate) fn parse(text: &str) -> Result<Uri, String> {
     Ok(uri)
 }
 
-/// The same for a receiver of gRPC, which the engines' guides write with `grpc://` or `grpcs://`.
+/// Like `parse`, but also accepts `grpc://` and `grpcs://`, which the inference engines' guides use.
 pub(crate) fn parse_grpc(text: &str) -> Result<Uri, String> {
     match text.trim().split_once("://") {
         Some(("grpc", rest)) => parse(&format!("http://{rest}")),
@@ -49,7 +49,7 @@ pub(crate) fn is_https(uri: &Uri) -> bool {
     uri.scheme_str() == Some("https")
 }
 
-/// An IPv6 address has no brackets here.
+/// The host, without the brackets around an IPv6 address.
 pub(crate) fn host(uri: &Uri) -> &str {
     uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
@@ -59,7 +59,8 @@ pub(crate) fn port(uri: &Uri) -> u16 {
         .unwrap_or(if is_https(uri) { 443 } else { 80 })
 }
 
-/// Whether `uri` plainly names a listener of this process.
+/// Whether `uri` points to `own`, a listener of this process. Host names are not resolved: only IP
+/// addresses and `localhost` can match.
 pub(crate) fn is_address(uri: &Uri, own: std::net::SocketAddr) -> bool {
     let host = host(uri);
     let same_host = match host.parse::<std::net::IpAddr>() {

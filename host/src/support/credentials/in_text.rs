@@ -1,4 +1,4 @@
-//! Finds credentials inside a text by the names beside them.
+//! Finds credentials in text by the names next to them.
 //!
 //! The text may be JSON, JSON in a JSON string, Python's `repr`, a URL, a command line or an error
 //! that quotes one of those, and it may be truncated. So nothing is parsed: the search stops at each
@@ -13,7 +13,7 @@ const BEARER: &str = "Bearer ";
 /// A shorter word after `Bearer` is more likely prose than a token.
 const MIN_BEARER_BYTES: usize = 16;
 const MIN_BARE_BYTES: usize = 8;
-/// What OTLP/JSON has between the key of a map's entry and its text.
+/// The text between the key and the string value of a map entry in OTLP/JSON.
 const OTLP_ENTRY: &str = r#"","value":{"stringValue""#;
 /// A tool may have a parameter called `headers`, whose schema has these members.
 const SCHEMA_MEMBERS: [&str; 5] = ["$ref", "description", "format", "title", "type"];
@@ -34,7 +34,7 @@ pub(crate) fn redact(text: &str) -> Option<String> {
     Some(redacted + &text[copied..])
 }
 
-/// The credentials' ranges, in order and apart from each other.
+/// The byte ranges of the credentials, sorted and non-overlapping.
 pub(crate) fn find_in(text: &str) -> Vec<Range<usize>> {
     let mut found = named_values(text);
     found.extend(bearer_tokens(text));
@@ -68,7 +68,7 @@ fn flag_arguments(text: &str) -> impl Iterator<Item = Range<usize>> {
             return None;
         }
         let quote = run(text, start, |byte| b"\\\"'".contains(&byte));
-        // In JSON, a bare double quote ends the string that has the flag.
+        // In JSON, an unescaped double quote closes the string that contains the flag.
         let is_closing = text[quote.clone()].starts_with('"') && text.starts_with(['{', '[', '"']);
         unquoted(text, quote.end).filter(|argument| !argument.is_empty() && !is_closing)
     })
@@ -113,7 +113,7 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
     found
 }
 
-/// In a list of strings, the inside of the one after the string whose inside ends at `end`.
+/// In a list of strings, the contents of the next string, given that the current one's contents end at `end`.
 fn next_element(text: &str, end: usize) -> Option<Range<usize>> {
     let quote = run(text, end, |byte| byte == b'\\').end;
     let comma = text.get(quote + 1..)?.starts_with(',');
@@ -129,13 +129,13 @@ fn split_name(before: &str) -> (&str, &str) {
     before.split_at(before.len() - bytes.take_while(is_name).count())
 }
 
-/// For `NAME=VALUE` in a URL's query or on a command line, where a value needs no quotes.
+/// Whether `NAME=VALUE` is a credential in a URL's query or on a command line, where values need no quotes.
 fn is_credential_parameter(ahead: &str, name: &str) -> bool {
     if ahead.is_empty() || ahead.ends_with(['?', '&']) {
         let name = name.to_ascii_lowercase();
         is_credential(&name) || name == "key" || name == "sig" || name.ends_with("signature")
     } else {
-        // A flag, a variable of the environment, or a part of a connection string.
+        // A flag, an environment variable, or part of a connection string.
         let is_variable = !name.contains(|letter: char| letter.is_ascii_lowercase());
         (name.starts_with("--") || is_variable || ahead.ends_with(';'))
             && is_credential_member(name)
@@ -183,15 +183,16 @@ fn scheme_length(value: &str) -> Option<usize> {
     has_scheme(value.as_bytes()).then(|| value.find(' ').map_or(0, |space| space + 1))
 }
 
-/// The inside of the string that follows `start`, alone or as the first of a list, without its scheme.
+/// The contents of the quoted string after `start`, which may be the first of a list. Excludes a leading
+/// `Bearer` or `Basic`.
 fn quoted(text: &str, start: usize) -> Option<Range<usize>> {
     let lead = run(text, start, |byte| {
         byte.is_ascii_whitespace() || byte == b'['
     });
-    // Each level of JSON around the string doubles these and adds one.
+    // Each level of JSON nesting turns n backslashes before the quote into 2n + 1.
     let escapes = run(text, lead.end, |byte| byte == b'\\');
     let quote = *text.as_bytes().get(escapes.end)?;
-    // In `"password: ",` the quote ends the string that has the name.
+    // In `"password: ",` the quote closes the string that contains the name, and opens no value.
     let inside = escapes.end + 1;
     if !b"\"'".contains(&quote)
         || text[inside..]
@@ -204,7 +205,7 @@ fn quoted(text: &str, start: usize) -> Option<Range<usize>> {
     for offset in memchr::memchr2_iter(quote, b'"', &text.as_bytes()[start..]) {
         let value = &text[start..start + offset];
         let backslashes = value.len() - value.trim_end_matches('\\').len();
-        // A string in single quotes ends with the JSON string around it at the latest.
+        // A single-quoted string cannot extend past the end of the enclosing JSON string.
         if text.as_bytes()[start + offset] != quote {
             return Some(start..start + offset - backslashes);
         }

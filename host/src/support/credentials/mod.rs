@@ -1,13 +1,13 @@
-//! Which names say that their value is a credential. Those are never recorded.
+//! Recognises credentials by name. Their values are never recorded.
 
 mod in_text;
 
 pub(crate) use in_text::{find_in, redact};
 
-/// What stands in the place of one.
+/// The text that replaces a credential.
 pub(crate) const REDACTED: &str = "[redacted]";
 
-/// For the name of a header, or of something like one. `name` is in lower case.
+/// Whether a header, or a similar field, holds a credential. `name` must be in lower case.
 pub(crate) fn is_credential(name: &str) -> bool {
     const ANYWHERE: [&str; 10] = [
         "authorization",
@@ -26,7 +26,7 @@ pub(crate) fn is_credential(name: &str) -> bool {
         "auth",
         "-key",
         "_key",
-        // A browser can set no other header on a WebSocket, so keys travel in this one.
+        // This is the only header that a browser lets a page set on a WebSocket, so it often carries keys.
         "sec-websocket-protocol",
     ];
     ANYWHERE.iter().any(|part| name.contains(part))
@@ -34,10 +34,11 @@ pub(crate) fn is_credential(name: &str) -> bool {
             && !name.ends_with("idempotency-key"))
 }
 
-/// For the name of an attribute, or of a member of an object, in any case.
+/// Whether an attribute or an object member holds a credential. Ignores the case of `name`.
 ///
-/// Most names that end in `_key` or `token` hold no credential there, so this knows fewer than
-/// [`is_credential`], which decides only for a name that is spelled like a header.
+/// Outside headers, most names that end in `_key` or `token` are not credentials, so this matches fewer
+/// names than [`is_credential`]. It defers to that function only for header-style names, which contain a
+/// `-`.
 pub(crate) fn is_credential_member(name: &str) -> bool {
     const ENDINGS: [&str; 20] = [
         "access_key",
@@ -71,7 +72,7 @@ pub(crate) fn is_credential_member(name: &str) -> bool {
     ENDINGS.iter().any(ends_with)
 }
 
-/// For a dotted key, such as `http.request.header.authorization` or `llm.api_key`.
+/// Whether a dotted key, such as `http.request.header.authorization` or `llm.api_key`, names a credential.
 pub(crate) fn is_credential_key(key: &str) -> bool {
     let (namespace, name) = key.rsplit_once('.').unwrap_or(("", key));
     let is_header = ["header", "headers", "request.metadata", "response.metadata"]
@@ -84,7 +85,7 @@ pub(crate) fn is_credential_key(key: &str) -> bool {
     }
 }
 
-/// Whether a value says itself that it is a credential, whatever its header is called.
+/// Whether a value starts with `Bearer` or `Basic`, which makes it a credential under any header name.
 pub(crate) fn has_scheme(value: &[u8]) -> bool {
     ["bearer ", "basic "].iter().any(|scheme| {
         (value.get(..scheme.len()))
