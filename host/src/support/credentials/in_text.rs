@@ -57,20 +57,40 @@ fn bearer_tokens(text: &str) -> impl Iterator<Item = Range<usize>> {
         .filter(|token| token.len() >= MIN_BEARER_BYTES)
 }
 
-/// The word after a flag such as `--api-key`.
+/// The word or the list element after a flag such as `--api-key`.
 fn flag_arguments(text: &str) -> impl Iterator<Item = Range<usize>> {
     let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-    text.match_indices(" --").filter_map(move |(at, _)| {
-        let flag = run(text, at + 1, is_name);
+    text.match_indices("--").filter_map(move |(at, _)| {
+        // Checked first, so that a long run of hyphens is scanned only once.
+        let before = &text[..at];
+        if before.bytes().next_back().is_some_and(is_name) {
+            return None;
+        }
+        let flag = Some(run(text, at, is_name))
+            .filter(|flag| is_credential_member(&text[flag.clone()]))?;
         let start = run(text, flag.end, |byte| byte == b' ').end;
-        let names_one = start > flag.end && is_credential_member(&text[flag]);
-        if !names_one || text[start..].starts_with('-') {
+        if start == flag.end {
+            let argument = opens_element(before).then(|| next_element(text, flag.end))?;
+            return argument.filter(|argument| {
+                !argument.is_empty() && !text[argument.clone()].starts_with('-')
+            });
+        }
+        if text[start..].starts_with('-') {
             return None;
         }
         let quote = run(text, start, |byte| b"\\\"'".contains(&byte));
         // In JSON, an unescaped double quote closes the string that contains the flag.
         let is_closing = text[quote.clone()].starts_with('"') && text.starts_with(['{', '[', '"']);
         unquoted(text, quote.end).filter(|argument| !argument.is_empty() && !is_closing)
+    })
+}
+
+/// Whether `before` ends with the opening quote of a list's element, as in a printed `argv`.
+fn opens_element(before: &str) -> bool {
+    (before.strip_suffix(['"', '\''])).is_some_and(|ahead| {
+        ahead
+            .trim_end_matches(['\\', ' '])
+            .ends_with(['[', '(', ','])
     })
 }
 
@@ -236,7 +256,14 @@ mod tests {
             r#"{"cookie":["§", "§"],"a":"b"}"#,
             "vllm serve m --api-key § --port 80",
             "vllm serve m --hf-token '§'",
+            "--api-key § --port 80",
+            r#"{"args":"--api-key §"}"#,
+            r#"["vllm","--api-key","§","--port","80"]"#,
+            "Command '['vllm', '--hf-token', '§']' failed",
             "env OPENAI_API_KEY=§ python",
+            "env HF_TOKEN=§ GITHUB_TOKEN=§ vllm serve",
+            r#"{"HUGGING_FACE_HUB_TOKEN": "§"}"#,
+            "Namespace(model='m', hf_token='§')",
             "Server=x;Password=§;Pooling=true",
             "accept: */*\nx-api-key: §\n",
             r#"{"key":"x-api-key","value":{"stringValue":"§"}}"#,
@@ -260,6 +287,7 @@ mod tests {
             r#"{"prompt_cache_key":"k","eos_token":"</s>","max_tokens":3}"#,
             r#"["Enter your password: ", "next"]"#,
             r#"{"a":"use --api-key ","password":12345678,"b":"--api-key --port"}"#,
+            r#"{"flag":"--api-key","b":["--api-key","--port"]}"#,
             "The secret: a Bearer bond. See http://host:80/a?b=c",
         ] {
             assert_eq!(redact(text), None, "{text}");
@@ -271,7 +299,7 @@ mod tests {
 
         #[test]
         fn any_text_can_be_searched(
-            text in r#"(password|headers|key|Bearer |://| --|[:=?&@{}\[\]"'\\ a,é]){0,24}"#
+            text in r#"(password|headers|key|Bearer |://|--|--api-key|[:=?&@{}\[\]"'\\ a,é]){0,24}"#
         ) {
             redact(&text);
         }

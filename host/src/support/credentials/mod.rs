@@ -40,7 +40,7 @@ pub(crate) fn is_credential(name: &str) -> bool {
 /// names than [`is_credential`]. It defers to that function only for header-style names, which contain a
 /// `-`.
 pub(crate) fn is_credential_member(name: &str) -> bool {
-    const ENDINGS: [&str; 20] = [
+    const ENDINGS: [&str; 21] = [
         "access_key",
         "access_token",
         "accesstoken",
@@ -53,6 +53,7 @@ pub(crate) fn is_credential_member(name: &str) -> bool {
         "authtoken",
         "bearer_token",
         "cookie",
+        "hf_token",
         "id_token",
         "password",
         "private_key",
@@ -69,7 +70,8 @@ pub(crate) fn is_credential_member(name: &str) -> bool {
         let start = name.len().checked_sub(ending.len());
         start.is_some_and(|start| name.as_bytes()[start..].eq_ignore_ascii_case(ending.as_bytes()))
     };
-    ENDINGS.iter().any(ends_with)
+    // In capitals it is an environment variable, such as `GITHUB_TOKEN`, and not a tokenizer's token.
+    name.ends_with("_TOKEN") || ENDINGS.iter().any(ends_with)
 }
 
 /// Whether a dotted key, such as `http.request.header.authorization` or `llm.api_key`, names a credential.
