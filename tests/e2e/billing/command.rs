@@ -173,6 +173,15 @@ fn a_job_counts_once_and_currencies_stay_apart() {
 }
 
 #[test]
+fn a_line_of_the_greatest_length_is_read_and_so_is_the_next() {
+    let short = line(9, 9, json!({"input_tokens": 1, "cost": 0.5}));
+    let padded = " ".repeat((1 << 20) - short.len()) + &short;
+    let [expected, found] =
+        [short, padded].map(|first| printed(&[(first + &january()).as_bytes()], &[]));
+    assert_eq!(found, expected);
+}
+
+#[test]
 fn a_fault_is_named_and_costs_only_its_line() {
     let log = [
         "{\"time\":\"20\n",

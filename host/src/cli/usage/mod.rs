@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use jiff::Timestamp;
@@ -137,7 +138,7 @@ fn read(input: impl Read, totals: &mut Totals, mut on_fault: impl FnMut(u64, &st
             .read_until(b'\n', &mut line)
         {
             Ok(0) => break,
-            Ok(length) if length as u64 == MAX_LINE_BYTES => {
+            Ok(length) if length as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") => {
                 on_fault(
                     number,
                     "it is longer than 1 MiB, which no line of a usage log is",
@@ -145,9 +146,7 @@ fn read(input: impl Read, totals: &mut Totals, mut on_fault: impl FnMut(u64, &st
                 drop(input.skip_until(b'\n'));
             }
             Ok(_) => {
-                // `from_utf8` is much faster than `from_utf8_lossy`, so try it first.
-                let text = str::from_utf8(&line)
-                    .map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
+                let (text, _) = UTF_8.decode_without_bom_handling(&line);
                 if let Err(problem) = totals.add(text.trim()) {
                     on_fault(number, &problem);
                 }
