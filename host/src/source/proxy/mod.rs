@@ -117,7 +117,9 @@ impl Proxy {
             .await
             .is_err()
         {
-            log::warn!("some WebSockets were still open after {drain:?}, and are cancelled");
+            log::warn!(
+                "some WebSockets or streams were still open after {drain:?}, and are cancelled"
+            );
         }
         Ok(())
     }
