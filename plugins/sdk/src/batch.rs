@@ -6,19 +6,19 @@ use crate::bindings::spanloom::plugin::packed::{
 use crate::bindings::spanloom::plugin::types::Place;
 use crate::{Instrument, Key, SpanKind, StatusCode, TraceMut, Value, ValueRef, raw};
 
-/// A batch is sent at either size, which keeps it well under the host's limit for one call.
+/// A batch is sent when it reaches either limit, which keeps it well under the host's limit for one call.
 const MAX_EDITS: usize = 1024;
 const MAX_BYTES: usize = 64 << 10;
 
-/// Edits that go to the host together, in their order. See [`Snapshot`](crate::Snapshot).
+/// Collects edits and sends them to the host in one call, in order. See [`Snapshot`](crate::Snapshot).
 ///
-/// They are sent when the batch is dropped or [flushed](Self::flush), and earlier if there are
-/// many. Spans are named by their indices.
+/// The edits are sent when the batch is dropped or [flushed](Self::flush), or earlier if it fills up. Spans
+/// are identified by index.
 pub struct Batch<'a> {
     raw: &'a raw::Edits,
     edits: Vec<Edit>,
     text: String,
-    /// The size of the bytes and lists among the edits.
+    /// The total size of the byte and list values in `edits`.
     unpacked_bytes: usize,
 }
 
@@ -46,7 +46,7 @@ impl Batch<'_> {
         self.set(Place::Attributes(span), key.into(), value.into(), false);
     }
 
-    /// The same, for a value that holds content if `sensitive` is set.
+    /// Adds or replaces an attribute, and marks it as content if `sensitive` is set.
     #[inline]
     pub fn set_attribute_with_sensitivity<'k, 'v>(
         &mut self,
@@ -98,7 +98,7 @@ impl Batch<'_> {
         }
     }
 
-    /// Sends the edits so far, so that later reads and other edits come after them.
+    /// Sends the pending edits, so that later reads see them and later edits apply after them.
     pub fn flush(&mut self) {
         if !self.edits.is_empty() {
             self.raw.apply(&self.edits, &self.text);
@@ -154,7 +154,7 @@ impl Batch<'_> {
     }
 }
 
-/// What the host allocates for it.
+/// The bytes that the host allocates for `value`.
 fn size(value: &Value) -> usize {
     match value {
         Value::Boolean(_) | Value::Int(_) | Value::Double(_) => 0,

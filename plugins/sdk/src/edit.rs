@@ -1,4 +1,4 @@
-//! Editing a trace. Each editing type derefs to the one that reads.
+//! Editing a trace. Each editable type derefs to its read-only counterpart.
 
 use std::ops::Deref;
 
@@ -38,8 +38,8 @@ impl<'a> TraceMut<'a> {
         SpanMut { span, edits }
     }
 
-    /// Keeps the trace from the outputs, which is no failure. Later plugins still run, and its
-    /// measurements count.
+    /// Drops the trace before the outputs. This does not count as a failure: later plugins still run, and the
+    /// trace's measurements are still recorded.
     pub fn discard(&self) {
         self.edits.discard_trace();
     }
@@ -49,7 +49,7 @@ impl<'a> TraceMut<'a> {
         self.edit(self.trace.root())
     }
 
-    /// See [`Trace::spans`]. Spans added meanwhile are not visited.
+    /// See [`Trace::spans`]. Spans added during iteration are not visited.
     pub fn spans(&self) -> impl Iterator<Item = SpanMut<'a>> + use<'a> {
         let this = *self;
         self.trace.spans().map(move |span| this.edit(span))
@@ -81,12 +81,12 @@ impl<'a> SpanMut<'a> {
         self.facts().set(key, value);
     }
 
-    /// What will be exported.
+    /// The span's attributes, which are exported.
     pub fn attributes(&self) -> TableMut<'a> {
         self.table(Place::Attributes(self.index))
     }
 
-    /// What the host saw.
+    /// The span's facts: what the host observed. They are not exported.
     pub fn facts(&self) -> TableMut<'a> {
         self.table(Place::Facts(self.index))
     }
@@ -138,7 +138,7 @@ impl<'a> SpanMut<'a> {
         Self { span, ..*self }
     }
 
-    /// Forgets the data of the tensor at `index`. Its name, type, shape and statistics stay.
+    /// Drops the data of the tensor at `index`, and keeps its name, type, shape and statistics.
     pub fn drop_tensor_data(&self, index: u32) {
         self.edits.drop_tensor_data(self.index, index);
     }

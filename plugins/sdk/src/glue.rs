@@ -1,10 +1,10 @@
 //! What `export!` expands to. Not part of the API.
 
-/// Makes a type the plugin of this crate.
+/// Exports a type as this crate's plugin.
 ///
-/// `export!(Type: Enrich, Name, Format)` lists the hooks that `Type` implements. The plugin's name
-/// and version are the package's. With `; prefixes = ["llm."]` after the hooks, [`Enrich`] and
-/// [`Name`] are called only on traces that have a fact or an attribute with such a key.
+/// `export!(Type: Enrich, Name, Format)` lists the hooks that `Type` implements. The plugin takes its name
+/// and version from the Cargo package. With `; prefixes = ["llm."]` after the hooks, [`Enrich`] and [`Name`]
+/// are called only on traces that have a fact or attribute key with one of those prefixes.
 ///
 /// [`Enrich`]: crate::Enrich
 /// [`Name`]: crate::Name
@@ -53,7 +53,8 @@ pub use serde::de::DeserializeOwned;
 #[cfg(target_arch = "wasm32")]
 pub use wasm::*;
 
-/// A unit struct reads from `null` and not from `{}`, and it too should take an empty table.
+/// Deserialises a plugin from its configuration. `{}` is retried as `null`, so that a unit struct accepts an
+/// empty table.
 pub fn configured<P: DeserializeOwned>(json: &str) -> Result<P, String> {
     serde_json::from_str(json)
         .or_else(|error| match json {
@@ -61,7 +62,7 @@ pub fn configured<P: DeserializeOwned>(json: &str) -> Result<P, String> {
             _ => Err(error),
         })
         .map_err(|error| {
-            // The position is in JSON that the user never wrote.
+            // Strip the line and column: they refer to JSON that the user never wrote.
             let text = error.to_string();
             text.rsplit_once(" at line ")
                 .map_or(text.clone(), |(cause, _)| cause.to_owned())

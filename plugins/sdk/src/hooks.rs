@@ -11,8 +11,8 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 
 /// Adds, changes and removes data.
 pub trait Enrich {
-    /// The content, headers and fields that it reads, with its configuration. The host warns of
-    /// each that the settings do not grant it.
+    /// The content, headers and fields that the plugin reads under its current configuration. The host warns
+    /// about each one that the settings do not grant.
     fn needs(&self) -> Vec<Need> {
         Vec::new()
     }
@@ -44,14 +44,14 @@ pub trait Format {
         Framing::default()
     }
 
-    /// Whether its output follows the sampling settings `log_frequency` and `count` as Triton's
-    /// does, with files `FILE.0`, `FILE.1` and so on, each a whole document.
+    /// Whether the output follows the sampling settings `log_frequency` and `count`, as Triton's does. It
+    /// then goes to files `FILE.0`, `FILE.1` and so on, each a whole document.
     fn indexed_files(&self) -> bool {
         false
     }
 
-    /// Whether its output is a log of lines with no framing. The host then adds to the file that is
-    /// there, and other processes may do so at the same time.
+    /// Whether the output is a log of lines with no framing. The host then appends to an existing file, and
+    /// other processes may append at the same time.
     fn appends(&self) -> bool {
         false
     }
@@ -59,7 +59,7 @@ pub trait Format {
     /// Writes one trace. After an error or a panic, none of its bytes is kept.
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result;
 
-    /// The last call, when the output closes.
+    /// Called last, when the output closes.
     fn finish(&mut self, _out: &mut Output<'_>) -> Result {
         Ok(())
     }
@@ -72,14 +72,14 @@ pub trait Read {
         Vec::new()
     }
 
-    /// Its routes, and the fields that it reads.
+    /// The APIs that the reader handles, with their routes and the fields to read.
     fn apis(&self) -> Vec<Api>;
 
-    /// Returns `None` if the exchange is not this API's, which leaves a plain HTTP span.
+    /// Reads one exchange. Returns `None` if it does not belong to the API, which leaves a plain HTTP span.
     fn read(&mut self, exchange: &Exchange<'_>) -> Result<Option<Reading>>;
 }
 
-/// The bytes that make a document out of formatted traces. The default is none.
+/// The bytes written around and between formatted traces to make a document. All are empty by default.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Framing {
     /// Before the first trace.

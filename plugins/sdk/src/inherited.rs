@@ -1,13 +1,13 @@
-//! What a span takes from the spans above it.
+//! Values that a span inherits from its ancestors.
 
 use std::collections::BTreeMap;
 
 use crate::Span;
 
-/// Finds the nearest ancestor that has something, and remembers the way there.
+/// Finds the value of a span's nearest ancestor that has one, and caches the result along the path.
 ///
-/// Walking [`Span::ancestors`] from every span takes time in the square of the depth. With this,
-/// each span is looked at once. Make one for each question, in each hook call.
+/// Walking [`Span::ancestors`] from every span is quadratic in the depth, while this visits each span once.
+/// Create one for each kind of lookup, in each hook call.
 ///
 /// ```
 /// # use spanloom_plugin::{Inherited, Span, testing::TestTrace};
@@ -20,18 +20,18 @@ use crate::Span;
 /// ```
 pub struct Inherited<T, F = fn(Span<'_>) -> Option<T>> {
     find: F,
-    /// The result for each span's children.
+    /// By span index, the value that the span's children inherit.
     known: BTreeMap<u32, Option<T>>,
 }
 
 impl<T: Clone, F: FnMut(Span<'_>) -> Option<T>> Inherited<T, F> {
-    /// `find` says what a span has by itself. It is not asked again after an edit.
+    /// `find` returns a span's own value. Its results are cached, so later edits are not seen.
     pub fn new(find: F) -> Self {
         let known = BTreeMap::new();
         Self { find, known }
     }
 
-    /// What the nearest ancestor of `span` has, if any has something.
+    /// The value of the nearest ancestor of `span` that has one.
     pub fn above(&mut self, span: Span<'_>) -> Option<T> {
         let (mut passed, mut found) = (Vec::new(), None);
         for ancestor in span.ancestors() {

@@ -39,7 +39,7 @@ pub struct Instrument {
 }
 
 impl Instrument {
-    /// A sum that only grows. `unit` is as UCUM writes it, such as `s`, `By` or `{token}`.
+    /// A sum that only grows. `unit` is in UCUM notation, such as `s`, `By` or `{token}`.
     pub const fn counter(name: &'static str, unit: &'static str) -> Self {
         Self {
             name,
@@ -52,7 +52,7 @@ impl Instrument {
         }
     }
 
-    /// With the upper bounds of its buckets, which the setting `metrics.buckets` can replace.
+    /// A histogram. `buckets` holds the upper bounds, which the setting `metrics.buckets` can replace.
     pub const fn histogram(
         name: &'static str,
         unit: &'static str,
@@ -63,21 +63,21 @@ impl Instrument {
         histogram
     }
 
-    /// Adds a sentence about it, which Prometheus shows as its help.
+    /// Sets the description, which Prometheus shows as the help text.
     #[must_use]
     pub const fn description(mut self, text: &'static str) -> Self {
         self.description = text;
         self
     }
 
-    /// Makes labels of these attributes of the measured span, as they are after all plugins.
+    /// Uses these attributes of the measured span as labels. The values are read after all plugins have run.
     #[must_use]
     pub const fn labels(mut self, keys: &'static [&'static str]) -> Self {
         self.labels = keys;
         self
     }
 
-    /// Adds labels with these values. Each stands unless [`labels`](Self::labels) gives it another.
+    /// Adds constant labels. A value from [`labels`](Self::labels) overrides the one with the same key here.
     /// Instruments that differ only in their labels are one metric.
     #[must_use]
     pub const fn fixed_labels(mut self, labels: &'static [(&'static str, &'static str)]) -> Self {
@@ -85,7 +85,7 @@ impl Instrument {
         self
     }
 
-    /// Whether the host's metrics are on. Ask before doing work only to measure its result.
+    /// Whether the host's metrics are on. Check this before computing a value that is only measured.
     pub fn is_on(&self) -> bool {
         self.id().is_some()
     }

@@ -1,19 +1,19 @@
-//! Keys, as snapshots and batches take them.
+//! Keys for snapshots and batches.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::raw;
 
-/// The key of an attribute or a fact. Any `&str` converts to one, and [`key!`](crate::key) makes
-/// one that is cheaper to find and to send.
+/// The key of an attribute or a fact. Any `&str` converts to one, and [`key!`](crate::key) makes one that is
+/// cheaper to look up and to send.
 #[derive(Clone, Copy, Debug)]
 pub struct Key<'a> {
     pub(crate) text: &'a str,
-    /// Its number, if it has been declared to the host.
+    /// The key's id, if it has been declared to the host.
     pub(crate) id: Option<u32>,
 }
 
-/// A [`Key`] that crosses to the host and back as a number. It is declared when it is first used.
+/// Makes a [`Key`] that is passed to and from the host as a numeric id. It is declared on first use.
 ///
 /// ```
 /// assert_eq!(spanloom_plugin::key!("llm.operation").as_str(), "llm.operation");
@@ -64,7 +64,7 @@ impl<'a> From<&'a String> for Key<'a> {
     }
 }
 
-/// Keys are equal if their texts are. Two that are declared need only their numbers compared.
+/// Keys are equal if their text is equal. Two declared keys are compared by id.
 impl PartialEq for Key<'_> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -77,13 +77,13 @@ impl PartialEq for Key<'_> {
 }
 
 impl StaticKey {
-    /// One that is not declared yet.
+    /// Creates a key that is not declared yet.
     pub const fn new(text: &'static str) -> Self {
         let id = AtomicU32::new(UNDECLARED);
         Self { text, id }
     }
 
-    /// Declares it if need be.
+    /// Returns the key, and declares it to the host on first use.
     #[inline]
     pub fn get(&self) -> Key<'static> {
         let id = match self.id.load(Relaxed) {

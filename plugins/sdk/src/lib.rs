@@ -33,8 +33,8 @@
 //! # Ok::<(), spanloom_plugin::Error>(())
 //! ```
 //!
-//! Each read and each edit above is a call to the host. A plugin that makes many takes a
-//! [`Snapshot`] and edits through a [`Batch`] instead, as the built-in ones do.
+//! Each read and each edit above is a call to the host. A plugin that makes many calls should take a
+//! [`Snapshot`] and edit through a [`Batch`] instead, as the built-in plugins do.
 
 pub mod api;
 mod batch;

@@ -1,10 +1,10 @@
-//! A formatter's buffered way to the host.
+//! The buffered writer that sends a formatter's bytes to the host.
 
 use std::io;
 
 use crate::raw;
 
-/// Large enough to make the cost of a host call vanish, small enough to stay in cache.
+/// Large enough to amortise the cost of a host call, small enough to stay in cache.
 const BUFFER_BYTES: usize = 32 * 1024;
 
 /// Where a formatter writes, with `write!` or as an [`io::Write`]. Writes never fail.
@@ -24,7 +24,7 @@ impl<'a> Output<'a> {
         self.raw.columns()
     }
 
-    /// Whether the reader wants ANSI colours.
+    /// Whether to write ANSI colours.
     pub fn color(&self) -> bool {
         self.raw.color()
     }

@@ -1,5 +1,5 @@
-//! Reading a trace. It stays in the host: each method here is one call to it. A
-//! [`Snapshot`](crate::Snapshot) reads many values in one.
+//! Reading a trace. The trace stays in the host, so each method here is one host call. A
+//! [`Snapshot`](crate::Snapshot) reads many values in one call.
 
 use crate::bindings::spanloom::plugin::types::{self, Place};
 use crate::{Entry, Link, SpanKind, StatusCode, TensorStats, TraceId, Value, raw};
@@ -17,7 +17,7 @@ pub struct Span<'a> {
     pub(crate) index: u32,
 }
 
-/// Keys and values: the attributes or facts of something.
+/// A key-value table of attributes or facts.
 #[derive(Clone, Copy)]
 pub struct Table<'a> {
     pub(crate) raw: &'a raw::Trace,
@@ -29,9 +29,9 @@ pub struct Table<'a> {
 pub struct Event<'a> {
     /// Its position among the span's events.
     pub index: u32,
-    /// What happened.
+    /// The event's name.
     pub name: String,
-    /// When.
+    /// When the event happened.
     pub time: u64,
     /// Its attributes.
     pub attributes: Table<'a>,
@@ -42,9 +42,9 @@ pub struct Event<'a> {
 pub struct Tensor<'a> {
     /// Its position among the span's tensors.
     pub index: u32,
-    /// The model's name for it.
+    /// The tensor's name in the model.
     pub name: String,
-    /// Where it was seen: `queue_input`, `backend_input` or `backend_output`. More may come.
+    /// Where it was recorded: `queue_input`, `backend_input` or `backend_output`. More roles may be added.
     pub role: String,
     /// A KServe type name, such as `FP32` or `BYTES`.
     pub dtype: String,
@@ -52,7 +52,7 @@ pub struct Tensor<'a> {
     pub shape: Vec<i64>,
     /// When it was recorded.
     pub time: u64,
-    /// How many bytes [`Tensor::read`] can give.
+    /// How many bytes [`Tensor::read`] can return.
     pub size: u64,
     /// Why the data is missing or cannot be trusted.
     pub problem: Option<String>,
@@ -74,7 +74,7 @@ impl<'a> Trace<'a> {
         self.raw.partial()
     }
 
-    /// One of this trace's times as nanoseconds since the Unix epoch.
+    /// Converts a time on this trace's clock to nanoseconds since the Unix epoch.
     pub fn unix_nanos(&self, time: u64) -> u64 {
         time.saturating_add_signed(self.raw.wall_offset())
     }
@@ -126,18 +126,18 @@ impl<'a> Span<'a> {
 
     /// The parent, if it is in this trace.
     pub fn parent(&self) -> Option<Span<'a>> {
-        // The first span has none, and knowing that saves a call.
+        // The root has no parent, so skip the host call.
         let parent = (self.index > 0).then(|| self.info().parent)??;
         Some(self.trace().span(parent))
     }
 
-    /// The parent, its parent and so on, as far as they are in this trace. To ask them the same
-    /// for every span, use [`Inherited`](crate::Inherited).
+    /// The span's ancestors in this trace, nearest first. To search the ancestors of every span, use
+    /// [`Inherited`](crate::Inherited).
     pub fn ancestors(&self) -> impl Iterator<Item = Span<'a>> + use<'a> {
         std::iter::successors(self.parent(), Span::parent)
     }
 
-    /// Its name so far.
+    /// The span's current name.
     pub fn name(&self) -> String {
         self.raw.span_name(self.index)
     }
@@ -152,7 +152,7 @@ impl<'a> Span<'a> {
         self.info().status
     }
 
-    /// Why it failed, or nothing. Another tracer's message needs the grant of content.
+    /// Why the span failed, or an empty string. Reading another tracer's message needs the content grant.
     pub fn status_message(&self) -> String {
         self.raw.status_message(self.index)
     }
@@ -173,12 +173,12 @@ impl<'a> Span<'a> {
         info.end.saturating_sub(info.start) as f64 / 1e9
     }
 
-    /// What will be exported.
+    /// The span's attributes, which are exported.
     pub fn attributes(&self) -> Table<'a> {
         self.table(Place::Attributes(self.index))
     }
 
-    /// What the host saw.
+    /// The span's facts: what the host observed. They are not exported.
     pub fn facts(&self) -> Table<'a> {
         self.table(Place::Facts(self.index))
     }
@@ -276,7 +276,7 @@ impl Table<'_> {
 }
 
 impl Tensor<'_> {
-    /// What the host computed from the data, if it is numeric and was captured.
+    /// The statistics that the host computed, if the data is numeric and was captured.
     pub fn stats(&self) -> Option<TensorStats> {
         self.span.raw.tensor_stats(self.span.index, self.index)
     }

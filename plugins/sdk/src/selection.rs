@@ -1,4 +1,4 @@
-//! What a snapshot has.
+//! Choosing what a snapshot includes.
 
 use std::sync::OnceLock;
 
@@ -7,10 +7,10 @@ use crate::raw;
 
 type Prefixes = &'static [&'static str];
 
-/// The part of a trace that [`Trace::snapshot`](crate::Trace::snapshot) copies. Keep it in a
-/// `static`, since it is declared to the host once, and a plugin can have 16.
+/// The part of a trace that [`Trace::snapshot`](crate::Trace::snapshot) copies. Keep it in a `static`: each
+/// selection is declared to the host once, and a plugin can declare at most 16.
 ///
-/// Keys are selected by their prefixes, and `""` selects all. A snapshot does not have the others.
+/// Keys are selected by prefix, and `""` selects all. A snapshot omits keys that are not selected.
 pub struct Selection {
     facts: Prefixes,
     attributes: Prefixes,
@@ -20,7 +20,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// The spans that have any of these facts or attributes, each with those.
+    /// Selects these facts and attributes, and the spans that have any of them.
     pub const fn new(facts: Prefixes, attributes: Prefixes) -> Self {
         Self {
             facts,
@@ -31,14 +31,14 @@ impl Selection {
         }
     }
 
-    /// Adds the spans that have none of them.
+    /// Also selects the spans that have no selected fact or attribute.
     #[must_use]
     pub const fn every_span(mut self) -> Self {
         self.every_span = true;
         self
     }
 
-    /// Adds the spans' events, each with these of its attributes.
+    /// Also selects the spans' events, with the event attributes that match these prefixes.
     #[must_use]
     pub const fn events(mut self, attributes: Prefixes) -> Self {
         self.event_attributes = Some(attributes);

@@ -45,7 +45,7 @@ pub struct SpanView<'a> {
     position: usize,
 }
 
-/// The selected attributes or facts of something in a [`Snapshot`].
+/// The selected attributes or facts of a span or an event in a [`Snapshot`].
 #[derive(Clone, Copy)]
 pub struct TableView<'a> {
     text: &'a str,
@@ -60,7 +60,7 @@ pub struct EntryView<'a> {
     pub key: Key<'a>,
     /// Its value.
     pub value: ValueRef<'a>,
-    /// Whether the value holds content. A copy of it must be marked too.
+    /// Whether the value holds content. Any copy of it must also be marked sensitive.
     pub sensitive: bool,
 }
 
@@ -70,16 +70,16 @@ pub struct EntryView<'a> {
 pub struct EventView<'a> {
     /// Its position among the span's events.
     pub index: u32,
-    /// What happened.
+    /// The event's name.
     pub name: &'a str,
-    /// When.
+    /// When the event happened.
     pub time: u64,
     /// Its selected attributes.
     pub attributes: TableView<'a>,
 }
 
 impl<'t> Trace<'t> {
-    /// Copies part of the trace in one call, which costs far less than asking for it key by key.
+    /// Copies part of the trace in one call, which costs far less than reading it key by key.
     pub fn snapshot(&self, selection: &Selection) -> Snapshot<'t> {
         Snapshot {
             trace: *self,
@@ -123,12 +123,12 @@ fn text(text: &str, range: TextRange) -> &str {
 }
 
 impl<'a> SpanView<'a> {
-    /// Its position in the trace, which a [`Batch`](crate::Batch) takes.
+    /// The span's index in the trace, which identifies it to a [`Batch`](crate::Batch).
     pub fn index(self) -> u32 {
         self.packed.index
     }
 
-    /// Its position among the snapshot's spans, for a list of your own beside them.
+    /// The span's position in the snapshot. Use it to index your own per-span list.
     pub fn position(self) -> usize {
         self.position
     }
@@ -148,12 +148,12 @@ impl<'a> SpanView<'a> {
         self.packed.info.parent
     }
 
-    /// The nearest span above it that the snapshot has. If it has every span, that is the parent.
+    /// The nearest ancestor in the snapshot. If the snapshot includes every span, this is the parent.
     pub fn ancestor(self) -> Option<SpanView<'a>> {
         Some(self.snapshot.span(self.packed.ancestor? as usize))
     }
 
-    /// The span in the host, for what a snapshot does not have, such as tensors and the resource.
+    /// The live span in the host, for data that a snapshot omits, such as tensors and the resource.
     pub fn live(self) -> Span<'a> {
         self.snapshot.trace.span(self.index())
     }
@@ -250,7 +250,7 @@ impl<'a> TableView<'a> {
         })
     }
 
-    /// The entries whose keys begin with `prefix`, each with the rest of its key.
+    /// The entries whose keys begin with `prefix`, with the prefix stripped from each key.
     #[inline]
     pub fn under(self, prefix: &str) -> impl Iterator<Item = (&'a str, ValueRef<'a>)> + Clone {
         (self.entries.iter()).filter_map(move |entry| {
@@ -271,7 +271,7 @@ impl<'a> TableView<'a> {
         let found = self.entries.iter().find(|entry| match (entry.key, key.id) {
             (PackedKey::Declared(id), Some(wanted)) => id == wanted,
             (PackedKey::Declared(id), None) => Key::of_id(id).text == key.text,
-            // Most keys differ in their length, which needs no look at the text.
+            // Compare lengths first, which rules out most keys without reading the text.
             (PackedKey::Text(range), _) => {
                 (range.end - range.start) as usize == key.text.len()
                     && text(self.text, range) == key.text

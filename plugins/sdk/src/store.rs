@@ -1,7 +1,7 @@
-//! A table that all instances of this plugin share, for what must be remembered between traces.
+//! A key-value store shared by all instances of this plugin, for state that must persist between traces.
 //!
-//! It is in memory, outlasts a reload, and holds as many bytes as the plugin's `max_memory`. A key has
-//! at most 1 KiB and a value 64 KiB. Writes are kept only if the hook succeeds.
+//! It is in memory, survives a reload, and holds as many bytes as the plugin's `max_memory`. Keys are limited
+//! to 1 KiB and values to 64 KiB. Writes are kept only if the hook succeeds.
 //!
 //! ```
 //! use std::time::Duration;
@@ -30,8 +30,8 @@ pub fn set(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>, lifetime: Duration) {
     raw::set(key.as_ref(), value.as_ref(), seconds(lifetime));
 }
 
-/// Adds an entry unless the key is there, and says whether it did. Of several instances that try at
-/// once, only one does.
+/// Adds an entry if the key is absent, and returns whether it did. If several instances race, only one
+/// succeeds.
 pub fn insert(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>, lifetime: Duration) -> bool {
     raw::insert(key.as_ref(), value.as_ref(), seconds(lifetime))
 }

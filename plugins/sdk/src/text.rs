@@ -1,8 +1,8 @@
-//! For formatters whose output people read.
+//! Helpers for formatters with human-readable output.
 
 /// Makes a trace's text safe for a terminal, and truncates it after `max_chars`.
 ///
-/// Clients choose names and values. This spells out whatever a terminal would obey: control
+/// Names and values come from clients, so this escapes everything that a terminal would interpret: control
 /// characters, line separators and changes of writing direction.
 pub fn printable(text: &str, max_chars: usize) -> String {
     let mut out = String::new();
@@ -24,7 +24,7 @@ pub fn printable(text: &str, max_chars: usize) -> String {
     out
 }
 
-/// A duration in the unit that suits it, such as `391.5 ms`.
+/// Formats a duration in a suitable unit, such as `391.5 ms`.
 pub fn duration(seconds: f64) -> String {
     match seconds {
         ..0.000_999_95 => format!("{:.1} µs", seconds * 1e6),

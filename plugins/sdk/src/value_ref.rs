@@ -1,8 +1,8 @@
-//! Borrowed values, as snapshots give them and batches take them.
+//! Borrowed values for snapshots and batches.
 
 use crate::Value;
 
-/// A [`Value`] that owns nothing.
+/// A borrowed [`Value`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ValueRef<'a> {
     /// Text.

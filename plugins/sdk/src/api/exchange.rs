@@ -9,15 +9,15 @@ use crate::bindings::spanloom::plugin::packed::{ListRange, TextRange};
 /// A request and its response.
 #[non_exhaustive]
 pub struct Exchange<'a> {
-    /// Its position in what [`Read::apis`](crate::Read::apis) returned.
+    /// The index of the API in the list that [`Read::apis`](crate::Read::apis) returned.
     pub api: usize,
-    /// Its position in that API's routes, or `None` for a path in `http.routes`.
+    /// The index of the route in that API's routes, or `None` for a path in `http.routes`.
     pub route: Option<usize>,
-    /// Without the query.
+    /// The request path, without the query.
     pub path: &'a str,
-    /// What stood for the route's `{model}` or `{id}`.
+    /// The part of the path that matched the route's `{model}` or `{id}`.
     pub parameter: Option<&'a str>,
-    /// `None` if no response began.
+    /// The HTTP status, or `None` if no response began.
     pub status: Option<u16>,
     /// Whether the outlines have content.
     pub has_content: bool,
@@ -34,7 +34,7 @@ pub struct Message<'a> {
     events: Vec<Event<'a>>,
 }
 
-/// A whole body, an element of a list, an event of a stream, or a run of alike events.
+/// A whole body, an element of a list, an event of a stream, or a folded run of similar events.
 pub struct Event<'a> {
     exchange: &'a raw::Exchange,
     pub(super) position: u32,
@@ -88,7 +88,7 @@ impl<'a> Message<'a> {
         Some(text(self.exchange, header.value))
     }
 
-    /// The outline of a whole body, which does not [exist](Json::exists) if that was not read.
+    /// The outline of a whole body. It does not [exist](Json::exists) if the body was not read.
     pub fn json(&self) -> Json<'_> {
         self.events.first().map(Event::json).unwrap_or_default()
     }
@@ -110,27 +110,27 @@ impl<'a> Message<'a> {
 }
 
 impl<'a> Event<'a> {
-    /// Its outline. For an event that is not JSON, that is a text.
+    /// The event's outline. For an event that is not JSON, this is a JSON string.
     pub fn json(&self) -> Json<'_> {
         self.outline.root()
     }
 
-    /// As its framing gives it, or empty.
+    /// The event name from the stream's framing, or empty.
     pub fn name(&self) -> &'a str {
         text(self.exchange, self.raw.name)
     }
 
-    /// Whether its framing calls it an error.
+    /// Whether the stream's framing marks the event as an error.
     pub fn is_error(&self) -> bool {
         self.raw.is_error
     }
 
-    /// How many of the stream's events it stands for.
+    /// How many stream events were folded into this one.
     pub fn count(&self) -> u32 {
         self.raw.count
     }
 
-    /// The lengths or hashes that were measured at a pointer, written as it was declared.
+    /// The lengths or hashes measured at `pointer`, which must be spelled exactly as it was declared.
     pub fn measures(&self, pointer: &str) -> impl Iterator<Item = u64> {
         (self.exchange.measures[indices(self.raw.measures)].iter())
             .filter(move |measure| text(self.exchange, measure.pointer) == pointer)

@@ -1,35 +1,35 @@
-//! A forgiving view of an outline. Servers disagree on types, so a value of the wrong type is only
-//! an absent value.
+//! A lenient view of an outline. Servers disagree on types, so a value of the wrong type reads as absent.
 
 use std::borrow::Cow;
 
-/// What an outline has in place of a text that may not be shown.
+/// The placeholder for a hidden string in an outline.
 const HIDDEN_TEXT: &str = r#""\u0000""#;
 
 /// A JSON text, indexed in one pass.
 pub struct Document<'a> {
     text: &'a str,
-    /// Every key and value, in the text's order.
+    /// Every key and value, in document order.
     tokens: Vec<Token>,
 }
 
 struct Token {
     start: u32,
     end: u32,
-    /// How many of the tokens after it are inside it.
+    /// How many of the following tokens are nested in this one.
     inner: u32,
 }
 
-/// A value in a [`Document`]. The default is absent, and so is `null`.
+/// A value in a [`Document`]. The default value and `null` both count as absent.
 #[derive(Clone, Copy, Default)]
 pub struct Json<'a> {
     text: &'a str,
-    /// Its own token, and then those inside it.
+    /// The value's own token, followed by its nested tokens.
     tokens: &'a [Token],
 }
 
 impl<'a> Document<'a> {
-    /// `text` should be valid JSON, as every outline is. Other text gives values that mean nothing.
+    /// Indexes `text`, which should be valid JSON, as every outline is. Invalid JSON gives meaningless
+    /// values.
     pub fn new(text: &'a str) -> Self {
         let bytes = text.as_bytes();
         let mut tokens = Vec::<Token>::with_capacity((bytes.len() / 6).min(256));
@@ -82,7 +82,7 @@ impl<'a> Document<'a> {
 }
 
 impl<'a> Json<'a> {
-    /// An object's member. Of two with one name the last counts, as it does for the servers.
+    /// An object's member. If the name repeats, the last one wins, as it does in the servers.
     #[inline(never)]
     pub fn get(self, name: &str) -> Self {
         let mut found = Self::default();
@@ -94,7 +94,7 @@ impl<'a> Json<'a> {
         while let [key, value, ..] = rest
             && let Some((member, after)) = rest.split_at_checked(value.inner as usize + 2)
         {
-            // Most names differ in their length, which needs no look at the text.
+            // Compare lengths first, which rules out most names without reading the text.
             if (key.end - key.start) as usize == name.len() + 2
                 && self.text.as_bytes()[key.start as usize + 1..].starts_with(name.as_bytes())
             {
@@ -119,7 +119,7 @@ impl<'a> Json<'a> {
         names.iter().all(|name| self.get(name).exists())
     }
 
-    /// Whether a member is this text.
+    /// Whether the member `name` is the string `text`.
     pub fn is(self, name: &str, text: &str) -> bool {
         self.get(name).text().is_some_and(|found| found == text)
     }
@@ -167,28 +167,28 @@ impl<'a> Json<'a> {
         self.first_byte() == b'['
     }
 
-    /// Whether it is a number, shown or not.
+    /// Whether it is a number, even a hidden one.
     pub fn is_number(self) -> bool {
         matches!(self.first_byte(), b'-' | b'0'..=b'9')
     }
 
-    /// Whether it is a text, shown or not.
+    /// Whether it is a string, even a hidden one.
     pub fn is_text(self) -> bool {
         self.first_byte() == b'"'
     }
 
-    /// Whether it is a text that is not empty, shown or not.
+    /// Whether it is a non-empty string, even a hidden one.
     pub fn has_text(self) -> bool {
         self.is_text() && self.raw() != Some("\"\"")
     }
 
-    /// Its JSON.
+    /// The value's JSON source text.
     pub fn raw(self) -> Option<&'a str> {
         let token = self.tokens.first().filter(|_| self.exists())?;
         self.text.get(token.start as usize..token.end as usize)
     }
 
-    /// Its text, if it is one that may be shown.
+    /// The unescaped string, or `None` if the value is hidden or is not a string.
     pub fn text(self) -> Option<Cow<'a, str>> {
         let raw = self.raw().filter(|&raw| raw != HIDDEN_TEXT)?;
         let inside = raw.strip_prefix('"')?.strip_suffix('"')?;
@@ -199,7 +199,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// Its [`text`](Self::text), or an empty one.
+    /// Like [`text`](Self::text), but returns an empty string instead of `None`.
     pub fn string(self) -> Cow<'a, str> {
         self.text().unwrap_or_default()
     }
@@ -209,7 +209,7 @@ impl<'a> Json<'a> {
         self.raw()?.parse().ok()
     }
 
-    /// Its value, if it is a whole number that is written as one.
+    /// Its value, if it is written as an integer.
     pub fn int(self) -> Option<i64> {
         self.raw()?.parse().ok()
     }
@@ -220,7 +220,7 @@ impl<'a> Json<'a> {
         number.is_finite().then_some(number)
     }
 
-    /// A whole number that is not negative. Servers write -1 for one that they do not know.
+    /// Its value, if it is a non-negative whole number. Servers write -1 for an unknown count.
     pub fn count(self) -> Option<u64> {
         let is_whole = |number: &f64| *number >= 0.0 && number.fract() == 0.0;
         let written_as_double = || self.double().filter(is_whole).map(|number| number as u64);
@@ -232,7 +232,7 @@ impl<'a> Json<'a> {
         token.map_or(b'n', |token| self.text.as_bytes()[token.start as usize])
     }
 
-    /// A list's elements, or an object's keys and values in turn.
+    /// A list's elements, or an object's alternating keys and values.
     fn children(self) -> impl Iterator<Item = Self> {
         let mut rest = self.tokens.get(1..).unwrap_or_default();
         std::iter::from_fn(move || {

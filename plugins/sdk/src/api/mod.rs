@@ -1,8 +1,8 @@
-//! What a [reader](crate::Read) declares, is given and returns.
+//! The types that a [reader](crate::Read) declares, receives and returns.
 //!
-//! A reader never sees a body. It declares fields as JSON pointers, and the host keeps only those as
-//! the body passes. What is left is the body's *outline*, which [`Json`] reads. In a stream, a run of
-//! alike events is folded into one, so a reader's work does not grow with the stream's length.
+//! A reader never sees a body. It declares fields as JSON pointers, and the host keeps only those fields as
+//! the body passes. The result is the body's *outline*, which [`Json`] reads. In a stream, a run of similar
+//! events is folded into one, so a reader's work does not grow with the stream's length.
 //!
 //! ```
 //! use spanloom_plugin::api::{Api, Exchange, Reading, Route, Take};
@@ -40,7 +40,7 @@ pub use crate::bindings::spanloom::plugin::exchanges::{
 };
 
 impl Api {
-    /// One with no routes and no fields, whose streams may end in `[DONE]`.
+    /// Creates an API with no routes and no fields, whose streams may end in `[DONE]`.
     pub fn new(name: &str) -> Self {
         Self {
             name: name.into(),
@@ -64,7 +64,7 @@ impl Api {
         self
     }
 
-    /// Declares the field of a request that names the model, which sampling by model needs to know.
+    /// Declares the request field that names the model. Sampling by model needs it.
     #[must_use]
     pub fn model(mut self, pointer: &str) -> Self {
         self.model = Some(pointer.into());
@@ -94,7 +94,7 @@ fn fields(take: Take, pointers: &[&str]) -> impl Iterator<Item = Field> {
 }
 
 impl Route {
-    /// A route that only this API has. `path` is the end of a path, and may have `{model}` or `{id}`.
+    /// A POST route that only this API has. `path` is a path suffix, and may contain `{model}` or `{id}`.
     pub fn post(path: &str) -> Self {
         Self {
             method: "POST".into(),
@@ -104,7 +104,7 @@ impl Route {
         }
     }
 
-    /// Like [`post`](Self::post).
+    /// Like [`post`](Self::post), for GET.
     pub fn get(path: &str) -> Self {
         Self {
             method: "GET".into(),

@@ -1,14 +1,14 @@
-//! What a reader makes of an exchange.
+//! A reader's result for one exchange.
 
 use super::{Event, Failure};
 use crate::bindings::spanloom::plugin::exchanges as raw;
 use crate::bindings::spanloom::plugin::packed::{PackedValue, TextRange};
 use crate::{Value, ValueRef};
 
-/// The facts of a request's span, and how the request went.
+/// The facts for a request's span, and the request's outcome.
 pub struct Reading(pub(crate) raw::Reading);
 
-/// What a fact can be set to. `None` sets nothing, since an unknown number must be absent and not 0.
+/// A value for a fact. `None` sets nothing, since an unknown number must be absent rather than 0.
 pub trait FactValue {
     /// The value, if there is one.
     fn as_value(&self) -> Option<ValueRef<'_>>;
@@ -49,7 +49,7 @@ impl Default for Reading {
 }
 
 impl Reading {
-    /// One that says nothing yet.
+    /// Creates an empty reading.
     pub fn new() -> Self {
         Self(raw::Reading {
             facts: Vec::with_capacity(16),
@@ -62,7 +62,7 @@ impl Reading {
         })
     }
 
-    /// Sets a fact. Of two with one key, the first counts.
+    /// Sets a fact. If a key is set twice, the first value wins.
     #[inline]
     pub fn set(&mut self, key: &str, value: impl FactValue) {
         self.add(key, value.as_value(), false);
@@ -74,28 +74,28 @@ impl Reading {
         self.add(key, value.as_value(), true);
     }
 
-    /// Says that an event had output in it, and not only a role, usage or a keep-alive. The host
-    /// takes the time of the first chunk and the gaps from these.
+    /// Marks an event as carrying output, rather than only a role, usage or a keep-alive. The host uses these
+    /// events to compute the time to first chunk and the gaps between chunks.
     pub fn mark_output(&mut self, event: &Event<'_>) {
         self.0.output_events.push(event.position);
     }
 
-    /// Gives the host what it needs for the time per token.
+    /// Sets the output tokens per choice, from which the host computes the time per token.
     pub fn set_tokens_per_choice(&mut self, tokens: Option<u64>) {
         self.0.tokens_per_choice = tokens;
     }
 
-    /// Says whether a stream came to its logical end. One that did not has failed.
+    /// Records whether a stream reached its logical end. A stream that did not counts as failed.
     pub fn set_finished(&mut self, is_finished: bool) {
         self.0.finished = Some(is_finished);
     }
 
-    /// Gives the error that the server reported. An error status needs none.
+    /// Records the error that the server reported. Not needed for an HTTP error status alone.
     pub fn fail(&mut self, failure: Failure) {
         self.0.failure = Some(failure);
     }
 
-    /// Says that some content was left out.
+    /// Records that some content was left out.
     pub fn mark_truncated(&mut self) {
         self.0.is_truncated = true;
     }

@@ -21,7 +21,7 @@ pub struct TestTrace {
 }
 
 impl TestTrace {
-    /// A trace of one span, which starts at time 0 and takes a second.
+    /// Creates a trace with one span, which starts at time 0 and lasts a second.
     pub fn new(root_name: &str) -> Self {
         let raw = raw::Trace::default();
         raw.push_span(None, root_name, 0, 1_000_000_000);
@@ -65,7 +65,7 @@ impl TestTrace {
         self.raw.push_tensor(span.index(), tensor, data);
     }
 
-    /// The values that hooks have added to the metric of this name, in their order.
+    /// The values that hooks have recorded for the metric `name`, in order.
     pub fn measurements(&self, name: &str) -> Vec<f64> {
         let all = self.raw.measurements.borrow();
         all.iter()

@@ -1,4 +1,4 @@
-//! Snapshots and batches in native tests, made of the single reads and edits.
+//! Snapshots and batches for native tests, built on the individual reads and edits.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -12,7 +12,7 @@ use crate::bindings::spanloom::plugin::types::{Place, Value};
 
 static SELECTIONS: Mutex<Vec<Selection>> = Mutex::new(Vec::new());
 
-/// Keys stay text, since tests share their `static`s between threads.
+/// Assigns no id, because test threads share the `static` keys but each has its own table of ids.
 pub(crate) fn declare_key(_: &str) -> Option<u32> {
     None
 }

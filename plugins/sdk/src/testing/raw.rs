@@ -23,7 +23,7 @@ pub(crate) fn declare_instrument(instrument: &Instrument) -> Option<u32> {
 pub(crate) struct Trace {
     spans: RefCell<Vec<Span>>,
     pub(super) partial: RefCell<Option<String>>,
-    /// Each with the name of its instrument.
+    /// Each recorded value, with its instrument's name.
     pub(super) measurements: RefCell<Vec<(String, f64)>>,
     pub(super) discarded: Cell<bool>,
 }
@@ -39,7 +39,7 @@ struct Span {
     events: Vec<(Event, Vec<Entry>)>,
     links: Vec<Link>,
     tensors: Vec<(Tensor, Vec<u8>)>,
-    /// Stands for the tables that a test trace does not have.
+    /// A placeholder for the link, resource and scope tables, which a test trace does not have.
     empty: Vec<Entry>,
 }
 
