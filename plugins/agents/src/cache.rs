@@ -1,4 +1,4 @@
-//! Why the prompt cache missed. Hashes say what changed, and only the usage says that it mattered.
+//! Explains prompt cache misses. The hashes show what changed, and the usage shows whether it caused a miss.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use spanloom_plugin::{Batch, Instrument, SpanView, TableView, key, store};
 use crate::history::Turn;
 use crate::prompt::Prompt;
 
-/// Caches hold whole blocks of up to this many tokens, so the end of a prompt is never all found.
+/// Caches hold whole blocks of up to this many tokens, so a prompt's last partial block always misses.
 const BLOCK_TOKENS: i64 = 128;
 const MIN_MISSED_TOKENS: i64 = 16;
-/// The clouds cache no shorter prompt.
+/// Cloud providers do not cache shorter prompts.
 const MIN_CLOUD_TOKENS: i64 = 1024;
 const EVIDENCE_LIFETIME: Duration = Duration::from_secs(86_400);
 const UNCHANGED: &str = "expired_or_evicted";
@@ -21,7 +21,8 @@ static MISSED: Instrument = Instrument::counter("prompt_cache.missed_tokens", "{
     )
     .labels(&["prompt_cache.miss_reason", "gen_ai.request.model"]);
 
-/// Some APIs cache only what the client has marked, and say how much that was.
+/// The input tokens that the next turn could read from the cache. Some APIs cache only what the client marks,
+/// and report how much that was.
 pub(crate) fn reusable_tokens(facts: TableView<'_>) -> Option<i64> {
     let is_explicit = matches!(facts.text(key!("llm.api")), Some("messages" | "converse"));
     match facts
@@ -37,7 +38,7 @@ fn cached_tokens(facts: TableView<'_>) -> Option<i64> {
     facts.int(key!("llm.usage.cache_read_tokens"))
 }
 
-/// `previous` is the turn that this one continues.
+/// Records the reason for a cache miss and the missed tokens. `previous` is the turn that this one continues.
 pub(crate) fn explain_miss(
     span: SpanView<'_>,
     prompt: &Prompt,
@@ -63,7 +64,7 @@ pub(crate) fn explain_miss(
     }
 }
 
-/// The provider's own, in our words.
+/// The miss reason that the provider reported, mapped to this plugin's values.
 fn diagnosis(facts: TableView<'_>) -> Option<&'static str> {
     Some(match facts.text(key!("turn.miss_reason"))? {
         "model_changed" => "model_changed",
@@ -74,7 +75,7 @@ fn diagnosis(facts: TableView<'_>) -> Option<&'static str> {
     })
 }
 
-/// `None` unless the usage shows that much of what could have been reused was not.
+/// The reusable tokens that did not come from the cache, or `None` unless the usage shows a large miss.
 fn missed_tokens(facts: TableView<'_>, previous: &Turn, has_changed: bool) -> Option<i64> {
     let (input, cached) = (
         facts.int(key!("llm.usage.input_tokens"))?,
@@ -85,7 +86,7 @@ fn missed_tokens(facts: TableView<'_>, previous: &Turn, has_changed: bool) -> Op
     let missed = reusable.saturating_sub(cached);
     let is_large =
         missed >= MIN_MISSED_TOKENS.max(reusable / 2) || missed > BLOCK_TOKENS.max(reusable / 10);
-    // A cache that is off, or that takes no prompt this short, also reports 0.
+    // A disabled cache also reports 0, as does one whose minimum is longer than this prompt.
     let has_written = facts.int(key!("llm.usage.cache_write_tokens")) > Some(0);
     let is_cacheable = has_written
         || smallest_hit.is_some_and(|hit| hit <= reusable)
@@ -94,7 +95,7 @@ fn missed_tokens(facts: TableView<'_>, previous: &Turn, has_changed: bool) -> Op
     (is_large && is_cacheable).then_some(missed)
 }
 
-/// Returns the fewest tokens that this model has been seen to take from its cache.
+/// Records a cache hit, and returns the smallest hit seen for this model, in tokens.
 fn note_hit(facts: TableView<'_>, cached: i64) -> Option<i64> {
     let model = facts.text(key!("llm.request.model")).unwrap_or_default();
     let key = format!(

@@ -1,11 +1,11 @@
-//! What a client says of its conversation and its agent, in its headers.
+//! The conversation id and agent id that a client sends in its headers.
 
 use spanloom_plugin::{Batch, Need, TableView, ValueRef, key};
 
 const HEADER: &str = "http.request.header.";
 /// The host's keyed hash of the request's credentials.
 const CLIENT_ID: &str = ":client-id";
-/// Those of Claude Code, Codex, OpenCode and the gateways, the most exact first.
+/// The conversation id headers of Claude Code, Codex, OpenCode and gateways, most specific first.
 const CONVERSATION: [&str; 7] = [
     "x-claude-code-session-id",
     "session-id",
@@ -16,13 +16,13 @@ const CONVERSATION: [&str; 7] = [
     "agent-session-id",
 ];
 const AGENT: [&str; 2] = ["x-claude-code-agent-id", "thread-id"];
-/// A subagent of OpenCode has a session of its own, under this one.
+/// An OpenCode subagent has its own session, and names the parent session in this header.
 const PARENT_SESSION: &str = "x-parent-session-id";
 pub(crate) const TOOL_DURATIONS: &str = "x-claude-code-prev-tool-durations";
 const BAGGAGE: [&str; 2] = ["gen_ai.conversation.id", "session.id"];
 const MAX_ID_BYTES: usize = 256;
 
-/// Turns are joined only if all of this is the same.
+/// A client's identity. Two turns are joined only if all of these fields are equal.
 #[derive(Hash)]
 pub(crate) struct Client<'a> {
     pub(crate) credentials: Option<&'a str>,

@@ -1,7 +1,7 @@
-//! Each conversation's last turn, in the plugin's store, and the ways to find it from the next turn.
+//! Keeps each conversation's last turn in the plugin's store, with an index to find it from the next turn.
 //!
-//! A turn is stored under its span's id. Each way to it is an entry of an index, whose key is a hash of
-//! the client and of what the next turn will have. A turn that is continued is removed, with its entries.
+//! A turn is stored under its span id. Each index key is a hash of the client and of a clue that the next
+//! turn will carry. When a turn is continued, it is removed together with its index entries.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use crate::client::Client;
 use crate::prompt::{Hash, Prompt};
 use crate::tools::{self, Call};
 
-/// Most first turns are the only one. They expire sooner, so a full store forgets them sooner too.
+/// Most conversations have only one turn, so first turns expire sooner, and a full store evicts them sooner.
 const FIRST_LIFETIME: Duration = Duration::from_secs(30 * 60);
 const LIFETIME: Duration = Duration::from_secs(2 * 3600);
 /// How many messages a turn may add and still be joined by its messages alone.
 const MAX_NEW_MESSAGES: usize = 64;
-/// A shorter id, such as `call_0`, is not one conversation's alone.
+/// A shorter id, such as `call_0`, is not unique to one conversation.
 const MIN_UNIQUE_ID_BYTES: usize = 12;
 const MAX_INDEXED_CALLS: usize = 2;
 
@@ -27,7 +27,7 @@ type StoreKey = [u8; 8];
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Turn {
     pub(crate) conversation: String,
-    /// From 1.
+    /// The turn's number in its conversation, starting at 1.
     pub(crate) number: u32,
     pub(crate) trace_id: [u64; 2],
     pub(crate) span_id: u64,
@@ -41,19 +41,19 @@ pub(crate) struct Turn {
 
 pub(crate) struct Earlier {
     pub(crate) turn: Turn,
-    /// The new prompt goes on from that turn's. Otherwise they share only the conversation's id, as a
-    /// subagent's or a request for a title does.
+    /// Whether the new prompt continues that turn's prompt. If not, they share only the conversation id, as
+    /// with a subagent or a request for a title.
     pub(crate) is_continued: bool,
 }
 
-/// What leads to a turn.
+/// Something in a new turn that identifies the previous turn.
 #[derive(Hash)]
 enum Clue<'a> {
     Response(&'a str),
     ToolCall(&'a str),
-    /// Its first and its last message.
+    /// The hashes of the previous turn's first and last messages.
     Messages(Hash, Hash),
-    /// It is the last one of its conversation's id and agent.
+    /// The latest turn with the same conversation id and agent.
     Latest,
 }
 
@@ -67,7 +67,7 @@ fn turn_key(span_id: u64) -> Vec<u8> {
     [&b"turn"[..], &span_id.to_le_bytes()].concat()
 }
 
-/// The client's id of its conversation, with a suffix if a client with another key has used it first.
+/// The client's conversation id, with a suffix if a client with other credentials used that id first.
 pub(crate) fn own_conversation(client: &Client<'_>) -> Option<String> {
     let id = client.conversation.as_ref()?;
     let (key, credentials) = (
@@ -105,7 +105,7 @@ impl Earlier {
                 .rev()
                 .take(MAX_NEW_MESSAGES + 1)
                 .enumerate();
-            // The same first request again is a new conversation. Later on it is a turn's second try.
+            // An identical first request starts a new conversation. An identical later request is a retry.
             let mut found = recent
                 .filter_map(|(added, &last)| Some((added, follow(Clue::Messages(first, last))?)));
             found
@@ -136,7 +136,7 @@ pub(crate) fn remember(
 ) {
     if let Some(old) = continued {
         let key = turn_key(old.span_id);
-        // Another conversation with the same messages may have taken an entry over.
+        // Another conversation with the same messages may have overwritten an index entry.
         let is_its_own = |entry: &StoreKey| store::get(entry).as_ref() == Some(&key);
         old.index_keys
             .into_iter()

@@ -1,4 +1,4 @@
-//! Agents that have no tracer: their conversations, their tools, MCP, and why the prompt cache missed.
+//! Traces uninstrumented agents: their conversations, tool calls, MCP requests and prompt cache misses.
 
 mod cache;
 mod client;
@@ -49,7 +49,7 @@ impl Enrich for Agents {
     fn enrich(&mut self, trace: TraceMut<'_>) -> Result {
         let mut batch = trace.batch();
         for span in trace.snapshot(&SELECTION).spans() {
-            // One with those attributes has been through here before, or is another tracer's.
+            // A span with these attributes was already processed, or comes from another tracer.
             if span.attributes().iter().len() > 0 {
                 continue;
             }
@@ -87,7 +87,7 @@ fn follow_turn(trace: TraceMut<'_>, span: SpanView<'_>, prompt: Prompt, batch: &
             span_id,
         });
     }
-    // Its client will send the same turn again.
+    // Do not store a failed turn, since the client will send it again.
     if span.status() == StatusCode::Error {
         return;
     }

@@ -1,9 +1,9 @@
-//! A prompt, as the hashes of its parts in the order in which engines read them.
+//! A prompt, represented by the hashes of its parts in the order that engines read them.
 
 use serde::{Deserialize, Serialize};
 use spanloom_plugin::{Key, TableView, Value, ValueRef, key};
 
-/// Further ones are not compared. This keeps a turn within the size of a store's value.
+/// Parts beyond this many are not compared. This keeps a turn within the store's limit on a value's size.
 const MAX_HASHES: usize = 4096;
 
 pub(crate) type Hash = [u8; 4];
@@ -13,15 +13,15 @@ pub(crate) struct Prompt {
     model: String,
     tools: Vec<Hash>,
     system: Vec<Hash>,
-    /// The first messages, if they have the role of a system prompt.
+    /// The leading messages that have a system or developer role.
     instructions: Vec<Hash>,
     /// All other messages.
     pub(crate) messages: Vec<Hash>,
-    /// It has only what is new, and the server has the rest.
+    /// The request holds only the new messages, and the server stores the earlier ones.
     is_continuation: bool,
 }
 
-/// Why a prompt cannot reuse all of the one before it.
+/// Why a prompt cannot reuse all of the previous prompt.
 pub(crate) struct Change {
     pub(crate) reason: &'static str,
     /// A JSON pointer into the request.
@@ -42,7 +42,7 @@ fn hashes(facts: TableView<'_>, key: Key<'_>) -> Vec<Hash> {
 }
 
 impl Prompt {
-    /// There is one if the span is a turn.
+    /// Returns `None` if the span is not a turn.
     pub(crate) fn of(facts: TableView<'_>) -> Option<Self> {
         (facts.get(key!("turn.messages.pointer"))).or(facts.get(key!("turn.conversation_id")))?;
         let mut instructions = hashes(facts, key!("turn.messages.hashes"));
@@ -58,7 +58,8 @@ impl Prompt {
         })
     }
 
-    /// The first difference from `previous`, unless this only adds to its end. `facts` are this one's.
+    /// The first difference from `previous`, or `None` if this prompt only appends to it. `facts` are those
+    /// of this prompt's span.
     pub(crate) fn change_from(&self, previous: &Self, facts: TableView<'_>) -> Option<Change> {
         let change = |reason, pointer: Key<'_>, position: usize| {
             let pointer = facts

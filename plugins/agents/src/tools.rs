@@ -8,11 +8,11 @@ use spanloom_plugin::{
 use crate::client::{self, TOOL_DURATIONS};
 use crate::history::Turn;
 
-/// The conventions' bounds for MCP, whose tools take as long as any.
+/// The conventions' buckets for MCP, which suit other tools too.
 pub(crate) const BUCKETS: &[f64] = &[
     0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0,
 ];
-/// This keeps a turn within the size of a store's value.
+/// Keeps a turn within the store's limit on a value's size.
 const MAX_CALLS: usize = 64;
 
 static DURATION: Instrument = Instrument::histogram("gen_ai.execute_tool.duration", "s", BUCKETS)
@@ -32,7 +32,7 @@ fn texts<'a>(facts: TableView<'a>, key: Key<'_>) -> &'a [String] {
     }
 }
 
-/// Those that the response asks for.
+/// The tool calls in the response.
 pub(crate) fn calls(facts: TableView<'_>) -> Vec<Call> {
     let pairs = texts(facts, key!("turn.calls.ids"))
         .iter()
@@ -46,7 +46,7 @@ pub(crate) fn calls(facts: TableView<'_>) -> Vec<Call> {
         .collect()
 }
 
-/// The id of each result that the request brings, and whether it says that the tool failed.
+/// The id of each tool result in the request, and whether the result reports a failure.
 pub(crate) fn results(facts: TableView<'_>) -> impl Iterator<Item = (&str, bool)> {
     let failed = match facts.get(key!("turn.results.failed")) {
         Some(ValueRef::Compound(Value::Booleans(failed))) => &failed[..],
@@ -58,7 +58,8 @@ pub(crate) fn results(facts: TableView<'_>) -> impl Iterator<Item = (&str, bool)
         .zip(failed.iter().copied())
 }
 
-/// They hang under the turn that brought their results, and end when that began or before.
+/// Adds a span for each call of `previous` whose result is in this request. The spans are children of this
+/// turn, and end no later than its start.
 pub(crate) fn add_spans(
     trace: TraceMut<'_>,
     span: SpanView<'_>,
@@ -103,7 +104,7 @@ pub(crate) fn add_spans(
     }
 }
 
-/// The names and nanoseconds in `name=ms;name=ms`. Names are percent-encoded, and may repeat.
+/// Parses `name=ms;name=ms` into names and nanoseconds. Names are percent-encoded, and may repeat.
 fn durations(header: &str) -> Vec<(String, u64)> {
     let entry = |entry: &str| {
         let (name, millis) = entry.trim().split_once('=')?;

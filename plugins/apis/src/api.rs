@@ -1,4 +1,4 @@
-//! What describes one API of language models.
+//! The description of one language model API.
 
 use spanloom_plugin::api::{self as sdk, Claim, Json, NonJson, Take};
 
@@ -13,14 +13,14 @@ pub(crate) struct Api {
     /// The fact `llm.operation`.
     pub(crate) operation: &'static str,
     pub(crate) routes: &'static [Route],
-    /// The other APIs whose bodies may come on these routes. They are tried first.
+    /// Other APIs whose bodies may appear on these routes. They are tried first.
     pub(crate) alternatives: &'static [&'static Api],
-    /// Declares all that the functions below read, of the request and of the response.
+    /// Declares every request and response field that the functions below read.
     pub(crate) declare: fn(&mut Fields, &mut Fields),
-    /// Whether a body is surely this API's. On a shared route it decides if no response can.
+    /// Whether a request body clearly belongs to this API. Decides on a shared route if the response cannot.
     pub(crate) is_request: fn(Json<'_>) -> bool,
     pub(crate) read_request: fn(&mut Request<'_>, Json<'_>),
-    /// Whether a body, an event or an element of a list is this API's.
+    /// Whether a response body, event or list element belongs to this API.
     pub(crate) is_response: fn(Json<'_>) -> bool,
     pub(crate) read_response: fn(&mut Response<'_>, Json<'_>),
     pub(crate) non_json: NonJson,
@@ -30,9 +30,9 @@ pub(crate) struct Route {
     method: &'static str,
     path: &'static str,
     pub(crate) claim: Claim,
-    /// The path asks for a stream, and the body does not.
+    /// The path, rather than the body, requests a stream.
     pub(crate) is_streamed: bool,
-    /// It tells of a job that an earlier request started.
+    /// The route reports on a job that an earlier request started.
     pub(crate) is_poll: bool,
 }
 
@@ -80,7 +80,7 @@ impl Route {
 }
 
 impl Api {
-    /// The forms that its routes may have, in the order in which they are tried.
+    /// The body formats that this API's routes may carry, in the order they are tried.
     pub(crate) fn forms(&'static self) -> impl Iterator<Item = &'static Self> {
         self.alternatives.iter().copied().chain([self])
     }
@@ -89,7 +89,7 @@ impl Api {
         let mut request = Fields::default();
         let mut response = Fields::default();
         error::declare(&mut response);
-        // These tell an API's own events from a gateway's.
+        // These fields distinguish an API's own events from a gateway's.
         response.add(Take::Scalar, "/event_type");
         response.add(Take::Shape, "/choices");
         for form in self.forms().chain([&forms::any::API]) {

@@ -1,8 +1,8 @@
-//! One choice of a response, put together from its pieces.
+//! One choice of a response, assembled from its streamed pieces.
 
 use crate::message::{Message, ToolCall};
 
-/// Of choices, and of one choice's tool calls.
+/// The most choices in a response, and the most tool calls in a choice.
 pub(crate) const MAX_PARTS: usize = 128;
 
 #[derive(Default)]
@@ -17,10 +17,10 @@ pub(crate) struct Choice {
 
 #[derive(Default)]
 struct Call {
-    /// The one that the server gave it.
+    /// The index that the server gave the call.
     index: Option<u64>,
     call: ToolCall,
-    /// At the end of its arguments so far: the open braces, and where in a string that is.
+    /// Parser state at the end of the arguments so far: the brace depth, and the string and escape flags.
     depth: usize,
     in_string: bool,
     is_escaped: bool,
@@ -29,7 +29,7 @@ struct Call {
 /// A tool call, or a piece of one.
 pub(crate) struct CallPiece {
     pub(crate) index: Option<u64>,
-    /// It is known to be the first of its call.
+    /// The piece is known to start a new call.
     pub(crate) begins: bool,
     pub(crate) call: ToolCall,
 }
@@ -63,7 +63,7 @@ impl Choice {
             self.is_truncated = true;
             return;
         };
-        // Some servers repeat these two in every piece, or make up an id for each.
+        // Some servers repeat the id and the name in every piece, or generate a new id for each piece.
         if own.call.id.is_empty() {
             own.call.id += &piece.call.id;
         }
@@ -73,9 +73,11 @@ impl Choice {
         own.add_arguments(&piece.call.arguments);
     }
 
-    /// Some servers give every call the index 0, and some none. So a piece with a name begins a
-    /// call of its own if it has another id and the call before it is not in the middle of its
-    /// arguments, or if it has no other id and that call is complete.
+    /// The position of the call that `piece` continues, or `None` if it starts a new call.
+    ///
+    /// Some servers give every call the index 0, and some give no index. So a named piece also starts a new
+    /// call in two cases: its id differs, unless the previous call has the same name and is in the middle of
+    /// its arguments; or its id does not differ, but the previous call is complete.
     fn continued_by(&self, piece: &CallPiece) -> Option<usize> {
         let new = &piece.call;
         let last = |needs_id: bool| {

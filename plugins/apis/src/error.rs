@@ -22,7 +22,7 @@ pub(crate) fn is_error(body: Json<'_>) -> bool {
         || body.is("type", "error")
 }
 
-/// The error is nested under `error`, is the text there, or is the body itself.
+/// Extracts the error, which is an object under `error`, a string under `error`, or the body itself.
 pub(crate) fn failure_in(body: Json<'_>, has_content: bool) -> Failure {
     let nested = body.get("error");
     let error = if nested.is_object() { nested } else { body };
@@ -31,7 +31,7 @@ pub(crate) fn failure_in(body: Json<'_>, has_content: bool) -> Failure {
             && kind != "error"
             && (kind.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
     };
-    // A code is more exact than a type, unless it is only the status again.
+    // Prefer the code to the type, unless the code is a number, which only repeats the HTTP status.
     let code = error.get("code");
     let kind = error.any(&["type", "error_type", "status"]);
     let kinds = [

@@ -1,4 +1,4 @@
-//! From what is known of a response to its facts.
+//! Writes a parsed response as facts.
 
 use serde_json::{Map, Value as JsonValue};
 use spanloom_plugin::Value;
@@ -9,7 +9,7 @@ use crate::headers;
 use crate::response::Response;
 use crate::usage::{Detail, Usage};
 
-/// The finish reasons with which engines say that they gave up, in any letter case.
+/// The finish reasons that mean the engine gave up. Compared case-insensitively.
 const FAILED_REASONS: [&str; 5] = [
     "error",
     "abort",
@@ -17,11 +17,11 @@ const FAILED_REASONS: [&str; 5] = [
     "cancelled",
     "server_interrupted",
 ];
-/// No provider has higher prices for a shorter prompt than this.
+/// No provider charges long-context rates for a prompt shorter than this.
 const MIN_LONG_PROMPT: u64 = 32_000;
 const KEEP_ALIVES: [&str; 4] = ["ping", "keepalive", "keep-alive", "heartbeat"];
 
-/// Whether the request failed, and whether its stream came to an end.
+/// Records whether the request failed, and whether its stream finished.
 pub(crate) fn write_outcome(
     response: &mut Response<'_>,
     exchange: &Exchange<'_>,
@@ -48,7 +48,7 @@ pub(crate) fn write_outcome(
         reading.set_finished(true);
         let choices = response.shape.all_choices();
         reading.set_tokens_per_choice(response.usage().output.map(|all| all / choices));
-    // Otherwise its end may be in a part that was not read, or in a form that we do not know.
+    // If part of the stream was unread or in an unknown format, its end may be there, so leave this unset.
     } else if exchange.response.problem().is_none() && !has_only_unknown_events(response) {
         reading.set_finished(false);
     }
@@ -91,7 +91,7 @@ pub(crate) fn write(response: Response<'_>, exchange: &Exchange<'_>, reading: &m
         .values()
         .any(|choice| choice.finish_reason.is_some())
     {
-        // A choice that did not end still holds its place.
+        // An unfinished choice still needs an entry, to keep the positions aligned.
         let reason = |choice: &Choice| choice.finish_reason.clone().unwrap_or("error".into());
         let reasons = response.choices.values().map(reason).collect();
         reading.set("llm.response.finish_reasons", Value::Texts(reasons));
@@ -125,7 +125,7 @@ pub(crate) fn write(response: Response<'_>, exchange: &Exchange<'_>, reading: &m
 fn write_usage(response: &Response<'_>, reading: &mut Reading) {
     let usage = response.usage();
     if !response.is_finished() {
-        // Under the usual names, a running count would pass for the whole.
+        // Use `llm.partial.*`, since under `llm.usage.*` a running count would look like the final one.
         reading.set("llm.partial.input_tokens", usage.input);
         let is_some = |count: &u64| *count > 0;
         reading.set(
@@ -156,8 +156,8 @@ fn write_usage(response: &Response<'_>, reading: &mut Reading) {
     reading.set("llm.usage.by_model", by_model(response));
 }
 
-/// A JSON list with each model's counts, if there were several models. Passes of one model stay apart
-/// where their sum could be taken for one long prompt.
+/// A JSON list of each model's counts, or `None` if it would have only one entry. Passes of the same model
+/// are not summed if the sum could be mistaken for one long prompt.
 fn by_model(response: &Response<'_>) -> Option<String> {
     let mut models = Vec::<(Option<&str>, Usage)>::new();
     let sums_passes = response.is_job || response.usage().input < Some(MIN_LONG_PROMPT);

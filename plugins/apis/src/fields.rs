@@ -1,9 +1,9 @@
-//! A short way to declare fields, and the names under which any of these APIs has content.
+//! A shorthand for declaring fields, and the member names that hold content in any of these APIs.
 
 use spanloom_plugin::api::{Field, Take};
 
-/// A prompt, an output or an echo of either can lie below each of these. The last four are Ollama's,
-/// and other APIs have settings and ids below those names.
+/// Each of these may contain a prompt, an output or an echo of either. The last four are Ollama's, and are
+/// whole pointers because other APIs have settings and ids under the same names.
 const CONTENT_NAMES: &str = "\
     arguments candidates choices completion_probabilities content content_block contents data \
     delta detail document documents embeddings error functions generated_text \
@@ -22,7 +22,7 @@ pub(crate) fn content_names() -> Vec<String> {
 }
 
 impl Fields {
-    /// `patterns` are pointers apart by white space, in which `{a,b}` stands for each of `a` and `b`.
+    /// `patterns` holds pointers separated by whitespace, in which `{a,b}` expands to both `a` and `b`.
     pub(crate) fn add(&mut self, take: Take, patterns: &str) -> &mut Self {
         for pattern in patterns.split_ascii_whitespace() {
             self.expand(&take, pattern);
@@ -30,7 +30,7 @@ impl Fields {
         self
     }
 
-    /// Values that are no content, and that each event of a stream may have anew.
+    /// Declares values that are not content, and that may change with each event of a stream.
     pub(crate) fn add_latest(&mut self, take: Take, patterns: &str) -> &mut Self {
         self.add(take, patterns).add(Take::Latest, patterns)
     }

@@ -1,11 +1,11 @@
-//! What a response's headers say: who made it, its counts, and its `Server-Timing`.
+//! Reads a response's headers: the provider, the token counts and `Server-Timing`.
 
 use spanloom_plugin::api::Message;
 
 use crate::usage::Usage;
 
-/// A header that only this provider sends, and its name in the fact `llm.response.server`. Azure
-/// passes some of OpenAI's on, so it comes first.
+/// Headers that identify a provider, each with its value for `llm.response.server`. Azure comes first because
+/// it forwards some of OpenAI's headers.
 const SIGNATURES: [(&str, &str); 5] = [
     ("azureml-model-session", "azure.ai.openai"),
     ("openai-version", "openai"),
@@ -13,11 +13,11 @@ const SIGNATURES: [(&str, &str); 5] = [
     ("x-amzn-bedrock-invocation-latency", "aws.bedrock"),
     ("x-groq-region", "groq"),
 ];
-/// Text Generation Inference's, and then Bedrock's.
+/// The token count headers of Text Generation Inference and Bedrock, in that order.
 const INPUT_COUNTS: [&str; 2] = ["x-prompt-tokens", "x-amzn-bedrock-input-token-count"];
 const OUTPUT_COUNTS: [&str; 2] = ["x-generated-tokens", "x-amzn-bedrock-output-token-count"];
 pub(crate) const SERVER_TIMING: &str = "server-timing";
-/// AWS names the kind of an error here, and not in the body.
+/// AWS puts the error type in this header rather than in the body.
 const ERROR_TYPE: &str = "x-amzn-errortype";
 
 pub(crate) fn names() -> Vec<String> {
@@ -67,7 +67,8 @@ fn duration_in(header: &str, name: &str) -> Option<f64> {
     seconds_of_millis(millis.trim().trim_matches('"').parse().ok()?)
 }
 
-/// Rounded to nanoseconds. A negative time is how servers say that they do not know it.
+/// Converts milliseconds to seconds, rounded to nanoseconds. Returns `None` for a negative time, which
+/// servers use for "unknown".
 pub(crate) fn seconds_of_millis(millis: f64) -> Option<f64> {
     let time = std::time::Duration::try_from_secs_f64(millis / 1e3);
     time.ok().map(|time| time.as_secs_f64())

@@ -1,4 +1,4 @@
-//! OpenAI's images, as it and the diffusion engines serve them. No image is ever kept.
+//! OpenAI's image API, as served by OpenAI and the diffusion engines. No image is ever kept.
 
 use spanloom_plugin::api::{Api, Exchange, Json, Reading, Route, Take};
 
@@ -6,7 +6,7 @@ use crate::fields::{self, Fields};
 use crate::usage::{Detail, Usage};
 use crate::{error, headers};
 
-/// Each with the fact `image.operation`.
+/// Each path with its value for the fact `image.operation`.
 const PATHS: [(&str, &str); 4] = [
     ("/v1/images/generations", "generation"),
     (
@@ -76,7 +76,7 @@ pub(crate) fn read(exchange: &Exchange<'_>) -> Reading {
     }
     if usage != Usage::default() {
         let mut usage = usage.settled(false);
-        // The older models make nothing but images, and do not say so.
+        // The older models output only images, and do not report image tokens separately.
         if usage.details[Detail::ImageOutput as usize] == 0 {
             usage.set(Detail::ImageOutput, usage.output);
         }

@@ -1,5 +1,5 @@
-//! Background responses and batches, whose usage comes with a later request. It counts once, however
-//! often the job is polled.
+//! Background responses and batches, whose usage arrives with a later request. The usage is counted once,
+//! however often the job is polled.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::usage::Usage;
 /// Providers keep the results of a job for up to 55 days.
 const LIFETIME: Duration = Duration::from_secs(60 * 86_400);
 
-/// For a request that may have started a job.
+/// If the request started a job, remembers the job, and makes sure that its usage is counted only once.
 pub(crate) fn note_start(
     response: &mut Response<'_>,
     exchange: &Exchange<'_>,
@@ -30,7 +30,7 @@ pub(crate) fn note_start(
     }
 }
 
-/// Returns nothing if the poll brings no usage that is still to be counted.
+/// Returns `None` if the poll has no usage that still needs counting.
 pub(crate) fn count_poll(
     response: &Response<'_>,
     exchange: &Exchange<'_>,
@@ -42,7 +42,7 @@ pub(crate) fn count_poll(
         .filter(|_| exchange.status == Some(200))?;
     let is_job = || response.is_job || store::get(key("started", id)).is_some();
     let has_usage = response.is_finished() && response.usage() != Usage::default();
-    // The reading of results that were too large says so, and leaves them to be counted.
+    // If the results were too large to read, report that, and leave the job uncounted.
     let is_too_large = matches!(
         exchange.response.problem(),
         Some("too_large" | "over_budget")
@@ -51,7 +51,7 @@ pub(crate) fn count_poll(
     reading.set("request.is_repeat", true);
     reading.set("llm.response.is_job", has_usage.then_some(true));
     reading.set("llm.response.id", id);
-    // A poll does not say which model was asked for.
+    // A poll does not name the requested model, so use the response's.
     reading.set("llm.request.model", response.model.as_deref());
     Some(())
 }

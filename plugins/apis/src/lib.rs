@@ -1,6 +1,6 @@
 //! Reads the HTTP APIs of model providers and engines into the `llm.*`, `turn.*`, `image.*` and `mcp.*` facts.
 //!
-//! `forms` has what is particular to each API of language models, and the rest is shared.
+//! `forms` has the code specific to each language model API, and the other modules are shared.
 
 mod api;
 mod choice;
@@ -60,7 +60,7 @@ fn read_call(routed: &'static api::Api, exchange: &Exchange<'_>) -> Option<Readi
         (api.read_request)(&mut request, exchange.request.json());
     }
     let shape = request.shape;
-    // The first of two facts counts, so the body's model stands before the path's.
+    // The first value of a fact wins, so the model in the body takes precedence over the one in the path.
     if !is_poll {
         reading.set("llm.request.model", exchange.parameter);
         let is_streamed = route.is_some_and(|route| route.is_streamed);

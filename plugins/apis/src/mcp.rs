@@ -61,7 +61,7 @@ pub(crate) fn read(exchange: &Exchange<'_>) -> Option<Reading> {
         .map_or(METHODS[0], |route| METHODS[route / PATHS.len()])
     {
         "POST" => read_call(exchange, &mut reading)?,
-        // A server need not offer either, so a refusal is no failure.
+        // GET and DELETE are optional for a server, so a 405 is not a failure.
         _ if session.or(request.header(VERSION)).is_none()
             || exchange.status == Some(NOT_ALLOWED) =>
         {
@@ -73,7 +73,7 @@ pub(crate) fn read(exchange: &Exchange<'_>) -> Option<Reading> {
     Some(reading)
 }
 
-/// Such a stream is open until its client has no more use for it.
+/// Marks a listening stream. It stays open until the client closes it, so any ending is normal.
 fn listen(reading: &mut Reading) {
     reading.set("request.only_listens", true);
     reading.set_finished(true);
@@ -89,7 +89,7 @@ fn read_call(exchange: &Exchange<'_>, reading: &mut Reading) -> Option<()> {
         identifier(id).or(id.int().map(|id| id.to_string())),
     );
     reading.set("mcp.name", identifier(parameters.get("name")));
-    // A query may hold a token.
+    // Drop the URI's query, which may hold a token.
     let uri = parameters.get("uri").text();
     reading.set(
         "mcp.uri",

@@ -1,4 +1,4 @@
-//! Messages, from OpenAI's and Anthropic's forms to the one that the facts have.
+//! Converts messages from OpenAI's and Anthropic's formats to the format of the facts.
 
 use serde::Serialize;
 use spanloom_plugin::api::Json;
@@ -78,7 +78,7 @@ impl Message {
 }
 
 impl ToolCall {
-    /// `arguments` is JSON in a string, or JSON itself.
+    /// `arguments` is either a string that contains JSON, or a JSON value.
     pub(crate) fn new(id: Json<'_>, name: Json<'_>, arguments: Json<'_>) -> Self {
         Self {
             id: id.string().into(),
@@ -133,7 +133,7 @@ fn add_turn(turn: Json<'_>, messages: &mut Vec<Message>) {
         &(turn.any(&["reasoning", "reasoning_content", "thinking", "tool_plan"])).string();
     own.tool_calls
         .extend(tool_calls(turn).map(|call| call.to_owned()));
-    // Ollama has them beside the text.
+    // Ollama lists images separately from the text.
     own.media
         .extend(turn.get("images").elements().map(|_| "image"));
     own.tool_call_id = turn.get("tool_call_id").text().map(String::from);
@@ -142,7 +142,7 @@ fn add_turn(turn: Json<'_>, messages: &mut Vec<Message>) {
     }
 }
 
-/// Of a block's type, or of a media type.
+/// The modality of a block type or a media type.
 pub(crate) fn modality(kind: &str) -> Option<&'static str> {
     let names = ["image", "audio", "video", "file"];
     let named = names.into_iter().find(|name| kind.contains(name));
@@ -152,7 +152,7 @@ pub(crate) fn modality(kind: &str) -> Option<&'static str> {
 /// A tool call in an outline, or a piece of one.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct CallView<'a> {
-    /// The one that the server gave it.
+    /// The index that the server gave the call.
     pub(crate) index: Option<u64>,
     pub(crate) id: Json<'a>,
     pub(crate) name: Json<'a>,
@@ -173,13 +173,13 @@ impl CallView<'_> {
     }
 }
 
-/// The calls in a message of OpenAI's, or in a piece of one.
+/// The tool calls in an OpenAI message or delta.
 pub(crate) fn tool_calls(message: Json<'_>) -> impl Iterator<Item = CallView<'_>> {
     let newer = message.get("tool_calls");
     let calls = newer
         .objects()
         .map(|one| (one, one.any(&["function", "custom"])));
-    // Some servers give the older form beside the newer one.
+    // Some servers send the legacy `function_call` as well as `tool_calls`.
     let older = Some(message.get("function_call"))
         .filter(|call| call.is_object() && !newer.first().exists());
     (calls.chain(older.map(|tool| (Json::default(), tool)))).map(|(one, tool)| CallView {

@@ -1,4 +1,4 @@
-//! Decides which API an exchange has the form of, if any.
+//! Decides which API's format an exchange has, if any.
 
 use spanloom_plugin::api::{Claim, Event, Exchange, NonJson};
 
@@ -7,12 +7,12 @@ use crate::response::Response;
 use crate::usage::Usage;
 use crate::{error, forms, headers};
 
-/// What an event is to an API.
+/// An event's role in an API's response.
 #[derive(PartialEq)]
 pub(crate) enum Role {
     Body,
     Error,
-    /// A gateway's or an application's, in the middle of the API's stream.
+    /// An event that a gateway or an application inserted into the API's stream.
     Foreign,
 }
 
@@ -34,7 +34,7 @@ pub(crate) fn role(api: &Api, event: &Event<'_>, exchange: &Exchange<'_>) -> Rol
     }
 }
 
-/// `routed` is the API that the path has led to.
+/// The API whose format the exchange has, if any. `routed` is the API whose route matched the path.
 pub(crate) fn form_of(
     routed: &'static Api,
     route: Option<&Route>,
@@ -67,8 +67,8 @@ pub(crate) fn form_of(
     }
 }
 
-/// Whether a response that has none of the API's form shows by that that it is something else. An
-/// error, audio, a transcript, an empty stream and a body that was not read show nothing.
+/// Given a response that did not match the API's format, whether that proves it belongs to something else. An
+/// error, audio, a transcript, an empty stream or an unread body proves nothing.
 fn has_other_form(api: &Api, exchange: &Exchange<'_>) -> bool {
     let response = &exchange.response;
     let has = |wanted| (response.events().iter()).any(|event| role(api, event, exchange) == wanted);
@@ -89,8 +89,8 @@ fn has_other_form(api: &Api, exchange: &Exchange<'_>) -> bool {
         && (has(Role::Body) || !has(Role::Error))
 }
 
-/// Whether a response on a path that no API has is a call that cost tokens. A request that names the
-/// response's id is about a stored one, whose usage was counted when it was made.
+/// Whether a response on a path that no API claims is a call that used tokens. If the path contains the
+/// response's id, the request fetched a stored response, whose usage was counted when it was created.
 pub(crate) fn is_new_usage(response: &Response<'_>, exchange: &Exchange<'_>) -> bool {
     let is_in_path = |id: &str| exchange.path.split('/').any(|segment| segment == id);
     response.usage() != Usage::default() && !response.id.as_deref().is_some_and(is_in_path)

@@ -1,4 +1,4 @@
-//! What a request's body asks for. The APIs share most of their names for things.
+//! Reads a request body into facts. The APIs share most of their field names.
 
 use spanloom_plugin::Value;
 use spanloom_plugin::api::{FactValue, Json, Reading, Take};
@@ -9,13 +9,13 @@ use crate::message::{self, Message};
 const SAMPLING_NUMBERS: &str =
     "{temperature,top_p,top_k,frequency_penalty,presence_penalty,seed,n}";
 
-/// What it takes to understand the response.
+/// The request parameters that are needed to interpret the response.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    /// For each prompt.
+    /// The number of choices for each prompt.
     pub(crate) choices: u64,
     pub(crate) prompts: u64,
-    /// Of an embedding.
+    /// The size of each dimension of an embedding.
     pub(crate) bits_per_dimension: u64,
 }
 
@@ -31,7 +31,7 @@ impl Shape {
     }
 }
 
-/// For [`Request::common`].
+/// Declares the fields that [`Request::common`] reads.
 pub(crate) fn declare_common(request: &mut Fields) -> &mut Fields {
     request
         .add(Take::Scalar, "/model /request_id /rid")
@@ -39,7 +39,7 @@ pub(crate) fn declare_common(request: &mut Fields) -> &mut Fields {
         .add(Take::Content, "/system /instructions /tools /functions")
 }
 
-/// A conversation at `pointer`, in the form of OpenAI's, Anthropic's or Bedrock's, without its media.
+/// Declares a conversation at `pointer`, in OpenAI's, Anthropic's or Bedrock's format, and omits its media.
 pub(crate) fn declare_messages<'a>(request: &'a mut Fields, pointer: &str) -> &'a mut Fields {
     let blocks = "{/*/content/*,/*/content/*/content/*,/*/output/*}";
     let media = "{image_url,video_url,audio_url,input_audio,file,file_data,source,image,audio,video,document}";
@@ -49,14 +49,14 @@ pub(crate) fn declare_messages<'a>(request: &'a mut Fields, pointer: &str) -> &'
     )
 }
 
-/// For [`Request::sampling`], on the object at `parent`.
+/// Declares the fields that [`Request::sampling`] reads, in the object at `parent`.
 pub(crate) fn declare_sampling<'a>(request: &'a mut Fields, parent: &str) -> &'a mut Fields {
     request
         .add(Take::Number, &format!("{parent}/{SAMPLING_NUMBERS}"))
         .add(Take::Content, &format!("{parent}/{{stop,stop_sequences}}"))
 }
 
-/// For [`Request::openai`].
+/// Declares the fields that [`Request::openai`] reads.
 pub(crate) fn declare_openai(request: &mut Fields) -> &mut Fields {
     declare_sampling(declare_common(request), "")
         .add(
@@ -89,7 +89,7 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// All but the input, for a body that has its sampling parameters at the top.
+    /// Reads everything except the input, from a body with top-level sampling parameters.
     pub(crate) fn openai(&mut self, body: Json<'_>) -> &mut Self {
         self.max_tokens(body.any(&["max_completion_tokens", "max_output_tokens", "max_tokens"]))
             .set("llm.request.output_type", output_type(body))
@@ -98,7 +98,7 @@ impl<'a> Request<'a> {
             .sampling(body)
     }
 
-    /// What every API has at the top, if it has it at all.
+    /// Reads the fields that are at the top level in every API that has them.
     pub(crate) fn common(&mut self, body: Json<'_>) -> &mut Self {
         self.set("llm.request.model", body.get("model").text())
             .set("llm.request.id", body.any(&["request_id", "rid"]).text())
@@ -114,7 +114,7 @@ impl<'a> Request<'a> {
         let number = |name| parameters.get(name).double();
         self.set("llm.request.temperature", number("temperature"))
             .set("llm.request.top_p", number("top_p"))
-            // -1 turns it off.
+            // -1 disables top-k sampling.
             .set("llm.request.top_k", number("top_k").filter(|&k| k >= 0.0))
             .set("llm.request.frequency_penalty", number("frequency_penalty"))
             .set("llm.request.presence_penalty", number("presence_penalty"))
@@ -149,16 +149,16 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// One prompt, or a list of prompts that each get their own choices.
+    /// Reads one prompt, or a list of prompts that each get their own choices.
     pub(crate) fn prompts(&mut self, prompts: Json<'_>) {
-        // A list with a number in it is the tokens of one prompt.
+        // A list that contains a number is the token ids of a single prompt.
         if !prompts.elements().any(Json::is_number) {
             self.shape.prompts = prompts.elements().count().max(1) as u64;
         }
         self.input(prompts);
     }
 
-    /// A text, or a list of texts or messages.
+    /// Reads a string, or a list of strings or messages.
     pub(crate) fn input(&mut self, input: Json<'_>) {
         self.items(&mut input.elements());
     }
@@ -171,7 +171,7 @@ impl<'a> Request<'a> {
         for item in items {
             match item.text() {
                 Some(text) => messages.push(Message::new("user", &text)),
-                // This passes over token ids, which have no text to record.
+                // This skips token ids, which have no text to record.
                 None => message::add_item(item, &mut messages),
             }
         }

@@ -1,4 +1,4 @@
-//! What is known of a response so far. A whole body and a stream's events add to it alike.
+//! Accumulates the state of a response, from either a whole body or a stream's events.
 
 use std::collections::BTreeMap;
 
@@ -19,23 +19,23 @@ pub(crate) struct Response<'a> {
     pub(crate) api: &'static Api,
     pub(crate) shape: Shape,
     pub(crate) exchange: &'a Exchange<'a>,
-    /// The fact `llm.operation`, which is mostly the API's.
+    /// The fact `llm.operation`. Defaults to the API's operation.
     pub(crate) operation: &'static str,
 
     /// The current event.
     event: Option<&'a Event<'a>>,
-    /// Its position, if the response is a list of bodies.
+    /// The current event's position, if the response is a list of bodies.
     pub(crate) position: u64,
-    /// It has output in it.
+    /// Whether the current event contains output.
     pub(crate) has_output: bool,
-    /// The choice that its output goes to.
+    /// The choice that the current event's output is added to.
     selected: u64,
-    /// The index of the block in which the server calls a tool of its own.
+    /// The index of the content block that holds a server-side tool call.
     pub(crate) server_block: Option<u64>,
 
-    /// The stream's last event has come.
+    /// Whether the stream's last event has arrived.
     pub(crate) done: bool,
-    /// It is the result of a background request or a batch.
+    /// Whether the response is the result of a background request or a batch.
     pub(crate) is_job: bool,
     pub(crate) id: Option<String>,
     pub(crate) model: Option<String>,
@@ -46,11 +46,11 @@ pub(crate) struct Response<'a> {
     pub(crate) times: Times,
     pub(crate) failure: Option<Failure>,
 
-    /// Of the whole response. Without it, that of the choices counts.
+    /// The usage of the whole response. If it is empty, `choice_counts` is used instead.
     pub(crate) counts: Usage,
-    /// Each choice's own, with its whole prompt.
+    /// The usage of each choice. Every entry includes that choice's whole prompt.
     choice_counts: BTreeMap<u64, Usage>,
-    /// Where several models had a part in it. `None` is the response's own model.
+    /// The usage by model, if several models contributed. `None` means the response's own model.
     pub(crate) model_counts: Vec<(Option<String>, Usage)>,
     pub(crate) input_excludes_cache: bool,
     pub(crate) audio_seconds: Option<f64>,
@@ -58,7 +58,7 @@ pub(crate) struct Response<'a> {
     pub(crate) reported_cost: Option<f64>,
 }
 
-/// In seconds.
+/// The times that the server reported, in seconds.
 #[derive(Default)]
 pub(crate) struct Times {
     pub(crate) queue: Option<f64>,
@@ -68,7 +68,7 @@ pub(crate) struct Times {
     pub(crate) decode: Option<f64>,
 }
 
-/// For [`Response::identify`] and [`Response::count_openai`].
+/// Declares the fields that [`Response::identify`] and [`Response::count_openai`] read.
 pub(crate) fn declare_openai(response: &mut Fields) -> &mut Fields {
     response
         .add_latest(Take::Scalar, "/id /model")
@@ -76,7 +76,7 @@ pub(crate) fn declare_openai(response: &mut Fields) -> &mut Fields {
         .add(Take::Scalar, "/service_tier")
 }
 
-/// For [`Response::measure_embedding`].
+/// Declares the fields that [`Response::measure_embedding`] reads.
 pub(crate) fn declare_embedding(response: &mut Fields, pointer: &str) {
     response
         .add(Take::Length, pointer)
@@ -114,7 +114,7 @@ impl<'a> Response<'a> {
         }
     }
 
-    /// Takes in a body or an event, and says whether it had output in it.
+    /// Reads a body or an event. Returns whether it was a stream event that contained output.
     pub(crate) fn absorb(&mut self, event: &'a Event<'a>) -> bool {
         let body = event.json();
         if body.raw() == Some(r#""[DONE]""#) {
@@ -130,7 +130,7 @@ impl<'a> Response<'a> {
                 failure.kind = name.map(String::from);
             }
         }
-        // A failed response has its id and usage beside its error.
+        // A failed response object has an id and usage as well as its error.
         if role == Role::Body || (role == Role::Error && body.is("object", "response")) {
             self.event = Some(event);
             (self.api.read_response)(self, body);
@@ -147,7 +147,8 @@ impl<'a> Response<'a> {
         }
     }
 
-    /// Some servers send no last event, and some clients do not wait for it.
+    /// Whether the last event has arrived or every choice has ended. Some servers send no last event, and
+    /// some clients do not wait for it.
     pub(crate) fn is_finished(&self) -> bool {
         let all_ended = self
             .choices
@@ -157,7 +158,7 @@ impl<'a> Response<'a> {
         self.done || (all_ended && self.choices.len() as u64 >= expected)
     }
 
-    /// The counts so far. The input includes what was cached, and the output the reasoning.
+    /// The counts so far. The input includes cached tokens, and the output includes reasoning tokens.
     pub(crate) fn usage(&self) -> Usage {
         let usage = if self.counts == Usage::default() {
             self.usage_of_choices()
@@ -170,7 +171,7 @@ impl<'a> Response<'a> {
         }
     }
 
-    /// The choices of one prompt lie together, and that prompt counts once.
+    /// Sums the choices' usage, counting each prompt once. The choices of one prompt have adjacent indices.
     fn usage_of_choices(&self) -> Usage {
         let mut counted_prompt = None;
         let mut all = Usage::default();
@@ -194,7 +195,7 @@ impl<'a> Response<'a> {
     }
 }
 
-/// What the forms call.
+/// The methods that the modules in `forms` call.
 impl Response<'_> {
     pub(crate) fn is_stream(&self) -> bool {
         self.exchange.response.is_stream()
@@ -225,13 +226,13 @@ impl Response<'_> {
         self.service_tier = name(tier).or(self.service_tier.take());
     }
 
-    /// Reads the `usage` of a body in OpenAI's form, and what else it says of its price.
+    /// Reads the `usage` of a body in OpenAI's format, and its service tier and reported cost.
     pub(crate) fn count_openai(&mut self, body: Json<'_>) {
         let usage = body.get("usage");
         self.set_service_tier(body.get("service_tier"));
         if usage.is_object() {
             self.counts.update(Usage::openai(usage));
-            // OpenRouter's, Perplexity's and xAI's.
+            // The cost fields of OpenRouter, Perplexity and xAI.
             let cost = usage.get("cost");
             let ticks = usage.get("cost_in_usd_ticks").double();
             self.reported_cost = (cost.get("total_cost").or(cost).double())
@@ -249,7 +250,8 @@ impl Response<'_> {
         }
     }
 
-    /// For counts that come apart from the API's own.
+    /// Fills in missing counts from a secondary source, such as headers. The API's own counts take
+    /// precedence.
     pub(crate) fn count_unless_known(&mut self, usage: Usage) {
         if usage != Usage::default() {
             let known = std::mem::replace(&mut self.counts, usage);
@@ -274,7 +276,7 @@ impl Response<'_> {
         self.selected = choice;
     }
 
-    /// Notes that the selected choice exists, and how it ended if it has.
+    /// Records that the selected choice exists, and its finish reason if it has ended.
     pub(crate) fn end_choice(&mut self, finish_reason: Option<String>) {
         if let Some(choice) = self.choice() {
             choice.finish_reason = finish_reason.or(choice.finish_reason.take());
@@ -287,7 +289,7 @@ impl Response<'_> {
         }
     }
 
-    /// For a server that repeats the text so far.
+    /// Replaces the choice's text, for servers that send all the text so far in each event.
     pub(crate) fn replace_text(&mut self, text: Json<'_>) {
         if let Some(choice) = self.output(text.has_text())
             && let Some(text) = text.text()
@@ -302,7 +304,7 @@ impl Response<'_> {
         }
     }
 
-    /// `begins` says whether it is known to be the first piece of its call.
+    /// Adds a piece of a tool call. `begins` is true if the piece is known to start a new call.
     pub(crate) fn add_call(&mut self, piece: CallView<'_>, begins: bool) {
         if let Some(choice) = self.output(piece.is_output()) {
             choice.add_call(&CallPiece {
@@ -313,7 +315,7 @@ impl Response<'_> {
         }
     }
 
-    /// For content, which is in the outline only while it is recorded.
+    /// Adds a whole message. Messages are content, so the outline has them only if content is recorded.
     pub(crate) fn add_message(&mut self, message: Message) {
         let Some(choice) = self.output(!message.is_empty()) else {
             return;
@@ -334,7 +336,7 @@ impl Response<'_> {
         self.event?.measures(pointer).next()
     }
 
-    /// An embedding is a list, or base64.
+    /// Records the dimensions of an embedding, which is either a list or base64.
     pub(crate) fn measure_embedding(&mut self, embedding: Json<'_>, pointer: &str) {
         let bits = self.shape.bits_per_dimension;
         let dimensions = self.length(pointer).map(|length| match bits {
@@ -346,7 +348,7 @@ impl Response<'_> {
         self.dimensions = dimensions.or(self.dimensions);
     }
 
-    /// Notes output, and returns the choice to keep it in if content is recorded.
+    /// Records whether there was output. If so, and if content is recorded, returns the choice to add it to.
     fn output(&mut self, is_output: bool) -> Option<&mut Choice> {
         self.has_output |= is_output;
         (is_output && self.has_content()).then(|| self.choice())?
@@ -358,7 +360,7 @@ impl Response<'_> {
     }
 }
 
-/// A short text that is not empty.
+/// A non-empty string, truncated to `MAX_NAME_BYTES`.
 pub(crate) fn name(json: Json<'_>) -> Option<String> {
     let text = json.text().filter(|text| !text.is_empty())?;
     Some(text[..text.floor_char_boundary(MAX_NAME_BYTES)].into())

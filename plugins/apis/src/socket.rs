@@ -1,4 +1,4 @@
-//! The APIs that are also spoken over a WebSocket, and how their messages divide into responses.
+//! The APIs that also run over a WebSocket, and how their messages are grouped into responses.
 
 use spanloom_plugin::api::{Socket, Take};
 
@@ -18,7 +18,7 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) ->
             refusals: list("error"),
             cues: Vec::new(),
         },
-        // The server starts most responses by itself, and its `error` events belong to none.
+        // The server starts most responses without a request, and its `error` events belong to no response.
         "realtime" => Socket {
             paths: list("/realtime"),
             kind: "/type".into(),

@@ -1,29 +1,30 @@
-//! What makes a call a turn of a conversation: hashes of its prompt's parts, and its tool calls and results.
-//! None of it is content. The plugin `agents` compares one turn's with the next's.
+//! The facts that place a call in a conversation: hashes of the prompt's parts, and the tool calls and
+//! results. None of them is content. The plugin `agents` compares them between consecutive turns.
 
 use spanloom_plugin::Value;
 use spanloom_plugin::api::{Event, Exchange, Json, Reading, Take};
 
 use crate::fields::Fields;
 
-/// Of one turn's tool calls, and of its results.
+/// The most tool calls, and the most tool results, recorded for one turn.
 const MAX_TOOLS: usize = 128;
 const MAX_ID_BYTES: usize = 128;
 /// How many of the first messages may be instructions.
 const MAX_INSTRUCTIONS: usize = 4;
 
-/// Where an API has the parts of a conversation. Pointers may have `*`.
+/// Where an API keeps the parts of a conversation. Pointers may contain `*`.
 struct Dialogue {
     apis: &'static [&'static str],
     messages: &'static str,
-    /// A text, or a list of blocks.
+    /// The system prompt: a string, or a list of blocks.
     system: &'static str,
     tools: &'static str,
-    /// The objects that are tool calls, in a response or an event.
+    /// Pointers to tool calls, relative to a response or an event.
     calls: &'static [&'static str],
-    /// The objects that may be results, in a message.
+    /// The pointer to objects that may be tool results, relative to a message.
     results: &'static str,
-    /// The members that may have a result's id, the best first. A call without an id goes by its name.
+    /// The members that may hold a result's id, in order of preference. A call with no id is identified by
+    /// its name.
     result_ids: &'static [&'static str],
 }
 
@@ -98,7 +99,7 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) {
         results,
         ..
     } = dialogue;
-    // Clients move these markers from turn to turn.
+    // Clients move `cache_control` markers between turns, so the hash excludes them.
     let hash = Take::Hash(vec!["cache_control".into()]);
     let result = format!("{messages}/*{results}");
     request
@@ -132,7 +133,7 @@ pub(crate) fn declare(api: &str, request: &mut Fields, response: &mut Fields) {
 
 pub(crate) fn read(api: &str, exchange: &Exchange<'_>, reading: &mut Reading) {
     let (Some(dialogue), Some(request)) = (dialogue(api), exchange.request.events().first()) else {
-        // A response of Realtime has no request, and names its conversation itself.
+        // A Realtime response has no request, and carries its own conversation id.
         let named =
             |event: &Event<'_>| identifier(event.json().get("response").get("conversation_id"));
         return reading.set(
@@ -212,13 +213,14 @@ fn read_prompt(dialogue: &Dialogue, request: &Event<'_>, reading: &mut Reading) 
     );
 }
 
-/// Those of the last messages that have any. Earlier ones have been in earlier requests.
+/// Records the tool results in the last run of messages that have any. Earlier results were already sent in
+/// earlier requests.
 fn read_results(dialogue: &Dialogue, body: Json<'_>, reading: &mut Reading) {
     let (mut ids, mut failed, mut is_in_run) = (Vec::new(), Vec::new(), false);
     for message in body.get(&dialogue.messages[1..]).objects() {
         let mut has_results = false;
         for_each_at(message, dialogue.results, &mut |result| {
-            // In the Responses API a call has that id too.
+            // In the Responses API a call also has `call_id`, but it has no `output`.
             let is_call = result.get("call_id").exists() && !result.get("output").exists();
             let Some(id) = identifier(result.any(dialogue.result_ids)).filter(|_| !is_call) else {
                 return;
@@ -254,7 +256,7 @@ fn read_calls(dialogue: &Dialogue, events: &[Event<'_>], reading: &mut Reading) 
     let (mut ids, mut names) = (Vec::new(), Vec::new());
     let mut add = |call: Json<'_>| {
         let name = call.any(&["function", "custom"]).or(call).get("name");
-        // The server runs its own tools.
+        // Skip the tools that the server runs itself.
         let is_servers =
             call.get("type").string().ends_with("_tool_use") || call.is("type", "mcp_call");
         let Some(name) = identifier(name).filter(|_| !is_servers) else {
@@ -292,7 +294,7 @@ fn for_each_at<'a>(json: Json<'a>, pointer: &str, visit: &mut dyn FnMut(Json<'a>
     }
 }
 
-/// Claude Code has JSON in this text.
+/// Claude Code's session id, from the JSON that it puts in the `metadata.user_id` string.
 fn claude_session(body: Json<'_>) -> Option<String> {
     let text = body.get("metadata").get("user_id").text()?;
     let object: serde_json::Value = serde_json::from_str(&text).ok()?;
@@ -305,7 +307,8 @@ fn claude_session(body: Json<'_>) -> Option<String> {
     )
 }
 
-/// A model or a client could write a sentence where a name belongs, and that would be content.
+/// The string, if it looks like an identifier. A model or a client could put a sentence in a name field, and
+/// that would be content.
 pub(crate) fn identifier(json: Json<'_>) -> Option<String> {
     json.text()
         .filter(|text| is_identifier(text))

@@ -1,15 +1,15 @@
-//! Token counts, under each server's names and by each server's arithmetic.
+//! Normalises token counts across the servers' field names and ways of counting.
 
 use spanloom_plugin::api::{Json, Reading};
 
-/// OpenAI's, and then DeepSeek's, Mistral's and Anthropic's.
+/// The name that OpenAI uses, and then those of DeepSeek, Mistral and Anthropic.
 const CACHE_READ_NAMES: [&str; 4] = [
     "cached_tokens",
     "prompt_cache_hit_tokens",
     "num_cached_tokens",
     "cache_read_input_tokens",
 ];
-/// OpenAI's, and then vLLM's, LiteLLM's and Anthropic's.
+/// The name that OpenAI uses, and then those of vLLM, LiteLLM and Anthropic.
 const CACHE_WRITE_NAMES: [&str; 4] = [
     "cache_write_tokens",
     "created_cache_tokens",
@@ -25,11 +25,11 @@ pub(crate) struct Usage {
     pub(crate) cache_write: Option<u64>,
     pub(crate) reasoning: Option<u64>,
     pub(crate) total: Option<u64>,
-    /// By [`Detail`]. One that is 0 is not recorded.
+    /// Indexed by [`Detail`]. A count of 0 is not recorded.
     pub(crate) details: [u64; DETAIL_FACTS.len()],
 }
 
-/// What has a price of its own. Each count of tokens is a part of one of the main counts.
+/// Usage that has its own price. Each token count here is a subset of one of the main counts.
 #[derive(Clone, Copy)]
 pub(crate) enum Detail {
     CacheWrite5m,
@@ -41,7 +41,7 @@ pub(crate) enum Detail {
     AudioOutput,
     ImageOutput,
     WebSearches,
-    /// Calls of the server's other tools that have a fee, such as one that makes images.
+    /// Calls to other server-side tools that have a fee, such as image generation.
     OtherToolCalls,
 }
 
@@ -58,13 +58,13 @@ const DETAIL_FACTS: [&str; 10] = [
     "llm.usage.other_tool_calls",
 ];
 
-/// Unknown only if both are.
+/// Adds two counts. The result is `None` only if both are.
 pub(crate) fn sum(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     a.into_iter().chain(b).reduce(u64::saturating_add)
 }
 
 impl Usage {
-    /// OpenAI's object, as its APIs and their imitators write it.
+    /// Parses a `usage` object from OpenAI's APIs or a compatible server.
     pub(crate) fn openai(usage: Json<'_>) -> Self {
         if !usage.is_object() {
             return Self::default();
@@ -80,7 +80,8 @@ impl Usage {
             "output_tokens_details",
             "output_token_details",
         ]);
-        // A gateway may write 0 under OpenAI's name, beside the count under the provider's.
+        // Take the maximum: a gateway may write 0 under OpenAI's name and the real count under the
+        // provider's.
         let most = |details: Json<'_>, names: &[&str]| {
             let counts = names
                 .iter()
@@ -105,10 +106,10 @@ impl Usage {
             counts.set(Detail::AudioOutput, output.get("audio_tokens").count());
             counts.set(Detail::ImageOutput, output.get("image_tokens").count());
         }
-        // Perplexity's, and then those of Anthropic, which gateways pass on.
+        // Perplexity's search count, and then Anthropic's details, which gateways forward.
         counts.set(Detail::WebSearches, usage.get("num_search_queries").count());
         counts.add_anthropic_details(usage);
-        // Mistral counts a prompt's audio in the total alone.
+        // Mistral includes a prompt's audio tokens only in the total.
         let rest = counts.unexplained();
         if rest > 0
             && (usage.has_all(&["prompt_audio_seconds"])
@@ -138,7 +139,7 @@ impl Usage {
         *own = count.unwrap_or(*own);
     }
 
-    /// Each count that is known, under its fact's key.
+    /// Each known count, with the key of its fact.
     pub(crate) fn facts(self) -> impl Iterator<Item = (&'static str, u64)> {
         let main = [
             ("llm.usage.input_tokens", self.input),
@@ -160,17 +161,18 @@ impl Usage {
             .for_each(|(key, count)| reading.set(key, count));
     }
 
-    /// What the total has beyond the input and the output.
+    /// The part of the total that is neither input nor output.
     fn unexplained(&self) -> u64 {
         self.total
             .unwrap_or(0)
             .saturating_sub(sum(self.input, self.output).unwrap_or(0))
     }
 
-    /// Running counts are totals so far, so a newer one replaces an older one. Some servers write 0
-    /// for a count that they do not repeat, so that replaces nothing.
+    /// Merges in newer counts. Running counts are cumulative, so a newer one replaces an older one. A 0 does
+    /// not replace anything, since some servers write 0 for a count that they do not repeat.
     pub(crate) fn update(&mut self, newer: Self) {
-        // A gateway may learn only at the end that all of the prompt was cached.
+        // If the cache count grew, accept even an input of 0: a gateway may learn only at the end that the
+        // whole prompt was cached.
         if sum(newer.cache_read, newer.cache_write)
             > sum(self.cache_read, self.cache_write).max(Some(0))
         {
@@ -181,7 +183,7 @@ impl Usage {
         });
     }
 
-    /// Each count of this one that is known, and otherwise that of `other`.
+    /// Fills the unknown counts from `other`.
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             details: self.combine(other, Option::max).details,
@@ -193,7 +195,7 @@ impl Usage {
         self.combine(other, sum)
     }
 
-    /// What a further choice of the same prompt adds.
+    /// The usage that another choice of the same prompt adds.
     pub(crate) fn output_only(self) -> Self {
         Self {
             output: self.output,
@@ -216,8 +218,9 @@ impl Usage {
         }
     }
 
-    /// Makes the input include the cache and the output include the reasoning. Few servers say that
-    /// theirs do not, so the numbers have to show it. A total stays only if it is all that is known.
+    /// Normalises the counts so that the input includes cached tokens and the output includes reasoning. Few
+    /// servers say whether theirs do, so this is inferred from the numbers. The total is kept only if the
+    /// input and the output are both unknown.
     pub(crate) fn settled(mut self, input_excludes_cache: bool) -> Self {
         let cached = sum(self.cache_read, self.cache_write).unwrap_or(0);
         let reasoning = self.reasoning.unwrap_or(0);
@@ -250,7 +253,7 @@ impl Usage {
         self
     }
 
-    /// For an operation that generates no tokens.
+    /// Counts all tokens as input, for an operation that generates none.
     pub(crate) fn all_input(self) -> Self {
         Self {
             input: self.input.max(self.total),

@@ -4,7 +4,7 @@ use spanloom_plugin::{Batch, Key, SpanView, TableView, ValueRef, key};
 
 use crate::{Options, provider};
 
-/// There is one if the span is a request's.
+/// The value of `gen_ai.operation.name`, or `None` if the span is not a request.
 pub(crate) fn operation(span: SpanView<'_>) -> Option<&str> {
     Some(match span.facts().text(key!("llm.operation"))? {
         "completion" => "text_completion",
@@ -12,7 +12,7 @@ pub(crate) fn operation(span: SpanView<'_>) -> Option<&str> {
     })
 }
 
-/// What every request's span has, whatever else is known.
+/// Sets the attributes common to all request spans: operation, provider, server and latency.
 pub(crate) fn of_request(span: SpanView<'_>, options: &Options, batch: &mut Batch<'_>) {
     let Some(operation) = operation(span) else {
         return;
@@ -34,7 +34,7 @@ pub(crate) fn of_request(span: SpanView<'_>, options: &Options, batch: &mut Batc
             batch.set_attribute(index, key!("gen_ai.latency.time_in_wait"), seconds);
         }
     }
-    // Where the engine does not report its first token, the first chunk on the wire stands in.
+    // If the engine reports no time to first token, use the time to the first chunk on the wire.
     if let Some(seconds) = facts.get(key!("llm.time.first_chunk"))
         && facts.get(key!("llm.time.first_token")).is_none()
     {
@@ -42,7 +42,7 @@ pub(crate) fn of_request(span: SpanView<'_>, options: &Options, batch: &mut Batc
     }
 }
 
-/// The time before the first token that the engine counts to none of the phases that it reports.
+/// The time before the first token that is not covered by any phase that the engine reports.
 fn wait(span: SpanView<'_>) -> Option<f64> {
     let facts = span.facts();
     facts
@@ -63,7 +63,7 @@ fn wait(span: SpanView<'_>) -> Option<f64> {
     )
 }
 
-/// Copies the facts whose value is an attribute's as it stands, apart from usage.
+/// Copies the facts that map to an attribute with the same value. Usage is handled separately.
 pub(crate) fn renamed(span: SpanView<'_>, options: &Options, batch: &mut Batch<'_>) {
     for fact in span.facts().iter() {
         let Some(key) = fact
@@ -79,7 +79,8 @@ pub(crate) fn renamed(span: SpanView<'_>, options: &Options, batch: &mut Batch<'
                 if options.legacy_names {
                     batch.set_attribute(span.index(), key!("gen_ai.request.n"), count);
                 }
-                // The conventions leave this and the next out when they have their usual value.
+                // The conventions omit the choice count and the stream flag when they have their default
+                // values.
                 Some(key!("gen_ai.request.choice.count")).filter(|_| count != ValueRef::Int(1))
             }
             ("request.stream", ValueRef::Boolean(false)) => None,
@@ -92,7 +93,7 @@ pub(crate) fn renamed(span: SpanView<'_>, options: &Options, batch: &mut Batch<'
     }
 }
 
-/// The conventions have a name for it only in OpenAI's APIs.
+/// The attribute key for the service tier. The conventions define one only for OpenAI's APIs.
 fn service_tier(facts: TableView<'_>) -> Key<'static> {
     match facts.text(key!("llm.api")) {
         Some("chat_completions" | "completions" | "responses" | "batches") => {
@@ -102,7 +103,7 @@ fn service_tier(facts: TableView<'_>) -> Key<'static> {
     }
 }
 
-/// The attributes of usage that these facts make.
+/// Converts the `llm.usage.*` facts to attributes.
 pub(crate) fn amounts(facts: TableView<'_>, legacy_names: bool) -> Vec<(Key<'_>, ValueRef<'_>)> {
     let mut amounts = Vec::new();
     for (name, value) in facts.under("llm.usage.") {

@@ -1,4 +1,4 @@
-//! What a span says of a call to a model, whoever wrote it.
+//! A span's description of a model call, in the same form for every tracer.
 
 use spanloom_plugin::{Key, SpanView, ValueRef, key};
 
@@ -6,7 +6,7 @@ use crate::attributes;
 
 pub(crate) const USAGE_PREFIX: &str = "gen_ai.usage.";
 pub(crate) const ESTIMATE_PREFIX: &str = "gen_ai.estimated.";
-/// The operations of a request to a model. An agent or a tool has another.
+/// The generation operations. Any operation in neither this list nor the next is an agent's or a tool's.
 const GENERATION: [&str; 4] = [
     "chat",
     "text_completion",
@@ -15,32 +15,32 @@ const GENERATION: [&str; 4] = [
 ];
 const OTHER_OPERATIONS: [&str; 4] = ["embeddings", "rerank", "transcription", "speech"];
 
-/// One for each span of a snapshot.
+/// What one span reports about a model call. Every span in the snapshot has one, even if it is not a call.
 #[derive(Default)]
 pub(crate) struct Call<'a> {
-    /// Its span's index.
+    /// The span's index in the trace.
     pub(crate) span: u32,
     pub(crate) role: Role<'a>,
     pub(crate) author: Author,
-    /// The request's and the response's.
+    /// The request model and the response model.
     pub(crate) models: [Option<&'a str>; 2],
-    /// Its attributes of usage, estimates and cost. Our own span does not have them yet.
+    /// The usage, estimate and cost attributes. On the host's own spans they have not been written yet.
     pub(crate) amounts: Vec<(Key<'a>, ValueRef<'a>)>,
-    /// The provider that bills it, if that is surely a cloud.
+    /// The provider that bills the call, if it is known to be a cloud provider.
     pub(crate) cloud: Option<&'a str>,
     pub(crate) first_token: Option<f64>,
     pub(crate) choices: Option<f64>,
-    /// It is a further part of a request: a choice, a prefill, or the poll of a job.
+    /// The span is an additional part of a request: another choice, a prefill, or a poll of a job.
     pub(crate) is_part: bool,
     pub(crate) counted_before: Option<CountedBefore>,
 }
 
-/// Its usage was counted with an earlier trace, or an earlier part of this one.
+/// Where a call's usage was already counted, in an earlier trace or an earlier part of this trace.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum CountedBefore {
-    /// On this span or one above it, which stood for all that is beneath.
+    /// On this span or an ancestor, which covered all descendants.
     Whole,
-    /// On a span beneath it. The others there still count.
+    /// On a descendant. The other descendants still count.
     Beneath,
 }
 
@@ -50,14 +50,14 @@ pub(crate) enum Role<'a> {
     Other,
     /// An agent's, a chain's or a tool's span. Its usage sums the calls beneath it.
     Agent,
-    /// With its operation, if that is known. Gateways translate between the kinds of generation, so
-    /// those are all `chat` here.
+    /// A model call, with its operation if known. Gateways translate between the generation operations, so
+    /// all of those are `chat` here.
     Model(Option<&'a str>),
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Author {
-    /// It has this host's facts.
+    /// The span is described by this host's facts.
     #[default]
     Host,
     Engine,
@@ -116,7 +116,7 @@ impl<'a> Call<'a> {
         self.amount(key!("gen_ai.usage.output_tokens"))
     }
 
-    /// A total alone does not count, since it says less than the counts under it.
+    /// Whether the call has usage other than a total. A total alone says less than the counts on child spans.
     pub(crate) fn has_usage(&self) -> bool {
         let is_count = |key: Key<'_>| {
             key.as_str().starts_with(USAGE_PREFIX) && key != key!("gen_ai.usage.total_tokens")
@@ -124,7 +124,8 @@ impl<'a> Call<'a> {
         self.amounts.iter().any(|&(key, _)| is_count(key))
     }
 
-    /// A client's tracer may write zeros for a stream that it could not read, or know only the input.
+    /// Whether the usage is complete. A client's tracer may write zeros for a stream that it could not read,
+    /// or know only the input.
     pub(crate) fn has_whole_usage(&self) -> bool {
         let needs_output = self.role == Role::Model(Some(GENERATION[0]));
         self.input().is_some_and(|tokens| tokens > 0.0)
@@ -137,14 +138,15 @@ impl<'a> Call<'a> {
             .any(|(key, _)| key.as_str().starts_with(ESTIMATE_PREFIX))
     }
 
-    /// Whether `inner`, whose span lies under this one's, describes the same call.
+    /// Whether `inner`, from a descendant span, describes the same call.
     pub(crate) fn contains(&self, inner: &Self) -> bool {
         let (Role::Model(outer_operation), Role::Model(inner_operation)) = (self.role, inner.role)
         else {
             return false;
         };
         let names_models = |call: &Self| call.models != [None; 2];
-        // A gateway may call a second model, such as a guard. An engine may only have another name for the first.
+        // A gateway may call a second model, such as a guard. On an engine's span, a different model name may
+        // be only an alias.
         let is_other_model = inner.author != Author::Engine
             && names_models(self)
             && names_models(inner)

@@ -1,4 +1,4 @@
-//! The spans that other tracers have made: engines, clients' instrumentations, and other hosts.
+//! Spans made by other tracers: engines, client instrumentation, and other hosts.
 
 use spanloom_plugin::{Batch, Snapshot, SpanKind, SpanView, Trace, key};
 
@@ -13,10 +13,10 @@ pub(crate) fn is_collected(span: SpanView<'_>) -> bool {
     span.attributes().has_prefix("gen_ai.") || span.attributes().has_prefix("openinference.")
 }
 
-/// Brings them up to date, and replaces their entries in `calls`.
+/// Updates the collected spans to the current conventions, and replaces their entries in `calls`.
 ///
-/// `before` shows which spans are collected ones, and `now` has this plugin's own attributes too.
-/// Those are on spans that were selected for their facts, so both have the same spans.
+/// `before` identifies the collected spans, and `now` also has the attributes that this plugin has written.
+/// Those attributes are on spans already selected for their facts, so both snapshots have the same spans.
 pub(crate) fn update_all<'a>(
     trace: Trace<'_>,
     before: &Snapshot<'_>,
@@ -26,7 +26,7 @@ pub(crate) fn update_all<'a>(
     calls: &mut [Call<'a>],
     batch: &mut Batch<'_>,
 ) {
-    // What each span hands down.
+    // The context that each span passes to its descendants.
     let mut handed: Vec<Outer<'a>> = Vec::with_capacity(now.spans().len());
     for ((was, span), call) in before.spans().zip(now.spans()).zip(calls) {
         let outer = span
@@ -48,7 +48,7 @@ pub(crate) fn update_all<'a>(
                 ..describe(span, &attributes, engine.is_some())
             };
         } else if is_collected(was) {
-            // Another host has exported its facts too.
+            // The span comes from another host, which exported its facts too.
             call.author = Author::OtherTracer;
             call.amounts = describe(span, &attributes, false).amounts;
         }
@@ -122,7 +122,7 @@ fn describe<'a>(
     }
 }
 
-/// The host's filters know no convention's names, so they are given facts.
+/// Copies the attributes that the host's filters need to facts, since filters know no convention's names.
 fn tell_the_filters(attributes: &mut Attributes<'_, '_, '_>) {
     for (fact, first, second) in [
         (

@@ -1,9 +1,9 @@
-//! The one place that decides what counts. The usage log, the summary, the cost and the metrics all
-//! follow the facts `request.is_repeat` and `usage.is_repeat`, which come from here.
+//! Decides which spans count as requests and whose usage is counted. The usage log, the summary, the cost and
+//! the metrics all follow the facts `request.is_repeat` and `usage.is_repeat`, which are set here.
 //!
-//! Usage belongs to calls of a model. Of the spans that describe one call, the outermost is the
-//! request, and the outermost with usage has the tokens. An agent's usage counts only if no call
-//! beneath it has any.
+//! Usage belongs to model calls. If several nested spans describe one call, the outermost counts as the
+//! request, and the outermost with usage supplies the tokens. An agent's usage counts only if no call beneath
+//! it has usage.
 
 use spanloom_plugin::{Batch, Snapshot, SpanView, key};
 
@@ -11,34 +11,35 @@ use crate::call::{Author, Call, CountedBefore, ESTIMATE_PREFIX, Role};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Verdict {
-    /// It stands for a request that no other span stands for.
+    /// The span counts as a request, and no other span counts as the same request.
     pub(crate) is_request: bool,
-    /// Its usage, if it has any, is counted on no other span.
+    /// The span's usage, if any, is counted here and on no other span.
     pub(crate) counts_usage: bool,
     pub(crate) counts_estimate: bool,
-    /// The position of the span above it that has the same call's usage.
+    /// The position of the ancestor that has the usage of the same call.
     covered_by: Option<usize>,
 }
 
-/// What lies around one span.
+/// What a span's ancestors and descendants report.
 #[derive(Clone, Copy, Default)]
 struct Surroundings {
     above: Option<usize>,
-    /// The span above it that describes the same call.
+    /// The position of the ancestor that describes the same call.
     outer: Option<usize>,
     has_call_beneath: bool,
     has_usage_beneath: bool,
-    /// A span beneath it has the usage of the same call.
+    /// A descendant has usage for the same call.
     is_measured_beneath: bool,
-    /// Its own usage lacks something, and that of the same call beneath it does not.
+    /// The span's own usage is incomplete, and a descendant has complete usage for the same call.
     is_outdone: bool,
     is_whole_beneath: bool,
 }
 
-/// `calls` has one for each span of `snapshot`, and so has the result.
+/// Returns a verdict for each span of `snapshot`. `calls` has one entry for each span too.
 pub(crate) fn decide(snapshot: &Snapshot<'_>, calls: &[Call<'_>]) -> Vec<Verdict> {
     let mut verdicts = Vec::<Verdict>::with_capacity(calls.len());
-    // For each span, whether it or one above it is an agent's whose usage counts, or has an estimate.
+    // For each span: whether it or an ancestor is an agent whose usage counts, and whether it or an outer
+    // span of the same call has an estimate.
     let mut in_summed_agent = Vec::<bool>::with_capacity(calls.len());
     let mut is_estimated = Vec::<bool>::with_capacity(calls.len());
     let all = surroundings(snapshot, calls);
@@ -76,7 +77,7 @@ pub(crate) fn decide(snapshot: &Snapshot<'_>, calls: &[Call<'_>]) -> Vec<Verdict
 
 fn surroundings(snapshot: &Snapshot<'_>, calls: &[Call<'_>]) -> Vec<Surroundings> {
     let mut all = Vec::<Surroundings>::with_capacity(calls.len());
-    // For each span, the nearest model's at or above it, unless an agent's or a tool's lies between.
+    // For each span, the nearest model call at or above it, unless an agent or tool span lies in between.
     let mut nearest_call = Vec::<Option<usize>>::with_capacity(calls.len());
     for (span, call) in snapshot.spans().zip(calls) {
         let above = span.ancestor().map(SpanView::position);
@@ -110,8 +111,8 @@ fn surroundings(snapshot: &Snapshot<'_>, calls: &[Call<'_>]) -> Vec<Surroundings
     all
 }
 
-/// Writes the marks, and leaves each call's amounts on the spans where a back end may add them up.
-/// Other tracers' spans keep theirs.
+/// Sets the `is_repeat` facts, and keeps each call's amounts only on spans that a back end can sum without
+/// double counting. Third-party tracers' spans keep their usage.
 pub(crate) fn apply(
     snapshot: &Snapshot<'_>,
     calls: &mut [Call<'_>],
@@ -159,8 +160,8 @@ pub(crate) fn apply(
     }
 }
 
-/// A client's tracer knows less than the proxy or the engine beneath it does: not who served the
-/// call, and not all that it is priced by.
+/// Copies the provider and any missing amounts from `inner` to `outer`. Unlike the proxy or engine beneath
+/// it, a client's tracer does not know who served the call, or every count that affects the price.
 fn inherit<'a>(outer: &mut Call<'a>, inner: &Call<'a>, writes_usage: bool, batch: &mut Batch<'_>) {
     if outer.author != Author::OtherTracer {
         return;

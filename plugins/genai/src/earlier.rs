@@ -1,5 +1,5 @@
-//! What earlier traces have counted of other tracers' spans. A sender may export a span again, and a
-//! long trace is passed on in parts, so this is remembered in the store.
+//! Remembers, in the store, which of other tracers' spans were counted in earlier traces. A sender may export
+//! a span twice, and a long trace arrives in parts.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,14 +9,14 @@ use spanloom_plugin::{Snapshot, SpanView, Trace, store};
 use crate::call::{Author, Call, CountedBefore, Role};
 use crate::counting::Verdict;
 
-/// Longer than senders try again.
+/// Longer than senders keep retrying.
 const SPAN_LIFETIME: Duration = Duration::from_secs(10 * 60);
-/// From one call of an agent to its next, or to the end of its run.
+/// Covers the gap from one of an agent's calls to the next, or to the end of its run.
 const TRACE_LIFETIME: Duration = Duration::from_secs(60 * 60);
-/// Of one trace, and of the spans that are climbed to find one.
+/// Limits both the orphans stored for one trace and the ancestors walked in one search.
 const MAX_PARENTS: usize = 256;
 
-/// A call that was counted while the span above its part had not come.
+/// A call that was counted before the parent span of its part of the trace had arrived.
 #[derive(Clone, Copy, PartialEq)]
 struct Orphan {
     parent: u64,
@@ -31,7 +31,7 @@ pub(crate) struct Earlier<'t> {
 }
 
 impl<'t> Earlier<'t> {
-    /// Marks the calls of which something was counted before.
+    /// Loads the trace's stored state, and marks the calls that were already counted in whole or in part.
     pub(crate) fn recall(
         trace: Trace<'t>,
         snapshot: &Snapshot<'_>,
@@ -66,7 +66,7 @@ impl<'t> Earlier<'t> {
         key
     }
 
-    /// For a span that has come before, or whose parent has and describes the same call.
+    /// Marks a span that was seen before, or whose parent was seen before and describes the same call.
     fn mark_if_seen(&self, span: SpanView<'_>, call: &mut Call<'_>) {
         let own = [operation(call.role), call.has_usage().into()];
         if !store::insert(self.span_key(span.id()), own, SPAN_LIFETIME) {
@@ -110,7 +110,7 @@ impl<'t> Earlier<'t> {
         }
     }
 
-    /// Notes the calls that count now, for the spans above them that may yet come.
+    /// Stores the calls counted in this trace, in case their ancestors arrive later.
     pub(crate) fn remember(
         mut self,
         snapshot: &Snapshot<'_>,
@@ -144,7 +144,7 @@ impl<'t> Earlier<'t> {
     }
 }
 
-/// The parent of the topmost span above this one.
+/// The parent id of the span's topmost ancestor in this trace.
 fn missing_parent(span: SpanView<'_>) -> Option<u64> {
     if span.parent_index().is_none() {
         return span.parent_id();
@@ -159,7 +159,7 @@ fn missing_parent(span: SpanView<'_>) -> Option<u64> {
 const AGENT: u8 = 0;
 const UNKNOWN: u8 = 1;
 
-/// The operations all begin with different letters.
+/// Encodes a role in one byte. The operations in `Role::Model` all have different first letters.
 fn operation(role: Role<'_>) -> u8 {
     match role {
         Role::Model(name) => name.and_then(|name| name.bytes().next()).unwrap_or(UNKNOWN),

@@ -1,4 +1,4 @@
-//! A span's attributes as they are with the edits so far, which a snapshot does not show.
+//! A span's attributes including the pending edits, which a snapshot does not show.
 
 use spanloom_plugin::{Batch, Key, SpanView, ValueRef};
 
@@ -10,7 +10,7 @@ pub(crate) struct Attributes<'a, 'b, 't> {
 
 impl<'a, 'b, 't> Attributes<'a, 'b, 't> {
     pub(crate) fn new(span: SpanView<'a>, batch: &'b mut Batch<'t>) -> Self {
-        // There is room for all that is added to an engine's span.
+        // Reserve space for the attributes that are added to an engine's span.
         let mut entries = Vec::with_capacity(span.attributes().iter().len() + 8);
         entries.extend(
             span.attributes()
@@ -48,7 +48,7 @@ impl<'a, 'b, 't> Attributes<'a, 'b, 't> {
         self.fill(key, Some(value));
     }
 
-    /// Sets `key` unless it is set.
+    /// Sets `key` unless it already has a value.
     pub(crate) fn fill(&mut self, key: Key<'a>, value: Option<impl Into<ValueRef<'a>>>) {
         if let Some(value) = value.filter(|_| self.get(key).is_none()).map(Into::into) {
             self.entries.push((key, value));

@@ -1,5 +1,5 @@
-//! Brings the spans that vLLM, TensorRT-LLM and SGLang emit up to date. Each change removes its
-//! own cause, so a second run changes nothing.
+//! Updates the spans that vLLM, TensorRT-LLM and SGLang emit to the current conventions. Every change is
+//! idempotent, so a second run changes nothing.
 
 use spanloom_plugin::{Key, SpanView, Value, ValueRef, key};
 
@@ -8,13 +8,13 @@ use crate::edited::Attributes;
 use crate::parts::Part;
 use crate::provider::SELF_HOSTED;
 
-/// What an engine's span learns from the spans above it.
+/// The context that an engine's span inherits from its ancestors.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Outer<'a> {
     pub(crate) model: Option<&'a str>,
     pub(crate) operation: Option<&'a str>,
-    /// The index of the nearest server's span that has a provider, and that provider. A client
-    /// only knows whose API it speaks.
+    /// The index and provider of the nearest server span that has a provider. Client spans are skipped, since
+    /// a client knows only whose API it speaks.
     pub(crate) server: Option<(u32, &'a str)>,
 }
 
@@ -48,7 +48,7 @@ pub(crate) fn update<'a>(
     complete(attributes, engine, options, outer);
 }
 
-/// A count of 0 stays, so that the rest still has a cost.
+/// Zeroes the counts rather than removing them, so that the remaining usage can still be priced.
 fn set_to_zero(attributes: &mut Attributes<'_, '_, '_>, keys: [Key<'static>; 2]) {
     for key in keys {
         if attributes.get(key).is_some() {
@@ -65,7 +65,7 @@ fn kv_time() -> Key<'static> {
     key!("gen_ai.latency.kv_cache_transfer_time")
 }
 
-/// The engine that made a request's span, if one did.
+/// The engine that emitted this request span, or `None` for any other span.
 pub(crate) fn engine(span: SpanView<'_>) -> Option<&'static str> {
     let (attributes, name) = (span.attributes(), span.name());
     match attributes.text(key!("module")) {
@@ -74,7 +74,7 @@ pub(crate) fn engine(span: SpanView<'_>) -> Option<&'static str> {
         }
         _ if name == "disaggregated_request" => Some("tensorrt_llm"),
         _ if name != "llm_request" || span.facts().get(key!("llm.operation")).is_some() => None,
-        // The two share a name. Only TensorRT-LLM has these attributes.
+        // vLLM and TensorRT-LLM use the same span name. Only TensorRT-LLM has these attributes.
         _ if attributes
             .get(finish_reasons())
             .or(attributes.get(kv_time()))
@@ -86,7 +86,7 @@ pub(crate) fn engine(span: SpanView<'_>) -> Option<&'static str> {
     }
 }
 
-/// Mends the attributes that the engine wrote.
+/// Fixes the attributes that the engine wrote.
 fn clean(attributes: &mut Attributes<'_, '_, '_>, options: &Options) {
     attributes.remove_where(|key, value| {
         let is_negative = value.as_double().is_some_and(|number| number < 0.0);
@@ -173,14 +173,14 @@ fn complete<'a>(
     }
     let name = match attributes.text(operation_key) {
         Some(operation) => crate::span_name(operation, attributes.text(model_key)),
-        // SGLang's name has a part of the request's id in it.
+        // SGLang's span name contains part of the request id.
         None if engine == "sglang" => "llm_request".into(),
         None => return,
     };
     attributes.batch.set_name(attributes.span, &name);
 }
 
-/// The OpenAI-compatible servers begin an id with what it is for.
+/// Infers the operation from the request id's prefix, which OpenAI-compatible servers set by endpoint.
 fn operation_of_id(attributes: &Attributes<'_, '_, '_>) -> Option<&'static str> {
     let id =
         (attributes.text(key!("gen_ai.request.id"))).or_else(|| attributes.text(key!("rid")))?;

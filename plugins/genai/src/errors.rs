@@ -1,10 +1,11 @@
-//! Takes the text of an upstream's error out of a span, since it may echo a prompt.
+//! Removes an upstream's error text from a span, since it may echo a prompt.
 
 use spanloom_plugin::{SpanMut, StatusCode};
 
 const MESSAGE: &str = "exception.message";
 
-/// For another tracer's span, whose status may have the text though no event does.
+/// Replaces an error status message with the error type. Another tracer's span may have the error text in its
+/// status even if no event has it.
 pub(crate) fn remove_status_text(span: SpanMut<'_>) {
     if span.status() == StatusCode::Error {
         let kind = span.attributes().text("error.type").unwrap_or_default();
@@ -12,14 +13,14 @@ pub(crate) fn remove_status_text(span: SpanMut<'_>) {
     }
 }
 
-/// Leaves the error's type in place of each such text.
+/// Replaces each sensitive exception message with the exception's type.
 pub(crate) fn remove_content(span: SpanMut<'_>) {
     for event in span
         .events()
         .iter()
         .filter(|event| event.name == "exception")
     {
-        // Without the grant of content, a sensitive message is not seen.
+        // Without the content grant, a sensitive message appears to be absent.
         let mut entries = event.attributes.entries(MESSAGE).into_iter();
         let message = entries.find(|entry| entry.key == MESSAGE);
         if message.as_ref().is_some_and(|message| !message.sensitive) {
@@ -31,7 +32,7 @@ pub(crate) fn remove_content(span: SpanMut<'_>) {
         attributes.remove(MESSAGE);
         attributes.set(MESSAGE, &*kind);
 
-        // The host's own status has none of the text. Another tracer's repeats it.
+        // The host's own status never contains the message, but another tracer's status repeats it.
         let (status, text) = (
             span.status_message(),
             message.as_ref().and_then(|m| m.value.as_text()),

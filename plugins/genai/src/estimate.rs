@@ -1,7 +1,7 @@
-//! Estimates the tokens of a stream that gave no usage, with no tokenizer.
+//! Estimates, without a tokenizer, the tokens of a stream that reported no usage.
 //!
-//! Each model's other requests show how many tokens its bytes of text make. A line is fitted to those,
-//! since a chat template adds the same few tokens to every prompt.
+//! The ratio of tokens to bytes is learnt from each model's other requests. The fit is a line with an
+//! intercept, since a chat template adds the same few tokens to every prompt.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,13 +11,13 @@ use spanloom_plugin::{SpanView, TableView, ValueRef, key, store};
 use crate::call::{Call, Role};
 
 const LIFETIME: Duration = Duration::from_secs(7 * 86_400);
-/// What is assumed of a model that has not been seen: about right for English.
+/// The prior for a model that has not been seen. It is about right for English.
 const USUAL_TOKENS_PER_BYTE: f64 = 0.25;
-/// That assumption weighs as much as requests whose sizes differ by this share of their mean.
+/// The prior has as much weight as samples whose sizes spread by this fraction of their mean.
 const PRIOR_SPREAD: f64 = 0.1;
-/// Each request makes the earlier ones weigh this much.
+/// Each new sample multiplies the weight of earlier samples by this factor.
 const DECAY: f64 = 0.995;
-/// After so many requests of a model, only every sixteenth is learnt from.
+/// After this many requests for a model, only every sixteenth is sampled.
 const EAGER_SAMPLES: u32 = 64;
 const MAX_MODELS: usize = 4096;
 const MAX_NAME_BYTES: usize = 256;
@@ -43,11 +43,11 @@ impl Estimator {
         let input_bytes = facts.double(key!("llm.request.text_bytes"));
         let model = call.models[0].or(call.models[1]).unwrap_or_default();
         let model = &model[..model.floor_char_boundary(MAX_NAME_BYTES)];
-        // It runs on without its client, and its usage comes with a later poll.
+        // A job keeps running without its client, and its usage comes with a later poll.
         let is_job = facts.get(key!("llm.response.is_job")).is_some();
         if call.has_usage() {
             if self.wants_sample(model) {
-                // Reasoning is often not shown.
+                // Reasoning tokens often have no text in the response, which would skew the fit.
                 let is_all_shown = facts
                     .int(key!("llm.usage.reasoning_tokens"))
                     .is_none_or(|tokens| tokens == 0);
@@ -104,7 +104,7 @@ impl Estimator {
     }
 }
 
-/// A server that reports an error before any output has done nothing to bill.
+/// Whether generation had started. A server that reports an error before any output has nothing to bill.
 fn has_begun_to_stream(span: SpanView<'_>) -> bool {
     let facts = span.facts();
     let was_cancelled = || {
@@ -168,11 +168,11 @@ fn learn(model: &str, samples: [Option<(f64, f64)>; 2]) {
 
 impl Fit {
     fn add(&mut self, bytes: f64, tokens: f64) {
-        // Such tokens are not of these bytes, but of images, a stored conversation or a repeated text.
+        // Skip outliers: their tokens come from images, a stored conversation or repetitive text.
         if tokens < 1.0 || tokens > 2.0 * bytes + 200.0 || bytes > 12.0 * tokens + 200.0 {
             return;
         }
-        // With this weight it is the relative error that the fit makes small.
+        // This weight makes the fit minimise the relative error.
         let weight = tokens.powi(-2);
         for (sum, term) in
             self.0
@@ -191,7 +191,7 @@ impl Fit {
         let [x, y, xx, xy] = sums.map(|sum| sum / weight);
         let prior = (PRIOR_SPREAD * x).powi(2) + 1.0;
         let slope = ((xy - x * y + prior * USUAL_TOKENS_PER_BYTE) / (xx - x * x + prior)).max(0.0);
-        // Far below the requests that were seen, the line may have fallen under zero.
+        // Far below the sampled sizes the line may be negative, so apply a floor.
         (y + slope * (bytes - x)).max(y / x.max(1.0) * bytes.min(x) / 2.0)
     }
 }

@@ -3,12 +3,12 @@
 use spanloom_plugin::{Key, SpanMut, TableView, key};
 
 pub(crate) fn add(span: SpanMut<'_>, facts: TableView<'_>) {
-    // The fact with the event's time, its name, and a fact with the attribute that it becomes.
+    // Takes the fact that holds the event's time, the event's name, and an optional (fact, attribute) pair.
     let event = |time: Key<'_>, name: &str, attribute: Option<(&str, &str)>| {
         let Some(time) = facts.int(time).and_then(|time| u64::try_from(time).ok()) else {
             return;
         };
-        // A trace that is read back from a file has been here before.
+        // A trace that is read back from a file already has these events.
         if span.events().iter().any(|event| event.name == name) {
             return;
         }

@@ -50,7 +50,7 @@ struct Options {
     legacy_names: bool,
 }
 
-/// What the host's facts and the engines' spans have that is read here.
+/// The host's facts and the engines' attributes that this plugin reads.
 static SELECTION: Selection = Selection::new(
     &["llm.", "upstream.", "image.operation", "request.is_repeat"],
     &[
@@ -102,7 +102,7 @@ impl Enrich for Genai {
         let described;
         let has_collected = snapshot.spans().any(collected::is_collected);
         if has_collected {
-            // An engine's span takes after the spans above it, as they are now.
+            // An engine's span inherits from its ancestors, so apply the edits to them first.
             batch.flush();
             described = has_described.then(|| trace.snapshot(&SELECTION));
             let now = described.as_ref().unwrap_or(&snapshot);
@@ -164,7 +164,7 @@ fn span_name(operation: &str, model: Option<&str>) -> String {
 }
 
 impl Options {
-    /// Turns a span's `llm.*` facts, but for its usage, into attributes and events. Says whether it had any.
+    /// Turns a span's `llm.*` facts, except usage, into attributes and events. Returns whether it had any.
     fn describe(&self, trace: TraceMut<'_>, span: SpanView<'_>, batch: &mut Batch<'_>) -> bool {
         if !span.facts().has_prefix("llm.") {
             return false;

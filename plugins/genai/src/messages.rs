@@ -1,4 +1,4 @@
-//! The host's messages, in the conventions' JSON.
+//! Converts the recorded messages to the conventions' JSON format.
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -43,7 +43,7 @@ enum Part<'a> {
     Reasoning {
         content: &'a str,
     },
-    /// An image, a sound or a file. The host records only that there was one.
+    /// An image, audio or a file. The host records only that it was present.
     Omitted {
         modality: &'a str,
     },
@@ -58,7 +58,7 @@ enum Part<'a> {
     },
 }
 
-/// Models do write arguments that are not JSON, and a stream can end in the middle of them.
+/// A tool call's arguments. They may be invalid JSON, because of the model or because a stream ended early.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Arguments<'a> {
@@ -132,7 +132,7 @@ fn message<'a>(recorded: &'a Recorded, finish_reason: Option<&'a str>) -> Messag
     }
 }
 
-/// An output message must have a reason, and the conventions have their own words for them.
+/// Maps a server's finish reason to the conventions' value. Every output message must have one.
 fn finish_reason(wire: Option<&String>) -> &str {
     match wire.map(String::as_str) {
         None => "error",

@@ -7,7 +7,7 @@ use crate::counting::Verdict;
 use crate::served::ServedModels;
 
 const LABELS_OF_FAILURE: [&str; 8] = [
-    // Each server has its own words for `error.type`, and only this tells a client's mistake in all.
+    // `error.type` differs between servers, so only the status code reliably identifies a client error.
     "http.response.status_code",
     "error.type",
     "gen_ai.operation.name",
@@ -54,11 +54,11 @@ const fn tokens(kind: &'static [(&str, &str)]) -> Instrument {
 }
 
 static DURATION: Instrument = duration();
-/// Another tracer's failed span may not say what kind of error it had.
+/// The fixed label is a default, since another tracer's failed span may have no `error.type`.
 static FAILED_DURATION: Instrument = duration()
     .labels(&LABELS_OF_FAILURE)
     .fixed_labels(&[("error.type", "_OTHER")]);
-/// Any client can make up a model's name, and each would take a series.
+/// Has no model labels: a client can make up model names, and each would create a series.
 static REFUSED_DURATION: Instrument = duration()
     .labels(LABELS_WITHOUT_MODEL)
     .fixed_labels(&[("error.type", "_OTHER")]);
@@ -140,7 +140,8 @@ pub(crate) fn measure(
 impl Call<'_> {
     fn measure_times(&self, span: SpanView<'_>, served: &mut ServedModels, batch: &mut Batch<'_>) {
         let (index, seconds) = (span.index(), span.seconds());
-        // Clients give up on the slowest streams, so leaving those out would hide the tail.
+        // Measure failed requests too. Clients cancel the slowest streams, so omitting them would hide the
+        // tail.
         if let Some(first_token) = self.first_token {
             batch.measure(index, &FIRST_TOKEN, first_token);
         }
@@ -161,7 +162,7 @@ impl Call<'_> {
         let Some(first_token) = self.first_token else {
             return;
         };
-        // The count is the sum of the choices, which are made side by side.
+        // The output count is summed over the choices, which are generated in parallel.
         let tokens = self.output().unwrap_or(0.0) / self.choices.unwrap_or(1.0).max(1.0);
         if tokens >= 2.0 {
             batch.measure(index, &PER_TOKEN, (seconds - first_token) / (tokens - 1.0));

@@ -1,4 +1,4 @@
-//! Gives another tracer's span the conventions' names for its usage, beside its own.
+//! Adds the conventions' usage attributes to another tracer's span, alongside the tracer's own names.
 
 use spanloom_plugin::{Key, ValueRef, key};
 
@@ -13,7 +13,7 @@ pub(crate) fn translate(attributes: &mut Attributes<'_, '_, '_>) {
             .filter_map(|&(key, _)| Some((key, usual_name(key.as_str())?))),
     );
     for (theirs, usual) in found {
-        // Where a tracer has the usual name already, this makes its value an integer.
+        // If the tracer already uses the standard name, this converts the value to an integer.
         let count = attributes.count(theirs).filter(|&count| count >= 0);
         match count {
             Some(count)
@@ -49,7 +49,7 @@ pub(crate) fn is_agent(attributes: &Attributes<'_, '_, '_>) -> bool {
     )
 }
 
-/// It may only be the maker of the client's SDK.
+/// The provider that the span names, which may be only the vendor of the client's SDK.
 pub(crate) fn provider<'a>(attributes: &Attributes<'a, '_, '_>) -> Option<&'a str> {
     let keys = [
         key!("gen_ai.provider.name"),
@@ -92,8 +92,8 @@ fn usual_name(key: &str) -> Option<Key<'static>> {
     })
 }
 
-/// Some tracers copy Anthropic's count, which leaves the cache out. That shows in a cache that is
-/// larger than the input, or in a total that has both.
+/// Adds cached tokens to an input count that excludes them, as when a tracer copies Anthropic's count. That
+/// is detected when the cache count exceeds the input, or the total includes both.
 fn include_the_cache(attributes: &mut Attributes<'_, '_, '_>) {
     let count = |key| attributes.count(key).unwrap_or(0);
     let cache = count(key!("gen_ai.usage.cache_read.input_tokens"))

@@ -1,6 +1,6 @@
-//! An engine makes several spans for one request, and each has the whole prompt: one for each choice,
-//! and one each on a prefill and a decode server. Without a parent they are traces of their own, so
-//! the first of each request is remembered in the store.
+//! Detects engine spans that belong to the same request. An engine may emit one span for each choice, or one
+//! each on a prefill and a decode server, and every one reports the whole prompt. Spans without a parent are
+//! separate traces, so the first span of each request is remembered in the store.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,30 +11,30 @@ use crate::engines;
 
 /// The choices of one request end within this time of each other.
 const LIFETIME: Duration = Duration::from_secs(10 * 60);
-/// They start together, apart from the error of reading two clocks.
+/// The choices of one request start at the same time, give or take the error of reading two clocks.
 const CHOICE_NANOS: u64 = 1_000_000;
-/// A decode server takes a request up within this time of its prefill.
+/// A decode server starts a request within this time of its prefill.
 const HANDOVER_NANOS: u64 = 60_000_000_000;
 const MAX_ID_BYTES: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Part {
-    /// It has the request's prompt.
+    /// The span that counts the request's prompt.
     First,
-    /// Only its output is its own.
+    /// A further span of the request. Only its output counts.
     Further,
-    /// Another span has all of its tokens.
+    /// All of this span's tokens are counted on another span.
     Preparation,
 }
 
-/// One for each span of `snapshot`.
+/// Classifies each span of `snapshot`.
 pub(crate) fn of_all(trace: Trace<'_>, snapshot: &Snapshot<'_>) -> Vec<Part> {
     let is_decoding =
         |span: &SpanView<'_>| engines::engine(*span) == Some("vllm") && !asks_for_one_token(*span);
     let decoded = BTreeSet::from_iter(snapshot.spans().filter(is_decoding).filter_map(request_id));
     let part = |span: SpanView<'_>| match (engines::engine(span), prompt_tokens(span)) {
         (None, _) | (_, None) => Part::First,
-        // No prompt is empty, so this is the work of an earlier run.
+        // A real prompt is never empty, so an earlier run of this plugin zeroed the count.
         (_, Some(0)) => Part::Further,
         (Some("vllm"), _)
             if asks_for_one_token(span)
@@ -51,7 +51,7 @@ pub(crate) fn of_all(trace: Trace<'_>, snapshot: &Snapshot<'_>) -> Vec<Part> {
     snapshot.spans().map(part).collect()
 }
 
-/// Each choice has an id of its own, and they share only their start.
+/// SGLang gives each choice its own id, so the choices of a request are matched by start time.
 fn of_sglang(trace: Trace<'_>, span: SpanView<'_>, prompt: i64) -> Part {
     let attributes = span.attributes();
     let choices = (attributes.int(key!("gen_ai.request.n")))
@@ -61,7 +61,7 @@ fn of_sglang(trace: Trace<'_>, span: SpanView<'_>, prompt: i64) -> Part {
     } else if choices.is_none_or(|choices| choices < 2) {
         Part::First
     } else if attributes.int(key!("gen_ai.usage.completion_tokens")) == Some(0) {
-        // It first fills the cache with a request that has no output.
+        // SGLang first warms the cache with a request that has no output.
         Part::Preparation
     } else {
         claim(
@@ -73,9 +73,9 @@ fn of_sglang(trace: Trace<'_>, span: SpanView<'_>, prompt: i64) -> Part {
     }
 }
 
-/// The first span with this id and prompt takes the request, on whichever worker it is.
+/// Claims the request for the first span with this id and prompt length, across all workers.
 fn claim(trace: Trace<'_>, span: SpanView<'_>, id: &str, prompt: i64) -> Part {
-    // The keys that are made of trace and span ids are all shorter than this prefix.
+    // The prefix is longer than any key made of trace and span ids, so the keys cannot collide.
     let key = [
         &b"the first part of request "[..],
         &prompt.to_le_bytes(),
@@ -101,7 +101,7 @@ fn claim(trace: Trace<'_>, span: SpanView<'_>, id: &str, prompt: i64) -> Part {
             return Part::Further;
         }
     }
-    // A client can choose the id, and use it again.
+    // Treat this as a new request, since a client can choose an id and reuse it.
     store::set(&key, &own, LIFETIME);
     Part::First
 }
@@ -116,7 +116,7 @@ fn prompt_tokens(span: SpanView<'_>) -> Option<i64> {
         .or_else(|| attributes.int(key!("gen_ai.usage.prompt_tokens")))
 }
 
-/// That is how a router asks vLLM for a prefill.
+/// A router requests a prefill from vLLM by setting `max_tokens` to 1.
 fn asks_for_one_token(span: SpanView<'_>) -> bool {
     span.attributes().int(key!("gen_ai.request.max_tokens")) == Some(1)
 }

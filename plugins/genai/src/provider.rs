@@ -5,7 +5,7 @@ use spanloom_plugin::{TableView, key};
 /// The conventions define no provider for an engine that you run yourself.
 pub(crate) const SELF_HOSTED: &str = "self_hosted";
 
-/// The end of a host's name, and the conventions' value for it.
+/// Host name suffixes, each with the conventions' provider name.
 const HOSTS: [(&str, &str); 26] = [
     ("api.openai.com", "openai"),
     ("api.anthropic.com", "anthropic"),
@@ -44,7 +44,7 @@ pub(crate) fn of_request<'a>(facts: TableView<'a>, setting: Option<&'a str>) -> 
         .unwrap_or(SELF_HOSTED)
 }
 
-/// The same, if it is surely a cloud's.
+/// Like `of_request`, but `None` unless the provider is known to be a cloud provider.
 pub(crate) fn cloud<'a>(facts: TableView<'a>, setting: Option<&'a str>) -> Option<&'a str> {
     let provider = of_request(facts, setting);
     let is_guessed = || {
@@ -57,7 +57,8 @@ pub(crate) fn cloud<'a>(facts: TableView<'a>, setting: Option<&'a str>) -> Optio
     Some(provider).filter(|provider| is_cloud(provider) && !is_guessed())
 }
 
-/// A client's tracer names the maker of its SDK wherever that is pointed, so an address decides.
+/// The cloud provider of a client's span. A client's tracer names its SDK's vendor whichever server it calls,
+/// so the address takes precedence.
 pub(crate) fn cloud_of_client(named: &str, address: Option<String>) -> Option<&str> {
     if let Some(address) = address {
         return of_host(&address);

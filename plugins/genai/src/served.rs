@@ -1,16 +1,15 @@
-//! Tells a model that the upstream refused from one that it serves.
+//! Distinguishes models that the upstream refused from models that it serves.
 //!
-//! Servers refuse an unknown model with a 400 or a 404, or an unknown client with a 401 before they
-//! look at the model. The same statuses have other causes, so the models that have worked are
-//! remembered.
+//! Servers refuse an unknown model with a 400 or a 404, or an unknown client with a 401 before they check the
+//! model. The same statuses have other causes, so models with a successful request are remembered.
 
 use std::collections::BTreeSet;
 
 use spanloom_plugin::{SpanView, key};
 
-/// Some servers accept any name. Beyond this many, all are forgotten and learnt again.
+/// Some servers accept any model name, so the set is cleared when it reaches this size.
 const MAX_MODELS: usize = 4096;
-/// No label has more of a name.
+/// Metric labels are truncated to this length.
 const MAX_NAME_BYTES: usize = 128;
 const REQUEST_TIMEOUT: i64 = 408;
 const TOO_MANY_REQUESTS: i64 = 429;
@@ -19,7 +18,7 @@ const TOO_MANY_REQUESTS: i64 = 429;
 pub(crate) struct ServedModels(BTreeSet<String>);
 
 impl ServedModels {
-    /// Takes a request that succeeded.
+    /// Remembers the model of a successful request.
     pub(crate) fn note(&mut self, span: SpanView<'_>) {
         if !self.0.contains(model(span)) {
             if self.0.len() == MAX_MODELS {
@@ -29,7 +28,7 @@ impl ServedModels {
         }
     }
 
-    /// For a request that failed.
+    /// Whether a failed request looks like a refusal, for a model that has never been served.
     pub(crate) fn was_refused(&self, span: SpanView<'_>) -> bool {
         if self.0.contains(model(span)) {
             return false;
@@ -38,7 +37,7 @@ impl ServedModels {
         match attributes.int("http.response.status_code") {
             Some(REQUEST_TIMEOUT | TOO_MANY_REQUESTS) => false,
             Some(status) => (400..500).contains(&status),
-            // A client's own tracer has only the name of its exception.
+            // A client's tracer records only the exception's name.
             None => attributes.text("error.type").is_some_and(|kind| {
                 kind == "404"
                     || kind

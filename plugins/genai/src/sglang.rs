@@ -1,16 +1,17 @@
-//! SGLang times the first output that reaches its front end. For a request that is not streamed,
-//! that is the whole answer or a long piece of it.
+//! Corrects SGLang's time to first token. SGLang times the first output that reaches its front end, and for a
+//! non-streaming request that is the whole answer or a long piece of it.
 
 use spanloom_plugin::{Key, SpanView, Trace, key};
 
 use crate::edited::Attributes;
 
-/// A request's prefill is among the first spans that start after it.
+/// Limits the search for a request's prefill span, which is among the first spans after the request's.
 const MAX_SPANS_SEARCHED: usize = 2048;
-/// An output that comes this much of a token's time after the prefill is not the first token.
+/// An output that arrives this fraction of the time per token after the prefill is not the first token.
 const LATE: f64 = 0.9;
 
-/// Takes the time to first token from the prefill span. Without one, it removes a time that is wrong.
+/// Takes the time to first token from the prefill span. If there is no such span, removes a time that is
+/// known to be wrong.
 pub(crate) fn mend_first_token(
     trace: Trace<'_>,
     span: SpanView<'_>,
@@ -43,7 +44,7 @@ pub(crate) fn mend_first_token(
     }
 }
 
-/// In seconds from the request's start.
+/// When the request's prefill ended, in seconds from the request's start.
 fn prefill_end(trace: Trace<'_>, request: SpanView<'_>) -> Option<f64> {
     let later = trace.spans().skip(request.index() as usize + 1);
     let prefill = later.take(MAX_SPANS_SEARCHED).find(|span| {

@@ -1,4 +1,4 @@
-//! A request's tools, from each API's form to the conventions' own.
+//! Converts a request's tool definitions from each API's format to the conventions' format.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ pub(crate) struct Definition<'a> {
     parameters: Option<&'a RawValue>,
 }
 
-/// There are none if `json` is no list of objects, such as one that was truncated.
+/// Returns `None` if `json` is not a list of objects, as when it was truncated.
 pub(crate) fn definitions(json: &str) -> Option<Vec<Definition<'_>>> {
     let tools: Vec<Object<'_>> = serde_json::from_str(json).ok()?;
     let mut definitions = Vec::new();
@@ -46,10 +46,10 @@ pub(crate) fn definitions(json: &str) -> Option<Vec<Definition<'_>>> {
 fn define<'a>(tool: &Object<'a>) -> Definition<'a> {
     let text =
         |object: &Object<'_>, key| serde_json::from_str::<String>(object.get(key)?.get()).ok();
-    // Anthropic's `custom` is a function. OpenAI's takes free text, and has no schema.
+    // Anthropic's `custom` tool is a function. OpenAI's takes free text, and has no schema.
     let kind = text(tool, "type").filter(|_| !tool.contains_key("input_schema"));
     let kind = kind.unwrap_or("function".into());
-    // Chat completions nest the rest under the type's name.
+    // Chat completions nest the definition in a member named after the type.
     let nested =
         (tool.get(&kind)).and_then(|json| serde_json::from_str::<Object<'a>>(json.get()).ok());
     let tool = nested.as_ref().unwrap_or(tool);

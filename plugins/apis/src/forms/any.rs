@@ -45,7 +45,7 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
     response.count_openai(body);
     if (API.is_response)(body) {
         let usage = body.get("usage");
-        // Only Anthropic's form has its cache under these names, with no total.
+        // Only Anthropic's format uses these cache names without a total.
         response.input_excludes_cache = !usage.any(&["prompt_tokens", "total_tokens"]).exists()
             && usage
                 .any(&["cache_read_input_tokens", "cache_creation_input_tokens"])

@@ -75,7 +75,7 @@ fn read_transcription_request(request: &mut Request<'_>, body: Json<'_>) {
 }
 
 fn read_transcript(response: &mut Response<'_>, body: Json<'_>) {
-    // vLLM streams it as a chat.
+    // vLLM streams a transcript in the chat format.
     if body.get("choices").is_array() {
         return chat::read_response(response, body);
     }

@@ -1,4 +1,4 @@
-//! The usage of batches, which comes when one is polled or its results are fetched.
+//! Batch usage, which arrives when a batch is polled or its results are fetched.
 
 use spanloom_plugin::api::{Json, NonJson, Take};
 
@@ -71,7 +71,7 @@ fn read_result(response: &mut Response<'_>, body: Json<'_>) {
     response.is_job = true;
     response.input_excludes_cache = true;
     response.service_tier = Some("batch".into());
-    // A download that broke off would count too little, and the next one nothing.
+    // An interrupted download must not count: it would undercount, and the retry would then be skipped.
     response.done = response.exchange.response.problem().is_none();
     if message.exists() {
         let usage = messages::counts(message.get("usage"));

@@ -1,5 +1,5 @@
-//! Bedrock's `InvokeModel`. Its bodies are in each model's own form, and Bedrock adds the counts: in
-//! headers, or in a stream's last event.
+//! Bedrock's `InvokeModel`. The bodies are in each model's own format, and Bedrock adds the token counts in
+//! headers or in a stream's last event.
 
 use spanloom_plugin::api::{Json, NonJson, Take};
 
@@ -11,7 +11,7 @@ use crate::response::{Response, name};
 use crate::usage::Usage;
 
 pub(super) const SERVER: &str = "aws.bedrock";
-/// The events of its streams, and of Converse's.
+/// The event names in `InvokeModel` and Converse streams.
 pub(crate) const EVENT_NAMES: [&str; 7] = [
     "chunk",
     "messageStart",
@@ -29,7 +29,7 @@ const FIRST_VECTORS: [&str; 4] = [
     "/embeddings/float/0",
 ];
 
-/// For the models that have no form of another API: Titan, Llama, Mistral, Cohere and older Claudes.
+/// Covers the models that do not use another API's format: Titan, Llama, Mistral, Cohere and older Claudes.
 pub(super) static INVOKE: Api = Api {
     name: "invoke_model",
     operation: "completion",
@@ -160,7 +160,7 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
     });
 }
 
-/// These end a stream of any form.
+/// Reads the metrics that Bedrock adds to a stream's last event, whatever the model's format.
 pub(crate) fn read_invocation_metrics(response: &mut Response<'_>, body: Json<'_>) {
     let metrics = body.get(METRICS);
     if metrics.exists() {

@@ -11,7 +11,7 @@ use crate::request::{self, Request};
 use crate::response::{self, Response, name};
 use crate::usage::Usage;
 
-/// The proxy looks for it in the outline, to learn which models must be asked for usage.
+/// The proxy checks the outline for this field, to learn which models report usage only on request.
 const STREAM_OPTIONS: &str = "/stream_options";
 
 pub(super) static CHAT: Api = Api {
@@ -88,7 +88,7 @@ pub(super) fn declare_response(response: &mut Fields) -> &mut Fields {
         )
         .add(Take::Choice, "/choices/*/index")
         .add(Take::Piece, "/choices/*/text")
-        // Mistral's error has an object here.
+        // In Mistral's errors, `message` is an object.
         .add(Take::Content, "/message");
     for message in ["/choices/*/delta", "/choices/*/message"] {
         let at = |pattern: &str| [message, pattern].concat();
@@ -116,7 +116,7 @@ pub(super) fn read_response(response: &mut Response<'_>, body: Json<'_>) {
 
     let groq = body.get("x_groq");
     llama_cpp::read_timings(response, body);
-    // In a stream, llama.cpp gives each choice's own usage as that choice ends.
+    // In a stream, llama.cpp reports each choice's usage when that choice ends.
     if response.is_stream() && body.get("timings").is_object() {
         response.count_for_choice(Usage::openai(body.get("usage")));
     } else {
@@ -132,7 +132,7 @@ pub(super) fn read_response(response: &mut Response<'_>, body: Json<'_>) {
 }
 
 fn read_choice(response: &mut Response<'_>, choice: Json<'_>) {
-    // TensorRT-LLM has a reason for not having finished.
+    // TensorRT-LLM sends `not_finished` as the finish reason of an unfinished choice.
     response.end_choice(name(choice.get("finish_reason")).filter(|own| own != "not_finished"));
     response.count_for_choice(Usage::openai(choice.get("usage")));
     let is_whole = !choice.get("delta").exists() && !response.is_stream();
@@ -145,7 +145,7 @@ fn read_choice(response: &mut Response<'_>, choice: Json<'_>) {
         response.has_output = true;
         response.add_message(Message::new("", &Message::of_blocks("", content).text));
     } else {
-        // Some servers give a chat's piece in both places.
+        // Some servers send the same text in both `content` and `text`, so `text` is only a fallback.
         response.add_text(choice.get("text"));
     }
     response.add_text(message.get("refusal"));
@@ -167,7 +167,7 @@ fn read_vllm_metrics(response: &mut Response<'_>, metrics: Json<'_>) {
     let seconds = |name| seconds_of_millis(metrics.get(name).double()?);
     let times = &mut response.times;
     times.queue = seconds("queue_time_ms");
-    // vLLM counts to the first token from the end of the queue, not from arrival.
+    // vLLM measures the time to first token from the end of the queue, not from arrival.
     times.prefill = seconds("time_to_first_token_ms");
     let both = times.queue.zip(times.prefill);
     times.first_token =

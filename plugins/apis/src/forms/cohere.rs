@@ -32,7 +32,7 @@ pub(super) static CHAT: Api = Api {
     non_json: NonJson::Malformed,
 };
 
-/// Writer serves OpenAI's form on the same path.
+/// Writer, another provider, serves OpenAI's format on the same path.
 pub(super) static CHAT_V1: Api = Api {
     name: "cohere_chat_v1",
     routes: &[Route::shared("/v1/chat")],
@@ -155,7 +155,7 @@ fn read_chat_v1(response: &mut Response<'_>, body: Json<'_>) {
         response.add_text(body.get("text"));
     }
     let finish_reason = name(body.get("finish_reason"));
-    // A stream gives its calls twice, the second time in its last event.
+    // A stream sends its tool calls twice, so read only the copy in the last event.
     for call in whole
         .get("tool_calls")
         .objects()

@@ -1,5 +1,5 @@
-//! Bedrock's Converse. Amazon's Nova models have the same form behind `InvokeModel`, where each event
-//! is wrapped in a member of its name.
+//! Bedrock's Converse. Amazon's Nova models use the same format through `InvokeModel`, where each event is
+//! wrapped in a member named after the event.
 
 use spanloom_plugin::api::{Json, NonJson, Take};
 
@@ -121,7 +121,7 @@ fn read_request(request: &mut Request<'_>, body: Json<'_>) {
     request.messages(&messages);
 }
 
-/// Each block has one member, whose name says what it is.
+/// Builds a message from content blocks. Each block has one member, whose name is the block's type.
 fn message_of(role: &str, blocks: Json<'_>) -> Message {
     let mut message = Message::new(role, "");
     for block in blocks.objects() {

@@ -33,7 +33,7 @@ pub(super) static API: Api = Api {
 
 fn read_request(request: &mut Request<'_>, body: Json<'_>) {
     request.openai(body).input(body.get("input"));
-    // The first name is vLLM's, and the second Voyage's and Mistral's.
+    // vLLM uses `embed_dtype`. Voyage and Mistral use `output_dtype`.
     request.shape.bits_per_dimension = match &*body.any(&["embed_dtype", "output_dtype"]).string() {
         "float16" | "bfloat16" => 16,
         "fp8_e4m3" | "fp8_e5m2" | "int8" | "uint8" => 8,

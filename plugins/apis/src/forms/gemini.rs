@@ -10,8 +10,8 @@ use crate::response::{Response, name};
 use crate::usage::{Detail, Usage, sum};
 
 const SEARCHES: &str = "/candidates/0/groundingMetadata/webSearchQueries";
-/// Google's clients may ask for enums as numbers. These begin at 1, and the two services differ after
-/// the fifth.
+/// Google's clients may request enums as numbers. These lists are numbered from 1, and the finish reasons of
+/// Gemini and Vertex AI differ after the fifth.
 const GEMINI_REASONS: &str = "STOP MAX_TOKENS SAFETY RECITATION OTHER LANGUAGE BLOCKLIST \
     PROHIBITED_CONTENT SPII MALFORMED_FUNCTION_CALL IMAGE_SAFETY UNEXPECTED_TOOL_CALL";
 const VERTEX_REASONS: &str = "STOP MAX_TOKENS SAFETY RECITATION OTHER BLOCKLIST \
@@ -36,7 +36,7 @@ pub(super) static API: Api = Api {
     non_json: NonJson::Malformed,
 };
 
-/// A request may have each name in either of protobuf's JSON spellings.
+/// A request may spell each name in camelCase or snake_case, as protobuf's JSON mapping allows.
 fn declare(request: &mut Fields, response: &mut Fields) {
     request::declare_common(request).add(
         Take::Content,
@@ -157,7 +157,7 @@ pub(super) fn message(role: &str, parts: Json<'_>) -> Message {
     message
 }
 
-/// An enum's name, whether it came as one or as a number. One that we do not know stays a number.
+/// The name of an enum value that was sent as a name or a number. An unknown number is returned as digits.
 fn enum_name(json: Json<'_>, names: &str) -> Option<String> {
     let Some(number) = json.count() else {
         return name(json);
@@ -203,8 +203,8 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
 
 pub(super) fn usage(metadata: Json<'_>) -> Usage {
     let count = |name| metadata.get(name).count();
-    // Thoughts and the results of Google's own tools are counted beside the rest, unless the total
-    // shows that the candidates' count has the thoughts.
+    // Thoughts and the results of Google's own tools are reported separately, so add them. Do not add the
+    // thoughts if the total shows that the candidates' count already includes them.
     let input = sum(count("promptTokenCount"), count("toolUsePromptTokenCount"));
     let candidates = count("candidatesTokenCount");
     let total = count("totalTokenCount");
@@ -226,7 +226,7 @@ pub(super) fn usage(metadata: Json<'_>) -> Usage {
     usage
 }
 
-/// Each list has a count for each modality.
+/// Reads the counts by modality from the input, cached and output lists.
 pub(super) fn add_modalities(usage: &mut Usage, [input, cached, output]: [Json<'_>; 3]) {
     for (detail, list, modality) in [
         (Detail::AudioInput, input, "AUDIO"),

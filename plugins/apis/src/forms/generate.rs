@@ -1,4 +1,4 @@
-//! `/generate`, which SGLang and Text Generation Inference each have in a form of their own.
+//! `/generate`, which SGLang and Text Generation Inference (TGI) each serve in their own format.
 
 use spanloom_plugin::api::{Json, NonJson, Take};
 
@@ -79,7 +79,7 @@ fn read_sglang(response: &mut Response<'_>, body: Json<'_>) {
     response.server = Some("sglang");
     response.identify(meta);
     response.select(body.get("index").count().unwrap_or(response.position));
-    // An event has all the output so far, unless the server is told to send only what is new.
+    // Each event repeats all the output so far, unless the server is configured to send deltas.
     let ids = response.length(OUTPUT_IDS);
     if ids.is_some() && ids < meta.get("completion_tokens").count() {
         response.add_text(body.get("text"));
@@ -91,7 +91,7 @@ fn read_sglang(response: &mut Response<'_>, body: Json<'_>) {
     response.count_for_choice(Usage::openai(meta));
 }
 
-/// A whole response has its counts in headers too.
+/// A non-streaming response also has its counts in headers.
 fn read_tgi(response: &mut Response<'_>, body: Json<'_>) {
     let token = body.get("token");
     if body.get("generated_text").is_text() {

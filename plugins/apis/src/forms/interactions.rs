@@ -64,7 +64,7 @@ fn read_request(request: &mut Request<'_>, body: Json<'_>) {
     }
 }
 
-/// `role` is that of a bare text or block among the steps.
+/// Converts steps to messages. A bare string or block among the steps gets `role`.
 fn messages_of(role: &str, steps: Json<'_>) -> Vec<Message> {
     let mut messages = Vec::new();
     for step in steps.elements() {
@@ -91,7 +91,7 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
         index,
         id: piece.get("id"),
         name: piece.get("name"),
-        // A call's first event has `{}` in place of the arguments that follow.
+        // A call's first event has `{}` as a placeholder for the arguments that follow.
         arguments: Some(piece.get("arguments"))
             .filter(|own| own.raw() != Some("{}"))
             .unwrap_or_default(),

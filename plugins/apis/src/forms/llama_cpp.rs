@@ -64,7 +64,7 @@ pub(super) fn declare_timings(response: &mut Fields) {
     );
 }
 
-/// They have the counts of the current choice, also in a stream that was not asked for its usage.
+/// `timings` has the current choice's counts, even in a stream whose request did not ask for usage.
 pub(super) fn read_timings(response: &mut Response<'_>, body: Json<'_>) {
     let timings = body.get("timings");
     if !timings.is_object() {
@@ -78,7 +78,7 @@ pub(super) fn read_timings(response: &mut Response<'_>, body: Json<'_>) {
         cache_read,
         ..Usage::default()
     });
-    // Choices are made side by side, so the longest counts.
+    // Choices are generated in parallel, so keep the longest time.
     let times = &mut response.times;
     for (time, name) in [
         (&mut times.prefill, "prompt_ms"),

@@ -87,7 +87,7 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
 
 fn begin_block(response: &mut Response<'_>, index: Option<u64>, block: Json<'_>) {
     let kind = block.get("type").string();
-    // The server runs its own tools and those of MCP servers, so they are no calls for the client.
+    // The server runs its own tools and MCP servers' tools, so these are not calls for the client to make.
     response.server_block = index.filter(|_| kind.ends_with("_tool_use"));
     if response.server_block.is_some() {
         response.has_output = true;
@@ -109,7 +109,7 @@ fn read_message(response: &mut Response<'_>, message: Json<'_>) {
     response.identify(message);
     response.end_choice(name(message.get("stop_reason")));
     let mut usage = read_usage(response, message.get("usage"));
-    // At the start of a stream this is a placeholder.
+    // At the start of a stream, the output count is a placeholder.
     usage.output.take_if(|_| !response.done);
     response.counts.update(usage);
     if response.has_content() {
@@ -133,17 +133,17 @@ pub(super) fn counts(json: Json<'_>) -> Usage {
     usage
 }
 
-/// Returns the counts, and notes the rest.
+/// Returns the counts, and records the service tier and the per-model counts in `response`.
 fn read_usage(response: &mut Response<'_>, json: Json<'_>) -> Usage {
-    // Fast mode is billed as a tier of its own, and only the first event may name it.
+    // Fast mode is billed as its own tier, and may be named only in the first event.
     let speed = json.get("speed");
     if speed.string() == "fast" {
         response.set_service_tier(speed);
     } else if response.service_tier.as_deref() != Some("fast") {
         response.set_service_tier(json.get("service_tier"));
     }
-    // The counts at the top leave out the passes of compaction and advisors, which are billed. An
-    // attempt that declined before any output, and that another model took over, is not.
+    // The top-level counts omit compaction and advisor passes, which are billed. An attempt that declined
+    // before any output and fell back to another model is not billed.
     let passes = || json.get("iterations").objects();
     let has_fallback = passes().any(|pass| pass.is("type", "fallback_message"));
     let has_declined = |pass: &Json<'_>| {

@@ -21,7 +21,7 @@ mod responses;
 
 use crate::api::Api;
 
-/// The first whose route matches is the request's, so a longer path comes before its own ending.
+/// The first API with a matching route wins, so a path must come before any of its suffixes.
 pub(crate) static APIS: [&Api; 28] = [
     &chat::CHAT,
     &chat::BATCH,

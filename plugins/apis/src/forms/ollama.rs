@@ -47,7 +47,7 @@ pub(super) static EMBED: Api = Api {
     ..CHAT
 };
 
-/// The older route, which reports no tokens. Gateways serve OpenAI's form there.
+/// The older route, which reports no tokens. Gateways serve OpenAI's format on it.
 pub(super) static EMBEDDINGS: Api = Api {
     name: "ollama_embeddings",
     routes: &[Route::shared("/api/embeddings")],

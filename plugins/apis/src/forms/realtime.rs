@@ -68,7 +68,7 @@ fn read_response(response: &mut Response<'_>, event: Json<'_>) {
             ("completed", _) => Some("stop".into()),
             ("failed", _) => Some("error".into()),
             (_, Some(reason)) if reason == "max_output_tokens" => Some("length".into()),
-            // People interrupt each other, so a response that is cancelled has not failed.
+            // Interruptions are normal in speech, so a cancelled response is not a failure.
             (_, reason) => reason.or(Some("interrupted".into())),
         },
     );

@@ -78,7 +78,7 @@ fn read_response(response: &mut Response<'_>, body: Json<'_>) {
     if body.get("response").is_object() {
         read_whole(response, body.get("response"));
     }
-    // The last event repeats the pieces. They are kept for a stream that does not get there.
+    // The last event repeats the whole output. Keep the deltas in case the stream ends before it.
     let delta = body.get("delta");
     match &*kind {
         "response.completed" | "response.incomplete" | "response.failed" | "response.done" => {
