@@ -1,4 +1,4 @@
-//! One call's bill, and the attributes and metrics that it comes to.
+//! One call's bill, and the attributes and metrics written for it.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use spanloom_plugin::{Batch, Instrument, key, log, store};
 
 use crate::{Count, Counts, Price};
 
-/// The fact in which a bill waits for the catalogue.
+/// The fact that passes a bill to `list-prices` when pricing it needs the catalogue.
 pub const OPEN_BILL: &str = "usage.open_bill";
 
 const LABELS: &[&str] = &[
@@ -32,17 +32,17 @@ static UNPRICED: Instrument = Instrument::counter("gen_ai.usage.unpriced_request
 /// What one call is billed for.
 #[derive(Deserialize, Serialize)]
 pub struct Bill {
-    /// One for each model that had a part in it.
+    /// One item for each model that contributed to the call.
     pub items: Vec<Item>,
-    /// In lower case. Absent for the usual one.
+    /// The service tier, in lower case. `None` for the standard tier.
     pub tier: Option<String>,
     /// The counts are estimates, or some are missing.
     pub is_estimate: bool,
-    /// The server has run tools whose fees no list price has.
+    /// The server ran tools whose fees are not in the list prices.
     pub has_other_fees: bool,
-    /// The provider whose list prices apply to a model that the settings do not have.
+    /// The provider whose list prices apply to a model with no price in the settings.
     pub cloud: Option<String>,
-    /// That of the settings' prices, if they name it.
+    /// The currency of the prices in the settings, if configured.
     pub currency: Option<String>,
     /// Input tokens that could have come from the prompt cache.
     pub missed_tokens: Option<f64>,
@@ -51,39 +51,39 @@ pub struct Bill {
 /// One model's part of a bill.
 #[derive(Deserialize, Serialize)]
 pub struct Item {
-    /// The names that it may be listed under, the most exact first.
+    /// The names that the model may be listed under, most specific first.
     pub models: Vec<String>,
-    /// What it used.
+    /// The model's usage.
     pub counts: Counts,
-    /// From the settings.
+    /// The model's price in the settings, if any.
     pub price: Option<Price>,
 }
 
-/// What an item has come to.
+/// The result of pricing an item.
 pub struct Priced {
     /// The cost.
     pub amount: f64,
-    /// All that was used had a rate.
+    /// Whether every count that was used had a rate.
     pub is_whole: bool,
     /// Where the rates came from.
     pub source: Source,
 }
 
-/// Where a price is from. A text is the catalogue's version.
+/// Where a price came from. The strings are the catalogue's version.
 #[derive(Clone, PartialEq)]
 pub enum Source {
     /// The user's price list.
     Settings,
-    /// The same, with rates in the catalogue's proportions.
+    /// The user's price list, with missing rates derived from the catalogue's ratios.
     SettingsAndCatalogue(String),
-    /// The response's own figure.
+    /// The cost that the response reported.
     Provider,
     /// The list price.
     Catalogue(String),
 }
 
 impl Item {
-    /// As it would have been if these tokens had been read from the cache, and not written to it.
+    /// The same item as if `tokens` had been read from the cache rather than written to it.
     fn with_cached(&self, tokens: f64) -> Self {
         let mut counts = self.counts.clone();
         counts.set(Count::CacheRead, counts.get(Count::CacheRead) + tokens);
@@ -111,7 +111,7 @@ impl Source {
 }
 
 impl Bill {
-    /// Prices each item, and writes the cost on a span, with the part that a miss of the cache has caused.
+    /// Prices each item, and writes the cost on a span, along with the extra cost of a prompt cache miss.
     pub fn settle_with(
         &self,
         span: u32,
@@ -134,7 +134,8 @@ impl Bill {
         }
     }
 
-    /// Writes the cost on a span. `priced` has each item's result, or one for all.
+    /// Writes the cost on a span. `priced` has one result for each item, or a single result for the whole
+    /// bill.
     pub fn settle(&self, span: u32, priced: &[Option<Priced>], batch: &mut Batch<'_>) {
         let unpriced = self
             .items

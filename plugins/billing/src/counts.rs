@@ -1,4 +1,4 @@
-//! All that a call is billed by.
+//! The quantities that a call is billed for.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use spanloom_plugin::TableView;
 
 use crate::Rate;
 
-/// Each count of tokens after the first two is a part of one of those.
+/// A billable quantity. Every other token count is a subset of `Input` or `Output`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs, reason = "the table below names each")]
 pub enum Count {
@@ -27,12 +27,13 @@ pub enum Count {
     WebSearches,
 }
 
-/// By their names in the usage log.
+/// A call's counts, keyed by their names in the usage log.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Counts(BTreeMap<String, f64>);
 
 impl Count {
-    /// Each with its name in the usage log, and its attribute after `gen_ai.usage.` or `gen_ai.estimated.`.
+    /// Each count, with its name in the usage log and its attribute suffix after `gen_ai.usage.` or
+    /// `gen_ai.estimated.`.
     pub const ALL: [(Self, &str, &str); 14] = [
         (Self::Input, "input_tokens", "input_tokens"),
         (Self::Output, "output_tokens", "output_tokens"),
@@ -84,7 +85,7 @@ impl Count {
 }
 
 impl Counts {
-    /// Those in the attributes that begin with `prefix`.
+    /// Reads the counts from the attributes whose keys begin with `prefix`.
     pub fn of_attributes(attributes: TableView<'_>, prefix: &str) -> Self {
         let amounts = attributes.iter().filter_map(|entry| {
             let key = entry.key.as_str().strip_prefix(prefix)?;
@@ -96,7 +97,7 @@ impl Counts {
         Self::from_iter(amounts)
     }
 
-    /// Whether it has none, not even one of 0.
+    /// Whether no count is known. A count of 0 is known.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -106,17 +107,17 @@ impl Counts {
         self.0.contains_key(count.name())
     }
 
-    /// 0 for one that is absent.
+    /// The count, or 0 if it is unknown.
     pub fn get(&self, count: Count) -> f64 {
         self.0.get(count.name()).copied().unwrap_or(0.0)
     }
 
-    /// Adds or replaces one.
+    /// Adds or replaces a count.
     pub fn set(&mut self, count: Count, amount: f64) {
         self.0.insert(count.name().into(), amount);
     }
 
-    /// How much each rate applies to, leaving out those of nothing. No token is in two.
+    /// The amount to bill at each rate, omitting zero amounts. No token is billed at two rates.
     pub(crate) fn by_rate(&self) -> impl Iterator<Item = (Rate, f64)> {
         let take = |from: &mut f64, amount: f64| {
             let taken = amount.clamp(0.0, *from);

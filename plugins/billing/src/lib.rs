@@ -1,8 +1,9 @@
 //! What the plugins `cost`, `list-prices` and `usage` share: the counts of a call, the rates that price
 //! them, and the bill.
 //!
-//! `cost` makes a [`Bill`] for each call and settles it if it can. If that takes the catalogue, it leaves
-//! the bill in a fact for `list-prices`, which is large, and so is loaded only when such a fact first comes.
+//! `cost` makes a [`Bill`] for each call and prices it if it can. If that needs the catalogue, it leaves the
+//! bill in a fact for `list-prices`. That plugin is large, so it is loaded only when such a fact first
+//! appears.
 
 mod bill;
 mod counts;

@@ -1,4 +1,4 @@
-//! A model's price in the settings, and what it makes of some counts.
+//! A model's price from the settings, and how it applies to a call's counts.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,10 @@ use serde_json::{Map, Value};
 
 use crate::{Count, Counts};
 
-/// No catalogue has higher prices for a shorter prompt than this.
+/// No catalogue has long-context rates for a prompt shorter than this.
 const MIN_LONG_PROMPT: f64 = 32_000.0;
 
-/// The last two are for each search or second, and the others for a million tokens.
+/// A kind of rate. `WebSearch` is per search, `AudioSecond` per second, and the others per million tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "these are the names of the settings")]
@@ -30,23 +30,23 @@ pub enum Rate {
 
 type Rates = BTreeMap<Rate, f64>;
 
-/// One model's.
+/// One model's rates from the settings.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Price {
     base: Rates,
-    /// With more input tokens than this, these replace the base for the whole request.
+    /// A threshold, and the rates that replace the base rates for a whole request with more input tokens.
     long: Option<(f64, Rates)>,
     tiers: BTreeMap<String, Rates>,
 }
 
-/// A model's list price, for the proportions between its rates.
+/// A model's list price. The ratios between its rates fill the gaps in the user's price.
 pub trait Catalogue {
-    /// In a request with this many input tokens, and on this tier. `None` if it is not listed.
+    /// The rate for a request with this many input tokens on this tier, or `None` if it is not listed.
     fn rate(&self, rate: Rate, input_tokens: f64, tier: Option<&str>) -> Option<f64>;
 }
 
 impl Rate {
-    /// How many units it is the price of.
+    /// The number of units that the rate is quoted for.
     pub fn per(self) -> f64 {
         if matches!(self, Self::WebSearch | Self::AudioSecond) {
             1.0
@@ -55,7 +55,7 @@ impl Rate {
         }
     }
 
-    /// The one that it is put in proportion to.
+    /// The rate that this one is derived from when the settings omit it.
     fn parent(self) -> Option<Self> {
         match self {
             Self::Input | Self::Output => None,
@@ -66,7 +66,7 @@ impl Rate {
 }
 
 impl Price {
-    /// From its table in the settings.
+    /// Parses a model's table in the settings.
     pub fn parse(mut table: Map<String, Value>) -> Result<Self, String> {
         let long = table.remove("long").map(|long| {
             let mut long: Map<_, _> = read(long)?;
@@ -94,7 +94,7 @@ impl Price {
         })
     }
 
-    /// Whether a catalogue's proportions could change what it makes of these counts.
+    /// Whether the catalogue's ratios could change the cost of these counts.
     pub fn may_lack_a_rate(&self, counts: &Counts, tier: Option<&str>) -> bool {
         self.used(counts)
             .any(|(rate, _)| !self.base.contains_key(&rate))
@@ -102,7 +102,7 @@ impl Price {
             || (self.long.is_none() && prompt_size(counts, tier) > MIN_LONG_PROMPT)
     }
 
-    /// The cost, and whether all that was used had a rate.
+    /// Returns the cost, and whether every count that was used had a rate.
     pub fn apply(
         &self,
         counts: &Counts,
@@ -123,7 +123,8 @@ impl Price {
         (for_tokens / 1e6 + fees, is_whole)
     }
 
-    /// A transcription that has tokens is billed by those, unless there is a rate for its seconds.
+    /// The amounts to bill. A transcription with token counts is not billed for its seconds, unless the
+    /// settings have a rate for seconds.
     fn used(&self, counts: &Counts) -> impl Iterator<Item = (Rate, f64)> {
         let ignores_seconds =
             counts.has(Count::Input) && !self.base.contains_key(&Rate::AudioSecond);
@@ -132,7 +133,7 @@ impl Price {
             .filter(move |&(rate, _)| rate != Rate::AudioSecond || !ignores_seconds)
     }
 
-    /// The rate or the best guess at it, and which of the two that is.
+    /// Returns the rate, and whether it is known rather than guessed.
     fn rate(
         &self,
         rate: Rate,
@@ -155,7 +156,7 @@ impl Price {
                 return (stated, true);
             }
             let parent = rate.parent().unwrap_or(Rate::Input);
-            // A fee is the same on every tier and for every prompt.
+            // A fee does not depend on the tier or the prompt's length.
             let (size, tier) = if rate.per() == 1.0 {
                 (1.0, None)
             } else {
@@ -195,7 +196,8 @@ impl Price {
     }
 }
 
-/// A batch's counts are the sums of many requests, whose prompts are taken to be short.
+/// The prompt length that selects the rates. A batch's counts are sums over many requests, so its prompts are
+/// assumed to be short.
 fn prompt_size(counts: &Counts, tier: Option<&str>) -> f64 {
     if tier == Some("batch") {
         1.0

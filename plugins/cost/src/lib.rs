@@ -1,5 +1,5 @@
-//! Prices each call whose usage counts: by the settings' price, or else by the provider's own figure, or
-//! else, through the plugin `list-prices`, by its cloud's list price.
+//! Prices each call whose usage counts. In order of preference, it uses the price in the settings, the cost
+//! that the provider reported, or the cloud provider's list price (through the plugin `list-prices`).
 
 mod models;
 
@@ -12,7 +12,7 @@ use spanloom_plugin::{
     Batch, Enrich, Need, Result, Selection, SpanView, TableView, TraceMut, export, key,
 };
 
-/// The tiers that have the usual price.
+/// The service tiers that are billed at the standard price.
 const USUAL_TIERS: [&str; 6] = [
     "auto",
     "default",
@@ -27,13 +27,13 @@ const USUAL_TIERS: [&str; 6] = [
 struct Cost {
     #[serde(default)]
     prices: Prices,
-    /// That of `prices`. Other models are priced beside those only if it is `USD`.
+    /// The currency of `prices`. If there are `prices`, other models are priced only if this is `USD`.
     currency: Option<String>,
     /// A request header whose value becomes `user.id`.
     user_header: Option<String>,
 }
 
-/// By the name of the model.
+/// The configured prices, by model name.
 #[derive(Default, Deserialize)]
 #[serde(try_from = "BTreeMap<String, Value>")]
 struct Prices(BTreeMap<String, Price>);
@@ -105,14 +105,14 @@ impl Enrich for Cost {
 }
 
 impl Cost {
-    /// A user's currency and dollars must never be added up.
+    /// Whether costs in US dollars may be written. They must never be summed with costs in another currency.
     fn allows_dollars(&self) -> bool {
         (self.currency.as_ref()).map_or(self.prices.0.is_empty(), |own| {
             own.eq_ignore_ascii_case("USD")
         })
     }
 
-    /// A request without usage has none, which is not a cost of 0.
+    /// Returns `None` for a request without usage, whose cost is unknown rather than 0.
     fn bill(&self, span: SpanView<'_>) -> Option<Bill> {
         let attributes = span.attributes();
         let measured = Counts::of_attributes(attributes, "gen_ai.usage.");
@@ -203,8 +203,7 @@ impl Cost {
             .iter()
             .any(|&key| attributes.get(key).is_some())
         {
-            // Another host or tracer has priced it.
-            // Other tracers give their costs in dollars.
+            // Another host or tracer has already priced the span. Other tracers' costs are in dollars.
             let is_a_tracers = attributes.get(key!("spanloom.cost.source")).is_none();
             let currency = attributes
                 .text(key!("spanloom.cost.currency"))

@@ -1,8 +1,8 @@
 //! The names that a model may be priced under.
 
-/// The providers that are engines. What they serve is self-hosted whatever its name.
+/// Providers that are inference engines. Their models are self-hosted, whatever they are named.
 const ENGINES: [&str; 3] = ["vllm", "sglang", "tensorrt_llm"];
-/// What the names of the models have in them that only clouds serve.
+/// Substrings of the names of models that only cloud providers serve.
 const CLOUD_FAMILIES: [&str; 8] = [
     "claude",
     "gemini",
@@ -14,7 +14,7 @@ const CLOUD_FAMILIES: [&str; 8] = [
     "text-embedding-",
 ];
 
-/// Each as it is, and then each without its date.
+/// The names as given, followed by the same names without their date suffixes.
 pub(crate) fn names(models: &[Option<&str>; 2]) -> Vec<String> {
     let given = models.iter().flatten().copied();
     let mut names = Vec::from_iter(

@@ -1,4 +1,4 @@
-//! The attributes by which requests can be told apart, such as the tenant or the pod.
+//! The attributes that distinguish groups of requests, such as the tenant or the pod.
 
 use spanloom_plugin::text::printable;
 use spanloom_plugin::{SpanView, Value, ValueRef};
@@ -6,8 +6,8 @@ use spanloom_plugin::{SpanView, Value, ValueRef};
 const MAX_ATTRIBUTES: usize = 32;
 const MAX_CHARS: usize = 120;
 
-/// The prefixes of measurements, outcomes and ids. A slow request has those because it was slow, or
-/// shares them with no other.
+/// Key prefixes of measurements, outcomes and ids. These cannot explain slowness: they either result from it
+/// or are unique to one request.
 const NOT_TRAITS: [&str; 30] = [
     "conversation.",
     "diffusion.first_nan.",
@@ -41,12 +41,14 @@ const NOT_TRAITS: [&str; 30] = [
     "triton.trace_parent_id",
 ];
 
-/// A key says whose a request is if it has one of these words, as `tenant.id` and `x_team` do. The best is first.
+/// A key identifies a request's owner if it contains one of these words, as `tenant.id` and `x_team` do.
+/// Earlier words take precedence.
 const OWNERS: [&str; 9] = [
     "tenant", "team", "customer", "org", "project", "app", "user", "enduser", "session",
 ];
 
-/// Those of `spans` and then of the first one's process, as text. Of two with one key, the first counts.
+/// The attributes of `spans`, and then of the first span's resource, as text. If a key repeats, the first
+/// value wins.
 pub(crate) fn of(spans: &[SpanView<'_>]) -> Vec<(String, String)> {
     let mut found = Vec::<(String, String)>::new();
     let mut add = |key: &str, value: ValueRef<'_>, is_sensitive: bool| {
@@ -79,7 +81,7 @@ pub(crate) fn of(spans: &[SpanView<'_>]) -> Vec<(String, String)> {
     found
 }
 
-/// The position of the attribute that says whose request it is.
+/// The position of the attribute that identifies the request's owner.
 pub(crate) fn owner(attributes: &[(String, String)]) -> Option<usize> {
     let rank = |key: &str| {
         let words = key
@@ -105,7 +107,7 @@ fn as_text(key: &str, value: ValueRef<'_>) -> Option<String> {
         ValueRef::Text(text) => Some(printable(text, MAX_CHARS)),
         ValueRef::Boolean(boolean) => Some(boolean.to_string()),
         ValueRef::Int(number) => Some(number.to_string()),
-        // Any other fraction is a measurement.
+        // A double is a measurement unless it is a request parameter.
         ValueRef::Double(number) => key
             .starts_with("gen_ai.request.")
             .then(|| number.to_string()),

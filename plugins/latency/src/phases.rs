@@ -1,10 +1,10 @@
 //! The consecutive parts of a request's time, as far as its engine reports them.
 
-/// The time before the first token that the engine counts to none of its own phases. It is spent in a
-/// queue that the engine does not report, on the network, and in tokenizing.
+/// The time before the first token that the engine's own phases do not cover. It is spent in an unreported
+/// queue, on the network, and in tokenizing.
 pub const WAIT: &str = "wait";
 pub(crate) const QUEUE: &str = "queue";
-/// All of the time before the first token, where nothing divides it.
+/// All of the time before the first token, when the engine reports neither queue nor prefill time.
 pub(crate) const UNDIVIDED: &str = "first token";
 pub(crate) const DECODE: &str = "decode";
 const PREFILL: &str = "prefill";
@@ -32,7 +32,7 @@ pub struct Phase {
     pub seconds: f64,
 }
 
-/// Seconds to the first token of a span that took `duration`. `attribute` gives its numbers by key.
+/// Seconds to the first token of a span that took `duration`. `attribute` looks up a numeric attribute.
 pub fn first_token(duration: f64, attribute: impl Fn(&'static str) -> Option<f64>) -> Option<f64> {
     let seconds = |key| attribute(key).filter(|seconds| (0.0..=f64::MAX).contains(seconds));
     seconds("gen_ai.response.time_to_first_chunk")
@@ -71,7 +71,7 @@ pub fn phases(duration: f64, attribute: impl Fn(&'static str) -> Option<f64>) ->
     phases
 }
 
-/// Those that the span has, cut to fit in `room` seconds.
+/// The phases that the span reports, truncated to fit in `room` seconds.
 fn reported(
     keys: &[(&'static str, &'static str)],
     mut room: f64,

@@ -10,10 +10,10 @@ use crate::phases::{self, DECODE, Phase, UNDIVIDED};
 use crate::turn::{Turn, is_inferred_tool};
 
 const MAX_NAME_CHARS: usize = 120;
-/// Of the spans above a request, and of those beneath it that describe the same call.
+/// The most ancestors, and the most descendants for the same call, that are read for one request.
 const MAX_RELATED: usize = 32;
 const MAX_STAGES: usize = 12;
-/// A trace is shown beside its calls if it is longer than the longest by a quarter, and by this much.
+/// A trace is shown in addition to its calls if it lasts more than 1.25 times the longest call, plus this.
 const MIN_ENCLOSING_SECONDS: f64 = 0.005;
 
 static SELECTION: Selection = Selection::new(
@@ -29,7 +29,7 @@ static SELECTION: Selection = Selection::new(
 )
 .every_span();
 
-/// A call of a model, or a whole trace that has none. Times are in seconds.
+/// A model call, or a whole trace that has no calls or encloses them. Times are in seconds.
 #[derive(Clone, Debug, Default)]
 #[allow(
     missing_docs,
@@ -40,7 +40,7 @@ pub struct Request {
     pub span: u32,
     pub name: String,
     pub model: Option<String>,
-    /// The response's, or else the request's own.
+    /// The response id, or else the request id.
     pub id: Option<String>,
     pub start_unix_nanos: u64,
     pub duration: f64,
@@ -54,21 +54,23 @@ pub struct Request {
     pub cost: Option<f64>,
     pub estimated_cost: Option<f64>,
     pub currency: Option<String>,
-    /// How many others were in flight for its model when it began.
+    /// How many other requests to the same model were in flight when this one began.
     pub in_flight: Option<f64>,
     /// Its `error.type`, if it failed.
     pub error: Option<String>,
-    /// It had not ended, or only listened, so its duration is no latency.
+    /// The request had not ended, or was only a listening stream, so its duration is not a latency.
     pub is_unfinished: bool,
-    /// It counts with another trace, or another part of this one. Only its tokens and cost count here.
+    /// The request is counted in another trace, or another part of this one. Only its tokens and cost count
+    /// here.
     pub is_repeat: bool,
-    /// It is a whole trace around calls that are requests themselves, such as an agent's run.
+    /// This is a whole trace, such as an agent's run, that encloses calls which are requests themselves.
     pub is_enclosing: bool,
-    /// How many requests it stands for. It is `None` in a sample that does not say.
+    /// The sampling weight: how many requests this one represents. `None` if it was sampled with no known
+    /// weight.
     pub weight: Option<f64>,
-    /// Those that requests can share, such as the tenant.
+    /// The attributes that requests can share, such as the tenant.
     pub attributes: Vec<(String, String)>,
-    /// The position in `attributes` of the one that says whose request it is.
+    /// The position in `attributes` of the one that identifies the request's owner.
     pub owner: Option<usize>,
     pub turn: Option<Turn>,
 }
@@ -81,14 +83,14 @@ pub struct Stage {
     pub(crate) is_before_first_token: bool,
 }
 
-/// The spans that belong to one request, its own first.
+/// The spans that belong to one request, starting with the request's own span.
 struct Spans<'a> {
     all: Vec<SpanView<'a>>,
-    /// Triton's spans hold further models, which are steps of the one request.
+    /// False for a Triton request, whose nested models are steps of the same request.
     is_genai: bool,
 }
 
-/// An agent's or a tool's span is none, unless it has usage.
+/// Whether a span is a model call. An agent's or a tool's span counts only if it has usage.
 pub fn is_genai_call(attributes: TableView<'_>) -> bool {
     const OPERATIONS: [&str; 8] = [
         "chat",
@@ -104,7 +106,7 @@ pub fn is_genai_call(attributes: TableView<'_>) -> bool {
         || attributes.has_prefix("gen_ai.usage.")
 }
 
-/// There is at least one.
+/// The requests in a trace. There is always at least one.
 pub fn requests(trace: Trace<'_>) -> Vec<Request> {
     let snapshot = trace.snapshot(&SELECTION);
     let mut found = Vec::<Spans<'_>>::new();
@@ -134,7 +136,7 @@ pub fn requests(trace: Trace<'_>) -> Vec<Request> {
         .iter()
         .map(|spans| describe(trace, &spans.all))
         .collect();
-    // What fails after its calls have succeeded has failed all the same.
+    // If the root failed although every call succeeded, report its error on the last call.
     if requests.iter().all(|call| call.error.is_none())
         && let Some(last) = requests.iter_mut().rfind(|call| !call.is_repeat)
     {
@@ -181,7 +183,7 @@ pub fn requests(trace: Trace<'_>) -> Vec<Request> {
 /// The first of `all` is the request's own span.
 fn describe(trace: Trace<'_>, all: &[SpanView<'_>]) -> Request {
     let span = all[0];
-    // A client's span may stand for the request, where only the proxy's knows its tenant and its times.
+    // The request's span may be a client's, while only the proxy's span beneath it has the tenant and times.
     let same_call = all[1..]
         .iter()
         .copied()
@@ -213,7 +215,7 @@ fn describe(trace: Trace<'_>, all: &[SpanView<'_>]) -> Request {
     let output_tokens = total("gen_ai.usage.output_tokens");
     let derived_per_token = || {
         let later_tokens = output_tokens.filter(|&tokens| tokens >= 2.0)? - 1.0;
-        // Under a millisecond the response came in one piece.
+        // Under a millisecond of decoding means that the response came in one piece.
         Some(Some(duration - first_token?).filter(|&seconds| seconds > 1e-3)? / later_tokens)
     };
     let attributes = attributes::of(&related);
@@ -261,10 +263,10 @@ fn describe(trace: Trace<'_>, all: &[SpanView<'_>]) -> Request {
     }
 }
 
-/// The longest ones.
+/// The request's longest stages, up to `MAX_STAGES`.
 fn stages(all: &[SpanView<'_>], phases: &[Phase], first_token: Option<f64>) -> Vec<Stage> {
     let span = all[0];
-    // Each with its seconds, and whether they all came before the first token.
+    // For each name, the total seconds, and whether all of that time came before the first token.
     let mut by_name = BTreeMap::<&str, (f64, bool)>::new();
     for entry in span.attributes().iter() {
         if let Some(name) = entry.key.as_str().strip_prefix("diffusion.stage_time.") {

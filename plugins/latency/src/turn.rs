@@ -3,14 +3,14 @@
 use spanloom_plugin::text::printable;
 use spanloom_plugin::{SpanView, StatusCode};
 
-/// What a request has as a part of a conversation.
+/// A request's details as a turn of a conversation.
 #[derive(Clone, Debug)]
 pub struct Turn {
     /// The conversation's id.
     pub conversation: String,
     /// The tokens that the prompt cache missed, and what that cost. The cause is among the attributes.
     pub missed: [Option<f64>; 2],
-    /// Those that ran before it.
+    /// The tools that ran before the request.
     pub tools: Vec<Tool>,
 }
 
@@ -19,11 +19,11 @@ pub struct Turn {
 pub struct Tool {
     /// Its name.
     pub name: String,
-    /// Seconds from its start to the request's.
+    /// Seconds from the tool's start to the request's start.
     pub lead: f64,
     /// The seconds that it took.
     pub duration: f64,
-    /// Whether its result says that it failed.
+    /// Whether the tool's result reports a failure.
     pub has_failed: bool,
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 use spanloom_plugin::{Tensor, Value, ValueRef};
 
-/// A number that JSON cannot hold becomes text, and bytes give only their length.
+/// Converts a value to JSON. A non-finite number becomes a string, and bytes are replaced by their length.
 pub fn to_json(value: ValueRef<'_>) -> Json {
     let number = |&number: &f64| match serde_json::Number::from_f64(number) {
         Some(finite) => finite.into(),
@@ -22,7 +22,7 @@ pub fn to_json(value: ValueRef<'_>) -> Json {
     }
 }
 
-/// The attributes of the event `tensor`, which stands for a tensor in OTLP.
+/// The attributes of the event `tensor`, which represents a tensor in OTLP.
 pub fn tensor_attributes(tensor: &Tensor<'_>) -> Vec<(&'static str, Json)> {
     let stats = tensor.stats();
     let mut attributes = vec![

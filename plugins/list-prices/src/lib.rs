@@ -1,4 +1,4 @@
-//! Settles the bills that `cost` leaves open, from Pydantic's catalogue of list prices, `genai-prices`.
+//! Prices the bills that `cost` leaves open, using Pydantic's catalogue of list prices, `genai-prices`.
 
 mod listing;
 
@@ -12,7 +12,7 @@ use spanloom_plugin::{Enrich, Result, Selection, TraceMut, export};
 
 use crate::listing::Listing;
 
-/// That of the crate, whose prices are built in.
+/// The version of the `genai-prices` crate, whose prices are built in.
 const BUNDLED_VERSION: &str = "genai-prices 0.2.1";
 
 #[derive(Deserialize)]
@@ -79,7 +79,7 @@ impl Enrich for Catalogue {
 
 impl Catalogue {
     fn price(&self, item: &Item, bill: &Bill, time: SystemTime) -> Option<Priced> {
-        // On Bedrock the price goes by the request's id, whose prefix names the regions.
+        // Bedrock prices by the model id in the request, whose prefix names the regions, so try that first.
         let is_bedrock = bill.cloud.as_deref() == Some("aws.bedrock");
         let mut models = Vec::from_iter(&item.models);
         models.sort_by_key(|model| is_bedrock && !model.contains('.'));
@@ -100,7 +100,7 @@ impl Catalogue {
                 source,
             });
         };
-        // Only its proportions are taken, so it may be any provider's listing.
+        // Only the ratios between its rates are used, so any provider's listing will do.
         let listing = bill
             .cloud
             .as_deref()

@@ -1,11 +1,11 @@
-//! One model's entry in the catalogue, at one time.
+//! One model's entry in the catalogue, as of a given time.
 
 use std::time::SystemTime;
 
 use billing::{Catalogue, Count, Counts, Rate};
 use genai_prices::{Calculator, PriceRequest, Usage, UsageKey};
 
-/// The conventions' names of providers, where the catalogue's ids differ.
+/// Prefixes of the conventions' provider names, each with the catalogue's id, where the two differ.
 const PROVIDER_IDS: [(&str, &str); 5] = [
     ("aws.", "aws"),
     ("azure.", "azure"),
@@ -22,7 +22,7 @@ pub(crate) struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// Without a cloud, the model's name decides whose it is.
+    /// Finds a model's listing. If `cloud` is `None`, the provider is inferred from the model's name.
     pub(crate) fn find(
         calculator: &'a Calculator,
         cloud: Option<&'a str>,
@@ -44,9 +44,9 @@ impl<'a> Listing<'a> {
         listing.total(&[], None).map(|_| listing)
     }
 
-    /// The list price, and whether all that was used has one.
+    /// Returns the cost at list price, and whether every count that was used has a rate.
     pub(crate) fn apply(&self, counts: &Counts, tier: Option<&str>) -> Option<(f64, bool)> {
-        // A batch's counts are the sums of many requests, and must not pass for one long prompt.
+        // A batch's counts are sums over many requests, so scale them down to avoid long-context rates.
         let scale = if tier == Some("batch") {
             counts.get(Count::Input).max(1.0)
         } else {
@@ -55,7 +55,7 @@ impl<'a> Listing<'a> {
         let known = Count::ALL
             .into_iter()
             .filter(|&(count, ..)| counts.has(count));
-        // Before Gemini 3, the fee is for each prompt that searches, however often it does.
+        // Before Gemini 3, the search fee is charged once per prompt, however many searches it makes.
         let max_searches = if scale == 1.0 && self.model.starts_with("gemini-2") {
             1.0
         } else {
@@ -77,7 +77,7 @@ impl<'a> Listing<'a> {
             (Count::AudioInput, Rate::AudioInput),
             (Count::AudioOutput, Rate::AudioOutput),
         ];
-        // These models search for each request, at a fee, and their usage does not say so.
+        // These models run a paid search for each request, which their usage does not report.
         let has_hidden_fee = self.model.contains("-search-");
         let is_whole = own_rates
             .into_iter()
@@ -88,7 +88,8 @@ impl<'a> Listing<'a> {
         Some((amount, is_whole))
     }
 
-    /// The catalogue gives a tier that it does not know the usual price, and says nothing.
+    /// Whether the tier has its own price. The catalogue silently uses the standard price for an unknown
+    /// tier.
     fn has_tier(&self, tier: &str) -> bool {
         let usage = [(Count::Input, 1.0), (Count::Output, 1.0)];
         self.total(&usage, Some(tier)) != self.total(&usage, None)
@@ -117,7 +118,7 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// The catalogue does not show its rates, so each is found from two prices that differ in that alone.
+/// The catalogue does not expose its rates, so each is derived from two totals that differ only in that rate.
 impl Catalogue for Listing<'_> {
     fn rate(&self, rate: Rate, input_tokens: f64, tier: Option<&str>) -> Option<f64> {
         if rate.per() > 1.0 && tier.is_some_and(|tier| !self.has_tier(tier)) {
@@ -140,9 +141,9 @@ impl Catalogue for Listing<'_> {
         let with = Vec::from_iter(counts.iter().map(|&count| (count, amount)).chain(prompt));
         let difference =
             self.total(&with, tier)? - self.total(if is_input { &[] } else { &prompt }, tier)?;
-        // Rounding takes out the noise of the subtraction.
+        // Rounding removes the floating-point error of the subtraction.
         let price = (difference / amount * rate.per() * 1e9).round() / 1e9;
-        // The catalogue prices audio as text where it has no rate for it. Only Gemini really does so.
+        // The catalogue prices audio as text if it has no audio rate. Only Gemini really bills that way.
         let as_text = match rate {
             _ if self.model.contains("gemini") => None,
             Rate::AudioInput => self.rate(Rate::Input, input_tokens, tier),

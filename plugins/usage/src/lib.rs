@@ -16,7 +16,7 @@ type Line = Map<String, Json>;
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Usage {
-    /// These go on the line under their own keys, from the request's span or one above it.
+    /// Attributes to copy to the line under their own keys, from the request's span or an ancestor.
     attributes: Vec<String>,
 }
 
@@ -42,7 +42,7 @@ const DESCRIPTION: [(&str, &[&str]); 8] = [
     ("conversation", &["conversation.id"]),
 ];
 
-/// What else a cost was worked out from. These come from the spans whose usage counts.
+/// Keys that say how a cost was calculated. They come from the spans whose usage counts.
 const PRICING: [(&str, &[&str]); 3] = [
     ("price_source", &["spanloom.cost.source"]),
     ("currency", &["spanloom.cost.currency"]),
@@ -57,17 +57,17 @@ const PRICING: [(&str, &[&str]); 3] = [
 
 const PARTLY_PRICED: &str = "partly_priced";
 
-/// The amounts besides [`Count::ALL`], whose keys are the ends of their attributes.
+/// The amounts that are not in [`Count::ALL`]. Each key is also the suffix of its attribute.
 const OTHER_AMOUNTS: [&str; 4] = ["cost", "other_tool_calls", "reported_cost", "total_tokens"];
 
-/// Of a stream that did not come to its end.
+/// The counts of a stream that did not finish.
 const PARTIAL: [(&str, &str); 3] = [
     ("partial_chunks", "gen_ai.partial.chunks"),
     ("partial_input_tokens", "gen_ai.partial.input_tokens"),
     ("partial_output_tokens", "gen_ai.partial.output_tokens"),
 ];
 
-/// How far up one of `attributes` is looked for.
+/// How many spans, going upwards, are searched for each of `attributes`.
 const MAX_ANCESTORS: usize = 32;
 
 static ATTRIBUTES: Selection = Selection::new(
@@ -94,7 +94,7 @@ impl Default for Usage {
 #[derive(Clone, Copy)]
 struct Owner {
     line: usize,
-    /// The plugin `genai` has judged the request's span. It does not know Triton's.
+    /// Whether the plugin `genai` classified the request's span. It does not handle Triton's spans.
     is_genai: bool,
 }
 
@@ -104,7 +104,7 @@ impl Format for Usage {
     }
 
     fn format(&mut self, trace: Trace<'_>, out: &mut Output<'_>) -> Result {
-        // Each with whether it is worth writing.
+        // Each line, and whether to write it.
         let mut lines = Vec::<(Line, bool)>::new();
         let mut owners = Vec::<Option<Owner>>::new();
         for span in trace.snapshot(&ATTRIBUTES).spans() {
@@ -141,7 +141,8 @@ impl Format for Usage {
 }
 
 impl Usage {
-    /// A proxy's span may know the tenant, where the client's span above it does not.
+    /// Adds the configured attributes that the line lacks. A proxy's span may have the tenant when the
+    /// client's span above it does not.
     fn fill_attributes(&self, span: SpanView<'_>, line: &mut Line) {
         for key in &self.attributes {
             let above = std::iter::successors(Some(span), |span| span.ancestor());
@@ -188,7 +189,7 @@ impl Usage {
     }
 }
 
-/// Says whether the span has any.
+/// Adds the span's amounts to the line. Returns whether it had any.
 fn add_amounts(span: SpanView<'_>, line: &mut Line) -> bool {
     let attributes = span.attributes();
     let mut has_any = false;
@@ -214,7 +215,7 @@ fn add_amounts(span: SpanView<'_>, line: &mut Line) -> bool {
     if !has_any {
         return false;
     }
-    // Of several attempts, one may be of a model that has no price.
+    // If only some of a request's attempts have a price, the total becomes an estimate.
     let has_price = attributes.get("spanloom.cost.source").is_some();
     let lacks_a_price = if has_price {
         had_any && !had_price || line.contains_key(PARTLY_PRICED)
@@ -263,7 +264,7 @@ fn amount_name(attribute: &str) -> Option<String> {
     Some([start, name].concat())
 }
 
-/// A value that is no content and no list.
+/// The attribute's value, if it is a scalar and not content.
 fn plain(attributes: TableView<'_>, key: &str) -> Option<Json> {
     let entry = attributes
         .iter()

@@ -1,18 +1,18 @@
-//! Finds the trait that best tells slow requests from the rest.
+//! Finds the trait that best distinguishes slow requests from the rest.
 
 use std::ops::{AddAssign, Sub};
 
 use super::ranking::{self, MIN_GROUP, Ranked};
 use super::sample::NameId;
 
-/// The chance that a search of pure noise finds something is at most about this.
+/// The approximate upper bound on the chance of a finding in pure noise.
 const FALSE_ALARM_RATE: f64 = 0.01;
-/// A number's thresholds give nearly the same test as their neighbours, so they count as at most this many.
+/// Neighbouring thresholds of a number give nearly the same test, so they count as at most this many tests.
 const TESTS_OF_NUMBER: usize = 30;
-/// A trait's share of the slow requests is at least this much above its share of the rest.
+/// A trait's share of the slow requests must exceed its share of the rest by at least this much.
 const MIN_SHARE_GAP: f64 = 0.25;
 const MIN_ODDS_RATIO: f64 = 4.0;
-/// Two traits pick nearly the same requests if they agree on this share of those that either picks.
+/// Two traits select nearly the same requests if their intersection is this share of their union.
 const MIN_OVERLAP: f64 = 0.8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +39,7 @@ pub(super) struct Contrast {
     surprise: f64,
 }
 
-/// Some requests: how many were seen, which decides significance, and how many they stand for.
+/// The size of a set of requests: the number seen, which decides significance, and their sampling weight.
 #[derive(Clone, Copy, Default)]
 struct Count {
     seen: usize,
@@ -81,8 +81,8 @@ impl Trait {
     }
 }
 
-/// The strongest contrast, followed by up to two others that pick nearly the same requests. It is empty
-/// if nothing stands out. `names` is how many attributes have an id.
+/// The strongest contrast, followed by up to two others that select nearly the same requests. Empty if
+/// nothing stands out. `names` is the number of attribute ids.
 pub(super) fn strongest(ranked: &[Ranked<'_>], numbers: &[Number], names: usize) -> Vec<Contrast> {
     let mut search = Search::new(ranked);
     let splits = ranking::splits(ranked);
@@ -94,7 +94,7 @@ pub(super) fn strongest(ranked: &[Ranked<'_>], numbers: &[Number], names: usize)
     let needed = (search.tests as f64 / FALSE_ALARM_RATE).ln();
     let mut found = search.found;
     found.retain(|contrast| contrast.surprise >= needed);
-    // The sort is stable, so a number comes before an attribute that says the same.
+    // The sort is stable, so a numeric trait comes before an attribute with the same p-value.
     found.sort_by(|a, b| b.surprise.total_cmp(&a.surprise));
     let Some(&best) = found.first() else {
         return found;
@@ -130,7 +130,8 @@ impl Search {
             .collect();
         values.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
         let runs: Vec<_> = values.chunk_by(|a, b| a.0 == b.0).collect();
-        // The least value would only tell requests with the number from those without.
+        // Skip the smallest value, which would only separate requests that have the number from those that do
+        // not.
         let runs = &runs[..runs.len().saturating_sub(1)];
         for &split in splits {
             let slow = Count::of_all(&ranked[..split]);
@@ -151,7 +152,7 @@ impl Search {
     }
 
     fn try_categories(&mut self, ranked: &[Ranked<'_>], splits: &[usize], names: usize) {
-        // The first is for cache misses, and the others are for the attributes by their ids.
+        // Index 0 counts cache misses, and index `id + 1` counts the attribute with that id.
         let tally = |counts: &mut [Count], requests: &[Ranked<'_>]| {
             for one in requests {
                 let attributes = one.request.attributes.iter().map(|&id| usize::from(id) + 1);
@@ -181,7 +182,7 @@ impl Search {
         }
     }
 
-    /// There is a contrast only if the difference is large. It may still be chance.
+    /// Returns a contrast if the difference is large. The caller checks its significance.
     fn test(&self, shared: Trait, slow: Count, having: Count, both: Count) -> Option<Contrast> {
         let (rest, rest_having) = (self.all - slow, having - both);
         let (of_slow, of_rest) = (both.weight / slow.weight, rest_having.weight / rest.weight);

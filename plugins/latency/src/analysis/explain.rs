@@ -9,14 +9,15 @@ use super::{Cause, Condition, Explanation, Measure, SlowGroup, stages};
 
 const MIN_REQUESTS: usize = 2 * MIN_GROUP;
 const MAX_GROUPS_OF_MEASURE: usize = 3;
-/// A further group would only distract if it cost less than this share of the time that the first one did.
+/// A further group is dropped as a distraction if its excess time is under this share of the first group's.
 const MIN_SHARE_OF_FIRST: f64 = 0.05;
-/// Waiting is a finding even if all requests do it, once it is this long and this much of their time.
+/// Waiting is reported even if all requests wait, once it reaches both this length and this share of their
+/// time.
 const LONG_WAIT_SECONDS: f32 = 0.5;
 const LONG_WAIT_SHARE: f32 = 0.8;
-/// Slow requests have waited behind others if they met this many times the load of the rest.
+/// Slow requests count as waiting behind others if their load was this many times that of the rest.
 const MIN_LOAD_GROWTH: f32 = 1.25;
-/// An owner with less of the model's work is not named.
+/// An owner with a smaller share of the model's work is not named.
 const MIN_OWNER_SHARE: f64 = 0.2;
 
 struct Explainer<'a> {
@@ -66,7 +67,8 @@ impl Explainer<'_> {
             let is_first = groups.is_empty();
             let contrasts = contrast::strongest(&ranked, &numbers, self.names.len());
             let Some(best) = contrasts.first() else {
-                // After a cause that comes in degrees, such as load, its milder cases are still here.
+                // After a numeric cause such as load, its milder cases remain, and must not be reported
+                // again.
                 if is_first || numbers.len() == 2 {
                     groups.extend(self.by_stage_alone(&ranked, is_first));
                 }
@@ -88,7 +90,7 @@ impl Explainer<'_> {
         groups
     }
 
-    /// For slow requests that share no trait.
+    /// Explains slow requests that share no trait by the stage in which they spent the time.
     fn by_stage_alone(&self, ranked: &[Ranked<'_>], is_first: bool) -> Option<SlowGroup> {
         let distinct =
             ranking::distinct_group(ranked).map(|slow| self.group(ranked, slow, &[], is_first));
@@ -96,7 +98,7 @@ impl Explainer<'_> {
             .or_else(|| self.long_waits(ranked).filter(|_| is_first))
     }
 
-    /// For an overloaded model, which may have no quick requests to compare with.
+    /// Reports long waits on an overloaded model, which may have no fast requests to compare with.
     fn long_waits(&self, ranked: &[Ranked<'_>]) -> Option<SlowGroup> {
         let slow = &ranked[..ranked.len() / 2];
         let total = median(slow, |one| one.seconds);
@@ -128,7 +130,7 @@ impl Explainer<'_> {
         let is_load =
             |contrast: &Contrast| matches!(contrast.shared, Trait::AtLeast(Number::Load, _));
         let load = |side| median(side, |one| one.load.unwrap_or(0.0));
-        // A request may also wait for a limit of its own, whatever else is in flight.
+        // A wait alone does not imply contention: a request may wait on its own limit, whatever the load.
         let has_waited = match &stage {
             Some(stage) => {
                 stages::is_waiting(stage.name)

@@ -1,15 +1,15 @@
-//! How many requests were in flight. Where the source has not recorded that, it follows from their times.
+//! The number of requests in flight. If the source did not record it, it is derived from the requests' times.
 
 use super::sample::{Observation, start_seconds};
 use crate::Request;
 
-/// Of all models together. It bounds the memory, and the time that a call takes.
+/// The limit across all models. It bounds the memory, and the duration of a hook call.
 const MAX_INTERVALS: usize = 128_000;
 
 pub(super) enum Load {
-    /// It has every request of the model, since a sample of them would give only a rough count.
+    /// Derived from the interval of every request to the model, since a sample would give only a rough count.
     Derived(Vec<Interval>),
-    /// Those requests that know it have it.
+    /// Taken from each request's own `in_flight`, where present.
     Recorded,
 }
 
@@ -54,7 +54,7 @@ impl Load {
         };
         let mut starts: Vec<_> = observations.iter().map(|request| request.start).collect();
         starts.sort_unstable_by(f64::total_cmp);
-        // By how much the load at each start differs from that at the one before it.
+        // First the change in load from each start to the next, which a prefix sum then turns into the load.
         let mut loads = vec![0.0f64; starts.len() + 1];
         for interval in intervals {
             let end = interval.start + f64::from(interval.duration);

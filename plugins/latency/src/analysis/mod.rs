@@ -1,8 +1,8 @@
-//! What a model's slow requests have in common, against the rest.
+//! Finds what a model's slow requests have in common, compared with the rest.
 //!
-//! Requests are split into slow and other at several thresholds. Each trait is tested at each, and one
-//! is reported only if it passes Fisher's exact test, corrected for the number of tests, and differs by
-//! much. Its requests are then set aside, and the others are searched again.
+//! Requests are split into slow and other at several thresholds, and each trait is tested at each split. A
+//! trait is reported only if the difference is large and passes Fisher's exact test, corrected for the number
+//! of tests. The requests with that trait are then removed, and the search repeats on the others.
 
 mod contrast;
 mod explain;
@@ -26,7 +26,7 @@ const MAX_MODELS: usize = 32;
 pub struct Analysis {
     samples: Vec<Sample>,
     names: Names,
-    /// Of all models, for their loads.
+    /// The number of load intervals stored across all models.
     intervals: usize,
     has_left_out_models: bool,
 }
@@ -34,13 +34,13 @@ pub struct Analysis {
 /// The findings for one model.
 #[derive(Debug, Serialize)]
 pub struct Explanation {
-    /// The model, or the name of requests that have none.
+    /// The model, or the span name for requests without a model.
     pub model: String,
-    /// How many successful requests it is about.
+    /// The number of successful requests seen for the model.
     pub requests: u64,
     /// Empty if nothing stands out.
     pub groups: Vec<SlowGroup>,
-    /// What to say if there is no group.
+    /// The sentence to show if `groups` is empty.
     pub otherwise: String,
 }
 
@@ -49,13 +49,13 @@ pub struct Explanation {
 pub struct SlowGroup {
     /// What was slow.
     pub measure: Measure,
-    /// They took at least this many seconds,
+    /// The fixed part of the slowness threshold: each request took at least this many seconds.
     pub at_least: f64,
-    /// and this many more for each output token.
+    /// The seconds added to the threshold for each output token.
     pub and_per_token: f64,
-    /// How many they are and how slow, as a sentence.
+    /// A sentence that says how many requests were slow, and how slow.
     pub text: String,
-    /// What they have in common.
+    /// What the requests have in common.
     pub causes: Vec<Cause>,
 }
 
@@ -64,14 +64,14 @@ pub struct SlowGroup {
 pub struct Cause {
     /// A sentence, with its numbers.
     pub text: String,
-    /// What the requests that it speaks of meet.
+    /// The condition met by the requests that `text` describes.
     pub condition: Option<Condition>,
-    /// It speaks of the requests that the slow ones waited for.
+    /// Whether `text` describes the requests that the slow ones waited for.
     pub is_about_others: bool,
 }
 
-/// Each request is judged by its first token and its time per token if it has them, so that a long
-/// answer does not count as slow.
+/// The time that requests are compared by. Time to first token and time per token are used when known, so
+/// that a long answer does not count as slow.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Measure {
@@ -100,8 +100,9 @@ pub enum Condition {
 }
 
 impl Analysis {
-    /// Takes a request, unless it failed or does not count. Returns its model's number, for
-    /// [`explain`](Self::explain), and how many requests that model has had.
+    /// Adds a request. Returns its model's index, for [`explain`](Self::explain), and the number of requests
+    /// seen for that model. Returns `None` if the request failed or does not count, or if there are too many
+    /// models.
     pub fn add(&mut self, request: &Request) -> Option<(usize, u64)> {
         if request.is_repeat {
             return None;
@@ -128,7 +129,7 @@ impl Analysis {
         Some((number, sample.seen))
     }
 
-    /// The findings for the model that [`add`](Self::add) gave this number.
+    /// The findings for a model, given the index that [`add`](Self::add) returned.
     pub fn explain(&self, model: usize) -> Explanation {
         explain::explain(&self.samples[model], &self.names)
     }
@@ -138,7 +139,7 @@ impl Analysis {
         (0..self.samples.len()).map(|model| self.explain(model))
     }
 
-    /// A sentence, if there were too many models.
+    /// A notice for the user, if some models were left out because there were too many.
     pub fn left_out(&self) -> Option<String> {
         (self.has_left_out_models)
             .then(|| format!("Only the first {MAX_MODELS} models are analysed."))

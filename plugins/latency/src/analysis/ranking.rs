@@ -1,4 +1,4 @@
-//! Requests in the order of one measure, and the places at which to split them into slow and other.
+//! Ranks requests by one measure, and finds where to split them into slow and other.
 
 use super::Measure;
 use super::sample::{Observation, Sample};
@@ -7,9 +7,10 @@ use super::sample::{Observation, Sample};
 pub(super) const MIN_GROUP: usize = 3;
 /// The slow requests' median is at least this many times the others'.
 const MIN_SLOWDOWN: f32 = 1.5;
-/// The same for a group that stands out by its times alone. The tail of a skewed distribution has less.
+/// The minimum slowdown for a group that stands out by its times alone. The tail of a skewed distribution
+/// stays below it.
 const MIN_DISTINCT_SLOWDOWN: f32 = 3.0;
-/// Shorter times count as this, so that they have a logarithm.
+/// Shorter times are raised to this, so that their logarithm is finite.
 const MIN_SECONDS: f32 = 1e-6;
 /// An answer is long or short if its length differs from the usual by this factor.
 const LENGTH_RATIO: f32 = 1.5;
@@ -25,15 +26,16 @@ pub(super) struct Ranked<'a> {
     pub(super) request: &'a Observation,
 }
 
-/// How long a model's response usually takes, by the length of its answer.
+/// A linear model of a response's usual duration, by the length of its answer.
 #[derive(Clone, Copy)]
 pub(super) struct Scaling {
-    /// As shares of the time for the usual length.
+    /// Both fields are fractions of the duration for the usual length.
     pub(super) fixed: f32,
     pub(super) per_token: f32,
 }
 
-/// The requests that this measure judges, the slowest first, and what their times were divided by.
+/// The requests that this measure applies to, slowest first, and the scaling that their times were divided
+/// by.
 pub(super) fn rank<'a>(
     sample: &'a Sample,
     loads: &[Option<f32>],
@@ -79,8 +81,8 @@ impl Scaling {
         per_token: 0.0,
     };
 
-    /// Draws a line through the medians of the short answers and of the long ones, which slow requests do
-    /// not move. Most answers may have one length, so these are told by how far they are from the usual.
+    /// Fits a line through the medians of the short answers and of the long ones, which is robust to slow
+    /// requests. Most answers may have the same length, so short and long are defined by ratio to the median.
     fn fit(requests: &[Ranked<'_>]) -> Option<Self> {
         let usual = median(requests, answer_length);
         let bounds = [
@@ -133,7 +135,7 @@ pub(super) fn weight(requests: &[Ranked<'_>]) -> f64 {
         .sum()
 }
 
-/// The numbers of slow requests that are worth trying, in rising order.
+/// The candidate sizes of the slow group, in ascending order.
 pub(super) fn splits(ranked: &[Ranked<'_>]) -> Vec<usize> {
     let by_share = SLOW_SHARES.map(|share| (ranked.len() as f64 * share) as usize);
     let natural = [best_separation(ranked).0, outliers(ranked)];
@@ -145,7 +147,7 @@ pub(super) fn splits(ranked: &[Ranked<'_>]) -> Vec<usize> {
     splits
 }
 
-/// How many requests are so much slower that they are a group of their own, and no mere tail.
+/// The number of slow requests, if they form a distinct cluster rather than a tail.
 pub(super) fn distinct_group(ranked: &[Ranked<'_>]) -> Option<usize> {
     let (slow, separation) = best_separation(ranked);
     let far_out = || Some(outliers(ranked)).filter(|count| count * 200 >= ranked.len());
@@ -156,7 +158,7 @@ pub(super) fn distinct_group(ranked: &[Ranked<'_>]) -> Option<usize> {
     (slowdown(slow, rest) >= MIN_DISTINCT_SLOWDOWN).then_some(slow.len())
 }
 
-/// How much longer the slow requests took together than as many of the others.
+/// The slow requests' total extra time, compared with the same number of other requests.
 pub(super) fn excess_seconds(ranked: &[Ranked<'_>], slow: usize) -> f64 {
     let (slow, rest) = ranked.split_at(slow);
     weight(slow) * f64::from(median(slow, |one| one.seconds) - median(rest, |one| one.seconds))
@@ -166,7 +168,7 @@ fn slowdown(slow: &[Ranked<'_>], rest: &[Ranked<'_>]) -> f32 {
     median(slow, |one| one.seconds) / median(rest, |one| one.seconds)
 }
 
-/// Moves a split past equal values, and checks it.
+/// Moves a split past equal values. Returns `None` if either side is too small or the slowdown too slight.
 fn valid_split(ranked: &[Ranked<'_>], slow: usize) -> Option<usize> {
     let least = ranked.get(slow.checked_sub(1)?)?.seconds;
     let (slow, rest) = ranked.split_at(ranked.partition_point(|one| one.seconds >= least));

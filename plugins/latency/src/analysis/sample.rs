@@ -8,7 +8,7 @@ use crate::Request;
 /// When a sample has this many requests, half of them are dropped.
 const MAX_OBSERVATIONS: usize = 4096;
 const MAX_NAMES: usize = 16_384;
-/// An id would otherwise take all of those.
+/// Without this limit, a key with a unique value for each request would use up `MAX_NAMES`.
 const MAX_VALUES_OF_KEY: usize = 1024;
 
 pub(super) struct Sample {
@@ -17,7 +17,7 @@ pub(super) struct Sample {
     pub(super) seen: u64,
     /// One request in this many is kept.
     pub(super) stride: u32,
-    /// Whether the traces themselves were chosen from more.
+    /// Whether the traces were themselves sampled.
     pub(super) is_of_sample: bool,
     pub(super) load: Load,
     random: fastrand::Rng,
@@ -32,7 +32,7 @@ pub(super) struct Observation {
     pub(super) input_tokens: Option<f32>,
     pub(super) output_tokens: Option<f32>,
     pub(super) in_flight: Option<f32>,
-    /// Unknown unless the engine reports its cache.
+    /// `None` unless the engine reports cached tokens.
     pub(super) is_cache_miss: Option<bool>,
     pub(super) weight: f32,
     pub(super) attributes: Box<[NameId]>,
@@ -49,7 +49,7 @@ pub(super) struct StageTime {
 
 pub(super) type NameId = u16;
 
-/// Numbers each attribute's key and value, and each stage's name, which has an empty key.
+/// Interns attribute key-value pairs, and stage names under an empty key.
 #[derive(Default)]
 pub(super) struct Names {
     pairs: Vec<(String, String)>,
@@ -93,7 +93,7 @@ impl Sample {
             stride: 1,
             is_of_sample: false,
             load: Load::default(),
-            // The same traces give the same findings.
+            // A fixed seed, so that the same traces give the same findings.
             random: fastrand::Rng::with_seed(0),
         }
     }

@@ -7,13 +7,14 @@ use super::ranking::{Ranked, median};
 use super::sample::{NameId, Names, Observation, Sample};
 use crate::phases::{QUEUE, WAIT};
 
-/// A stage is blamed if it takes this many times as long in the slow requests,
+/// A stage is blamed only if it takes at least this many times as long in the slow requests.
 const MIN_GROWTH: f32 = 3.0;
-/// and if that is this share of their extra time, while the other stages grow half as much at most.
+/// The stage's growth must also be this share of the extra time, and its growth factor at least twice that of
+/// the other stages.
 const MIN_SHARE_OF_EXTRA: f32 = 0.6;
-/// Of the slow requests, for which the others in flight are looked at.
+/// The most slow requests for which the other requests in flight are examined.
 const MAX_WAITERS: usize = 128;
-/// Of those whose stages are looked for.
+/// The most slow requests from which candidate stages are collected.
 const MAX_STAGE_SOURCES: usize = 16;
 
 pub(super) struct GrownStage<'a> {
@@ -33,7 +34,7 @@ pub(super) fn grown<'a>(
         .filter(|stage| match measure {
             Measure::FirstToken => stage.is_before_first_token,
             Measure::Duration => true,
-            // These are not sums of stages.
+            // These measures are not sums of stages.
             Measure::PerToken | Measure::DurationForLength => false,
         });
     let stages: BTreeSet<_> = stages.map(|stage| stage.name).collect();
@@ -61,7 +62,7 @@ pub(super) fn is_waiting(stage: &str) -> bool {
     [WAIT, QUEUE].contains(&stage)
 }
 
-/// The seconds before the engine began to work on it, if it has said so.
+/// The seconds before the engine began work on the request, if the engine's times show that.
 pub(super) fn waited(request: &Observation, names: &Names) -> Option<f32> {
     let waits = request
         .stages
@@ -72,8 +73,8 @@ pub(super) fn waited(request: &Observation, names: &Names) -> Option<f32> {
         .reduce(|sum, seconds| sum + seconds)
 }
 
-/// Whose requests the model worked on while these waited: each owner with its share of that work, the
-/// greatest first. It is empty if the model worked on none.
+/// The owners of the requests that the model worked on while `slow` waited, each with its share of that work,
+/// largest first. Empty if the model worked on no other request.
 pub(super) fn served_meanwhile(
     slow: &[Ranked<'_>],
     sample: &Sample,
@@ -95,7 +96,7 @@ pub(super) fn served_meanwhile(
     let mut work = BTreeMap::<_, f64>::new();
     for other in &sample.observations {
         let began_after = waited(other, names).or(other.first_token);
-        // Without those times, a request that was slow itself has more likely waited than been served.
+        // A slow request with no wait or first-token time was more likely waiting than being served.
         if began_after.is_none() && slow_ones.contains(&std::ptr::from_ref(other)) {
             continue;
         }

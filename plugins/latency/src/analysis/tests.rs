@@ -1,11 +1,11 @@
-//! Planted causes, and pure noise.
+//! Checks that the analysis finds planted causes, and finds nothing in pure noise.
 
 use fastrand::Rng;
 
 use super::*;
 use crate::Stage;
 
-/// What is drawn for a request. A test plants its cause by changing this.
+/// The random parameters of a request. A test plants its cause by changing them.
 struct Draw {
     tenant: u32,
     pod: u32,
@@ -220,7 +220,7 @@ fn long_answers_explain_nothing_and_hide_nothing() {
 
 #[test]
 fn a_sample_that_keeps_every_slow_request_is_weighed() {
-    // One tenant's requests are all traced, so among the quick ones it would seem the most common.
+    // One tenant's requests are all traced, so without weights it would dominate the fast requests.
     let found = explain(1, 100_000, |draw, random| {
         draw.wait += if random.f64() < 0.01 { 3.0 } else { 0.0 };
         let is_kept = draw.wait > 1.0 || draw.tenant == 0;
