@@ -56,7 +56,7 @@ impl Enrich for Attributes {
         }
         batch.flush();
         for span in trace.snapshot(&ALL).spans() {
-            // All go before any comes back, so two keys can change places.
+            // Remove all the old keys before setting the new ones, so that two keys can be swapped.
             let new_key = |key: &str| self.rename.get(key);
             for entry in span.attributes().iter() {
                 if new_key(entry.key.as_str()).is_some() || self.removes(entry.key.as_str()) {
@@ -79,7 +79,7 @@ impl Enrich for Attributes {
 }
 
 impl Attributes {
-    /// A value that its table lacks stays as it is.
+    /// Replaces values according to `map`. A value that is not in its key's table is left unchanged.
     fn map_values(&self, span: SpanView<'_>, batch: &mut Batch<'_>) {
         for (key, table) in &self.map {
             let new = match span.attributes().get(key.as_str()) {

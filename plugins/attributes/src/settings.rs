@@ -1,4 +1,4 @@
-//! The settings, checked. Each error names its key.
+//! Parses and validates the settings. Each error names its key.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub(crate) struct Attributes {
 
 pub(crate) struct Source {
     pub(crate) need: Need,
-    /// The key of the fact that the host then records.
+    /// The key of the fact that the host records for `need`.
     pub(crate) fact: String,
 }
 
@@ -54,7 +54,7 @@ impl TryFrom<Tables> for Attributes {
     }
 }
 
-/// TOML reads `tenant.id = ...` as a table in a table, and the attribute has a dotted name.
+/// Parses a table, flattening nested tables to dotted keys, since TOML reads `tenant.id = ...` as nested.
 fn read<T>(
     setting: &str,
     table: Map<String, Json>,
@@ -78,7 +78,7 @@ fn read<T>(
     Ok(parsed)
 }
 
-/// The innermost names are the old values, and the names around them make up the attribute's key.
+/// Parses `map`. The innermost keys are the old values, and the enclosing keys form the attribute's key.
 fn read_map(
     tables: Map<String, Json>,
 ) -> Result<BTreeMap<String, BTreeMap<String, Value>>, String> {

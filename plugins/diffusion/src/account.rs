@@ -8,7 +8,7 @@ use spanloom_plugin::{Batch, Entry, SpanView};
 use crate::stage::{CLOCK, Stage};
 
 const STAGE_TIME: &str = "diffusion.stage_time.";
-/// A model's own stages may have any names. Those after this many count as `other`.
+/// A model may name its stages freely, so names beyond this many are counted as `other`.
 const MAX_STAGES: usize = 64;
 /// The parts of a server's `Server-Timing` that do not overlap.
 const REPORTED: [&str; 3] = ["pre_denoise", "denoise", "post_denoise"];
@@ -26,7 +26,7 @@ pub(crate) fn write(request: SpanView<'_>, stages: &[Stage<'_>], batch: &mut Bat
     else {
         return;
     };
-    // An earlier host may have seen fewer of the stages.
+    // Remove stale stage times: an earlier host may have seen fewer of the stages.
     let keys: BTreeSet<_> = times
         .keys()
         .map(|name| format!("{STAGE_TIME}{name}"))
@@ -85,8 +85,8 @@ fn reported(request: SpanView<'_>) -> BTreeMap<String, u64> {
         .collect()
 }
 
-/// Gives each moment of the request to one stage: the innermost that is open then, and among
-/// equals the one that began last. So nothing counts twice, however the stages nest or overlap.
+/// Assigns each moment of the request to one stage: the innermost open one, or on a tie the one that began
+/// last. So no time counts twice, however the stages nest or overlap.
 fn exclusive(request: SpanView<'_>, stages: &[Stage<'_>]) -> BTreeMap<String, u64> {
     let (first, last) = (request.start(), request.end().max(request.start()));
     let (mut times, mut keys, mut edges) = (BTreeMap::new(), Vec::new(), Vec::new());
@@ -121,7 +121,8 @@ fn exclusive(request: SpanView<'_>, stages: &[Stage<'_>]) -> BTreeMap<String, u6
     times
 }
 
-/// A stage's name as part of a key. A number at its end would make a key for each block or tile.
+/// Converts a stage's name to a key segment. Drops a trailing number, which would make a key for each block
+/// or tile.
 fn key(name: &str) -> String {
     let plain = |c: char| {
         if c.is_ascii_alphanumeric() {
@@ -138,7 +139,7 @@ fn key(name: &str) -> String {
 }
 
 fn steps(stages: &[Stage<'_>], out: &mut Vec<Entry>) {
-    // Each rank of a parallel model reports the same step, which takes as long as its slowest.
+    // Each rank of a parallel model reports the same step, so use the slowest rank's time.
     let mut steps = BTreeMap::new();
     for (step, stage) in stages.iter().filter_map(|stage| Some((stage.step?, stage))) {
         let slowest = steps.entry(step).or_insert(0.0);

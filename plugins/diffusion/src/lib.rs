@@ -1,5 +1,5 @@
-//! Stable names and `diffusion.*` attributes for the stages of image generation, and on the
-//! request's span an account of its time.
+//! Gives the stages of image generation stable names and `diffusion.*` attributes, and writes a breakdown of
+//! the time on the request's span.
 
 mod account;
 mod request;
@@ -52,7 +52,7 @@ impl Enrich for Diffusion {
                             let new = (request, Vec::new());
                             requests.entry(request.index()).or_insert(new).1.push(stage);
                         }
-                        // Its parent is missing, and other stages may be too.
+                        // The stage's request span is missing, so other stages may be missing too.
                         None => whole = false,
                     }
                 }
@@ -64,7 +64,7 @@ impl Enrich for Diffusion {
         }
         for (span, stages) in requests.into_values() {
             request::describe(span, &mut batch);
-            // A trace that is read back from a file no longer knows why it was partial.
+            // A trace that is read back from a file has lost its partial reason, so check the attribute too.
             if whole && span.attributes().get("diffusion.partial").is_none() {
                 account::write(span, &stages, &mut batch);
             } else {

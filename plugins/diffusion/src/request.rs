@@ -1,8 +1,8 @@
-//! The request's span: which it is, and what was asked.
+//! Identifies the request's span, and writes the request's parameters on it.
 
 use spanloom_plugin::{Batch, SpanView};
 
-/// The conventions have no operation for images. This is their one for any other content.
+/// The conventions have no operation for images, so this uses their general one.
 const OPERATION: &str = "generate_content";
 
 const RENAMED: [(&str, &str); 13] = [
@@ -27,7 +27,7 @@ pub(crate) fn is_sglang_root(span: SpanView<'_>) -> bool {
         .is_some_and(|module| module == "sglang::diffusion")
 }
 
-/// Whether a span says itself that it is a request for images.
+/// Whether a span's own facts or attributes mark it as an image request.
 pub(crate) fn is_marked(span: SpanView<'_>) -> bool {
     span.facts().get("image.operation").is_some()
         || is_sglang_root(span)

@@ -1,5 +1,5 @@
-//! What each span of a trace is. That depends on the spans above it, so one pass from the top
-//! hands down what they have said.
+//! Classifies each span of a trace. A span's role depends on its ancestors, so one top-down pass carries
+//! their state.
 
 use spanloom_plugin::{SpanKind, SpanView};
 
@@ -7,21 +7,21 @@ use crate::request::{is_marked, is_sglang_root};
 
 pub(crate) enum Role<'a> {
     Stage {
-        /// The request that it is part of, unless that span is missing.
+        /// The request that the stage belongs to, or `None` if that span is missing.
         request: Option<SpanView<'a>>,
         depth: u32,
     },
     Other,
 }
 
-/// What a span and its ancestors mean for its children.
+/// The state that a span passes down to its children.
 #[derive(Clone, Copy, Default)]
 struct Ancestry<'a> {
     depth: u32,
     in_sglang: bool,
     in_thread: bool,
-    /// The outermost marked span, the outermost server span and the outermost of any kind, in the
-    /// order in which they count as the request. A process further in may have seen only its own part.
+    /// The candidates for the request span, in order of preference: the outermost marked span, the outermost
+    /// server span, and the outermost span of any kind. An inner process may have seen only its own part.
     requests: [Option<SpanView<'a>>; 3],
 }
 
@@ -29,7 +29,7 @@ struct Ancestry<'a> {
 pub(crate) struct Roles<'a>(Vec<Ancestry<'a>>);
 
 impl<'a> Roles<'a> {
-    /// Takes every span, in the trace's order.
+    /// Returns the span's role. Must be called for every span, in the trace's order.
     pub(crate) fn next(&mut self, span: SpanView<'a>) -> Role<'a> {
         let parent = span
             .parent_index()
@@ -57,7 +57,7 @@ impl<'a> Roles<'a> {
                 request: ancestry.requests.into_iter().flatten().next(),
                 depth: ancestry.depth,
             },
-            // The span that SGLang makes for each thread is no request.
+            // SGLang's per-thread span is not a request.
             Some(_) => Role::Other,
             None => {
                 let [marked, server, any] = &mut ancestry.requests;

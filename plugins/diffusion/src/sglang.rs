@@ -1,5 +1,5 @@
-//! SGLang puts a host, a process or a request's id in some names, which makes each one unique. The
-//! spans' attributes have the same.
+//! Removes the host, process or request id that makes some of SGLang's span names unique. The spans'
+//! attributes hold the same information.
 
 use spanloom_plugin::{Batch, SpanView, key};
 
@@ -10,7 +10,7 @@ pub(crate) fn rename(span: SpanView<'_>, batch: &mut Batch<'_>) {
             batch.set_name(span.index(), label);
         }
     } else if attributes.text(key!("module")) == Some("sglang::request") && name.contains("Req ") {
-        // `genai` has named all but those that were refused.
+        // `genai` has already renamed every request span except those of refused requests.
         batch.set_name(span.index(), "llm_request");
     }
 }

@@ -1,15 +1,15 @@
-//! What each stage is called, and when it ran.
+//! Each stage's name and timing.
 
 use std::ops::Range;
 
 use spanloom_plugin::{Batch, Instrument, SpanView, key};
 
 pub(crate) const DENOISING: &str = "denoising";
-/// It is `device` where times are a GPU's.
+/// This attribute is `device` if the times were measured on a GPU.
 pub(crate) const CLOCK: &str = "diffusion.clock";
 const STEP: &str = "denoising_step";
 
-/// SGLang's names, and ours.
+/// SGLang's stage names, each with this plugin's name for it.
 const KNOWN: [(&str, &str); 12] = [
     ("scheduler_dispatch", "scheduler_dispatch"),
     ("gpu_forward", "gpu_forward"),
@@ -40,12 +40,12 @@ static STEP_TIME: Instrument = Instrument::histogram("diffusion.step.duration", 
 
 pub(crate) struct Stage<'a> {
     pub(crate) span: SpanView<'a>,
-    /// A step's is `denoising`.
+    /// The stage's name, which is `denoising` for a step.
     pub(crate) name: &'a str,
     pub(crate) step: Option<i64>,
-    /// How many spans are above it.
+    /// The number of ancestors that the span has.
     pub(crate) depth: u32,
-    /// When the device ran it, or else the host.
+    /// The interval on the device if known, and otherwise on the host.
     pub(crate) time: Range<u64>,
     pub(crate) has_device_time: bool,
 }
@@ -89,7 +89,7 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// The name and time of its first tensor that held a NaN. An SDK reports a tensor as an event.
+    /// The time and name of the stage's first tensor that held a NaN. An SDK reports a tensor as an event.
     pub(crate) fn nan(&self) -> Option<(u64, String)> {
         let tensors = self
             .span

@@ -1,16 +1,16 @@
-//! Finds lanes for slices. On one lane they must nest, and those of different traces must not overlap.
+//! Assigns slices to lanes. Slices on one lane must nest, and those of different traces must not overlap.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// Beyond this many busy periods, a lane forgets the gap between its first two.
+/// Beyond this many busy periods, a lane merges its first two.
 const MAX_PERIODS: usize = 256;
 
-/// For each lane, the end of each busy period by its start. Traces come in any order.
+/// For each lane, a map from the start of each busy period to its end. Traces arrive in any order.
 #[derive(Default)]
 pub(crate) struct Lanes(Vec<BTreeMap<i64, i64>>);
 
-/// Some of one trace's slices, which nest.
+/// A group of nested slices from one trace.
 struct Track {
     time: Range<i64>,
     /// The ends of the slices that are open.
@@ -22,7 +22,7 @@ impl Lanes {
         self.0.len()
     }
 
-    /// The lane of each of one trace's slices. They come by their starts, and the longer first.
+    /// Returns the lane of each slice of one trace. `slices` must be sorted by start, and then longest first.
     pub(crate) fn place(&mut self, slices: impl Iterator<Item = Range<i64>>) -> Vec<usize> {
         let mut tracks = Vec::<Track>::new();
         let track_of = |slice: Range<i64>| {
@@ -51,7 +51,7 @@ impl Lanes {
     }
 
     fn reserve(&mut self, time: Range<i64>) -> usize {
-        // A slice without length takes room too.
+        // A zero-length slice still occupies its lane.
         let end = time.end.max(time.start + 1);
         let is_free = |busy: &BTreeMap<i64, i64>| {
             (busy.range(..end).next_back()).is_none_or(|(_, &until)| until <= time.start)

@@ -16,9 +16,9 @@ use spanloom_plugin::{
 
 use crate::lanes::Lanes;
 
-/// Linux gives no process this id or a higher one, so a profile's own processes and threads stay apart.
+/// Linux process ids are all below this, so it cannot collide with a profile's own processes and threads.
 const PROCESS_ID: usize = 1 << 22;
-/// PyTorch's profiler counts from the last multiple of this in Unix time, which is a quarter of a year.
+/// PyTorch's profiler counts from the latest multiple of this period (a quarter of a year) in Unix time.
 const PYTORCH_EPOCH_NANOS: u64 = 7_889_238 * 1_000_000_000;
 
 static EVERYTHING: Selection = Selection::new(&[], &[""]).every_span().events(&[""]);
@@ -27,7 +27,7 @@ static EVERYTHING: Selection = Selection::new(&[], &[""]).every_span().events(&[
 #[serde(default, deny_unknown_fields)]
 struct Perfetto {
     clock: Clock,
-    /// The Unix time in nanoseconds that is written as 0, once there has been a trace.
+    /// The Unix time in nanoseconds that is written as 0. Set by the first trace.
     #[serde(skip)]
     zero: Option<u64>,
     #[serde(skip)]
@@ -39,7 +39,7 @@ struct Perfetto {
 enum Clock {
     #[default]
     Unix,
-    /// That of `torch.profiler`'s `export_chrome_trace`.
+    /// The clock of `torch.profiler`'s `export_chrome_trace`.
     Pytorch,
 }
 
@@ -148,7 +148,7 @@ fn slice(span: SpanView<'_>, micros: impl Fn(u64) -> i64) -> Slice<'_> {
     }
 }
 
-/// A tensor's marker has its name, and says whether it holds a NaN.
+/// Names a tensor's marker after the tensor, and flags a NaN in it.
 fn name_tensor(
     (name, time, arguments): (String, i64, Map<String, Json>),
 ) -> (String, i64, Map<String, Json>) {

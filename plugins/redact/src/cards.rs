@@ -1,10 +1,10 @@
-//! Card numbers: 13 to 19 digits with a right Luhn digit, whole or in the groups that cards show.
+//! Finds card numbers: 13 to 19 digits that pass the Luhn check, unbroken or grouped as printed on cards.
 
 use std::ops::Range;
 
 const DIGITS: std::ops::RangeInclusive<usize> = 13..=19;
-/// Visa, Mastercard, American Express, Discover, JCB, UnionPay and others. A time since 1970 in
-/// milliseconds or nanoseconds has the same length, and begins with 1.
+/// The first digits of Visa, Mastercard, American Express, Discover, JCB, UnionPay and others. This excludes
+/// Unix times in milliseconds or nanoseconds, which are as long but begin with 1.
 const FIRST_DIGITS: std::ops::RangeInclusive<u8> = b'2'..=b'6';
 const SEPARATORS: [char; 4] = [' ', '-', '.', '\u{a0}'];
 
@@ -26,7 +26,7 @@ fn digits_at(text: &str, start: usize) -> Range<usize> {
     start..start + text[start..].bytes().take_while(u8::is_ascii_digit).count()
 }
 
-/// The longest card whose first group is `first`. A date or a code may follow it.
+/// The longest card number whose first group is `first`. An expiry date or security code may follow it.
 fn card_from(text: &str, first: Range<usize>) -> Option<Range<usize>> {
     if first.len() != 4 {
         let is_card = DIGITS.contains(&first.len()) && passes_luhn(&text[first.clone()]);

@@ -1,7 +1,7 @@
-//! Finds what is to be masked in a plain text.
+//! Finds the ranges to mask in plain text.
 //!
-//! Each kind is one pass of a finite automaton. None of the built-in patterns can read far past the
-//! end of a match more than once, so the whole search takes linear time.
+//! Each pattern is one pass of a finite automaton. No built-in pattern can read far past the end of a match
+//! more than once, so the whole search takes linear time.
 
 use std::ops::Range;
 
@@ -9,23 +9,23 @@ use regex::Regex;
 
 use crate::cards;
 
-/// Latin, Greek and Cyrillic, and apart from them the letters of other scripts. An address has one
-/// sort or the other, since Chinese puts no space before it.
+/// `WESTERN` is Latin, Greek and Cyrillic, and `EASTERN` the letters of other scripts. Each part of an email
+/// address must use only one of the two, since Chinese text puts no space before an address.
 const WESTERN: &str = r"A-Za-z0-9\x{C0}-\x{52F}";
 const EASTERN: &str = r"\x{530}-\x{1FFF}\x{3040}-\x{D7FF}";
 
 const PHONE: &str = r"\+[1-9](?:[ \x{A0}.()/-]{0,2}[0-9]){7,14}";
 const JWT: &str = r"eyJ[A-Za-z0-9_-]{5,}\.[A-Za-z0-9_-]{2,}\.[A-Za-z0-9_.-]*";
-/// One that was truncated reaches to the end of the text.
+/// A truncated key matches to the end of the text.
 const PRIVATE_KEY: &str = r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?s:.*?)(?:-----END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----|$)";
-/// It must begin a word, or "task-force-…" would be one. A printed `\n` ends a word too.
+/// A key must start a word, or "task-force-…" would match `sk-`. An escaped `\n` is also a word boundary.
 const API_KEY: &str = concat!(
     r"(?:(?-u:\b)|_|\\[nrt])(?:",
     r"(?:sk-|[sr]k_live_|[sr]k_test_|gsk_|xai-|pplx-|nvapi-|r8_|hf_|gh[pousr]_|github_pat_|glpat-",
     r"|xox[abeprs]-|npm_|pypi-|AIza|ya29\.)[A-Za-z0-9_-]{20,}",
     r"|A[KS]IA[A-Z0-9]{16})",
 );
-/// A key that has no form of its own is known by the name before it. Only the key is masked.
+/// A key with no recognisable format is detected by the name before it. Only the key is masked.
 const KEY_NAME: &str = r"(?i-u:api[ _-]?key|access[ _-]?key|secret(?:[ _-]?key)?|token|password)";
 const KEY: &str = r"[A-Za-z0-9/+_.~-]{20,}={0,2}";
 
@@ -40,7 +40,7 @@ impl Finder {
     pub(crate) fn new(own_patterns: &[String]) -> Result<Self, String> {
         let compile = |pattern: &str| {
             Regex::new(pattern).map_err(|error| {
-                // The message draws the pattern over several lines, and ends with the cause.
+                // The error message shows the pattern over several lines, and ends with the cause.
                 let message = error.to_string();
                 let cause = message.lines().last().unwrap_or_default();
                 format!(
@@ -67,12 +67,12 @@ impl Finder {
         })
     }
 
-    /// Whether a member of a JSON object holds a key. Both are given in their quotes.
+    /// Whether a member of a JSON object holds a secret key. `name` and `value` include their quotes.
     pub(crate) fn is_named_key(&self, name: &str, value: &str) -> bool {
         self.member_value.is_match(value) && self.member_name.is_match(name)
     }
 
-    /// In order, and apart from each other.
+    /// The ranges to mask, sorted and non-overlapping.
     pub(crate) fn find(&self, text: &str) -> Vec<Range<usize>> {
         let mut found = Vec::new();
         for pattern in &self.patterns {
@@ -87,7 +87,7 @@ impl Finder {
             found.push(named.start() + name.map_or(0, |end| end + 1)..named.end());
         }
         cards::find(text, &mut found);
-        // It is a few sorted runs, which the stable sort only merges.
+        // `found` consists of a few sorted runs, which the stable sort only has to merge.
         found.sort_by_key(|range| range.start);
         found.dedup_by(|next, earlier| {
             let overlaps = next.start < earlier.end;

@@ -1,7 +1,7 @@
-//! Masks a text that may be JSON, as messages are, so that it stays JSON.
+//! Masks text that may be JSON, such as messages, and keeps the JSON valid.
 //!
-//! Each string is decoded and masked by itself, since an escape could hide a match or be split by
-//! one. No tree is built, so memory stays a small multiple of the text.
+//! Each string is decoded and masked separately, since an escape could hide a match or be split by one. No
+//! tree is built, so memory stays a small multiple of the text.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -13,17 +13,18 @@ use serde::de::{IgnoredAny, Visitor};
 use crate::finder::Finder;
 use crate::mask::{MASK, Rewriter};
 
-/// JSON in a string of JSON, as a tool's arguments are, is followed this deep.
+/// How deep to follow JSON nested in JSON strings, such as a tool's arguments.
 const MAX_DEPTH: u32 = 4;
 /// An escape has at most this many bytes.
 const MAX_ESCAPE_BYTES: usize = r"\u0000".len();
 
-/// `None` if it has nothing to mask.
+/// The masked text, or `None` if there is nothing to mask.
 pub(crate) fn mask_text(finder: &Finder, text: &str) -> Option<String> {
     mask_at(finder, text, 0)
 }
 
-/// The same for OTLP's JSON of a map or a mixed list. Its numbers and bytes are strings too, and stay.
+/// Like `mask_text`, for OTLP's JSON encoding of a map or a mixed list. That encoding writes numbers and
+/// bytes as strings too, and those are not masked.
 pub(crate) fn mask_any_value(finder: &Finder, json: &str) -> Option<String> {
     let mut rewriter = Rewriter::new(json);
     let mut previous = "";
@@ -84,7 +85,7 @@ fn mask_plain(finder: &Finder, text: &str) -> Option<String> {
     rewriter.finish()
 }
 
-/// Whether it is objects or arrays, whole or truncated as the host does it to a long value.
+/// Whether the text is JSON objects, arrays or strings. It may be truncated, as the host does to long values.
 fn is_json(text: &str) -> bool {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
     text.trim_start().starts_with(['{', '[', '"'])
@@ -114,7 +115,7 @@ fn tokens(json: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// `name` is that of the member whose value `literal` is, in its quotes, or empty.
+/// Masks a string literal. `name` is the quoted name of the member that holds it, or empty.
 fn mask_member(finder: &Finder, name: &str, literal: &str, depth: u32) -> Option<String> {
     if finder.is_named_key(name, literal) {
         let closing = if literal.ends_with('"') { "\"" } else { "" };
@@ -123,7 +124,7 @@ fn mask_member(finder: &Finder, name: &str, literal: &str, depth: u32) -> Option
     mask_literal(finder, literal, depth)
 }
 
-/// `literal` is a string in its quotes. The last of a truncated text lacks the closing one.
+/// `literal` is a quoted string. In truncated text, the last literal has no closing quote.
 fn mask_literal(finder: &Finder, literal: &str, depth: u32) -> Option<String> {
     let (text, is_closed) = match decode(literal) {
         Some(text) => (text, true),
@@ -136,7 +137,7 @@ fn mask_literal(finder: &Finder, literal: &str, depth: u32) -> Option<String> {
     Some(masked)
 }
 
-/// Leaves out an escape that was cut in two.
+/// Decodes a literal that has no closing quote, and drops an incomplete escape at its end.
 fn decode_truncated(literal: &str) -> String {
     let shortest = literal.len().saturating_sub(MAX_ESCAPE_BYTES);
     (shortest..=literal.len())
@@ -145,7 +146,7 @@ fn decode_truncated(literal: &str) -> String {
         .unwrap_or_else(|| literal.into())
 }
 
-/// As bytes, serde_json also takes half a surrogate pair, which Python may write.
+/// Decodes as bytes, so that serde_json accepts the lone surrogates that Python may write.
 fn decode(literal: &str) -> Option<Cow<'_, str>> {
     struct Lossy;
 

@@ -75,7 +75,7 @@ impl Redact {
         {
             edits.set_status(StatusCode::Error, &message);
         }
-        // A tensor of strings cannot be edited.
+        // A tensor of strings cannot be edited, so drop its data.
         for tensor in edits.tensors() {
             if tensor.dtype == "BYTES" && tensor.size > 0 {
                 edits.drop_tensor_data(tensor.index);
@@ -92,8 +92,8 @@ impl Redact {
         }
     }
 
-    /// A logger puts its message in an event's name. No edit renames an event, so it is replaced.
-    /// Its attributes are marked as sensitive, since the copies no longer show who wrote them.
+    /// Masks event names, where loggers put their messages. An event cannot be renamed, so it is replaced by
+    /// a copy. The copied attributes are marked sensitive, since they no longer show who wrote them.
     fn rename_events(&self, span: SpanMut<'_>) {
         for Event {
             index,
@@ -113,7 +113,7 @@ impl Redact {
         }
     }
 
-    /// `None` if it has nothing to mask.
+    /// The masked value, or `None` if there is nothing to mask.
     fn masked_value(&self, value: ValueRef<'_>) -> Option<Value> {
         match value {
             ValueRef::Text(text) => self.mask(text).map(Value::Text),

@@ -1,8 +1,8 @@
-//! Keeps the file under 30 MB, although nothing that is written can be taken back.
+//! Keeps the file under 30 MB, even though it is append-only.
 //!
-//! Traces that failed or made a NaN take what room there is. Other spans leave room for the rows of
-//! 100,000 requests, and have limits of their own. Spans that find no room are held in memory, and those
-//! that matter most are written at the end, when that reserve is no longer needed.
+//! Traces that failed or produced a NaN may use any remaining space. The spans of other traces have their own
+//! limits, and must leave a reserve for the rows of 100,000 requests. Spans that do not fit are held in
+//! memory, and the most important are written at the end, when the reserve is no longer needed.
 
 use std::collections::BTreeMap;
 
@@ -13,34 +13,34 @@ use crate::importance::Importance;
 const MB: usize = 1_000_000;
 const MAX_BYTES: usize = 29_800_000;
 const PROMISED_ROWS: usize = 100_000;
-/// The first requests are in full, whatever their traces, for as long as the file is this small.
+/// The first requests are written in full, whatever their importance, while the file is under `EARLY_BYTES`.
 const EARLY_ROWS: usize = 500;
 const EARLY_BYTES: usize = 9 * MB;
-/// The most that is reserved for one.
+/// The most bytes reserved for one row.
 const ROW_BYTES: usize = 210;
-/// From here on only a sample of the rows is written, unless fewer than those promised are in the file.
+/// Past this size only a sample of the rows is written, unless the file has fewer than `PROMISED_ROWS`.
 const SAMPLE_FROM_BYTES: usize = 25 * MB;
 const SAMPLE_ANYWAY_FROM_BYTES: usize = 28 * MB;
 const FIRST_STRIDE: u64 = 16;
-/// The stride doubles each time the sample has taken this much.
+/// The sampling stride doubles each time the sampled rows have used this many bytes.
 const BYTES_OF_STRIDE: usize = 150_000;
-/// It must fit in what the last call may write.
+/// The held spans must fit in the output limit of the final call.
 const MAX_HELD_BYTES: usize = 6 * MB;
-/// Of a record of spans, beside the spans.
+/// The overhead of a spans record, excluding the spans.
 const RECORD_BYTES: usize = 20;
 
 pub(crate) struct Budget {
-    /// The page of recent traces is bounded by the host's ring, and needs no reserve.
+    /// False for the page of recent traces, which the host's ring buffer bounds, so it needs no reserve.
     is_file: bool,
     bytes: usize,
     rows: usize,
     row_bytes: usize,
-    /// The spans that have been written, by their trace's importance.
+    /// The bytes of spans written, indexed by their trace's importance.
     span_bytes: [usize; 5],
-    /// The rows that have been written since sampling began.
+    /// The bytes of rows written since sampling began, or `None` before that.
     sampled_bytes: Option<usize>,
     random: fastrand::Rng,
-    /// By importance, nanoseconds and the trace's number.
+    /// Spans waiting to be written, keyed by importance, duration in nanoseconds and trace number.
     held: BTreeMap<(Importance, u64, u64), Box<RawValue>>,
     held_bytes: usize,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Held {
     pub(crate) spans: Box<RawValue>,
 }
 
-/// A trace's importance, and its seconds.
+/// A trace's importance, and its duration in seconds.
 type Priority = (Importance, f64);
 
 impl Budget {
@@ -85,7 +85,7 @@ impl Budget {
         self.bytes < MAX_BYTES - MB / 2
     }
 
-    /// `None` if the next trace is left out, and otherwise the number of traces that it stands for.
+    /// Samples the next trace. Returns how many traces it represents, or `None` to leave it out.
     pub(crate) fn draw_stride(&mut self) -> Option<u64> {
         let limit = if self.rows < PROMISED_ROWS {
             SAMPLE_ANYWAY_FROM_BYTES
@@ -127,7 +127,7 @@ impl Budget {
                 own.min(below(26 * MB).saturating_sub(reserved))
             }
         };
-        // Where traces are large, there are seldom many.
+        // A run with large traces seldom has many of them, so be generous to the first ones.
         room.max(if self.rows < EARLY_ROWS {
             below(EARLY_BYTES)
         } else {
@@ -152,7 +152,7 @@ impl Budget {
         }
     }
 
-    /// Those that fit in what is left.
+    /// The held spans that fit in the remaining space, most important first.
     pub(crate) fn into_held(self) -> impl Iterator<Item = Held> {
         let mut room = MAX_BYTES.saturating_sub(self.bytes);
         self.held

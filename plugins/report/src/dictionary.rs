@@ -1,4 +1,4 @@
-//! Replaces what repeats by its number, so that a request takes under 200 bytes.
+//! Replaces repeated values with dictionary numbers, so that a request takes under 200 bytes.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -10,13 +10,13 @@ use crate::record::{Piece, Record};
 const MAX_ENTRIES: usize = 100_000;
 const MAX_SEEN_ONCE: usize = 50_000;
 
-/// An entry is a text or a list. It is made when a value comes for the second time, so ids take no room.
-/// Values are known by their hashes, so a long one costs no memory.
+/// Numbers the strings and lists that repeat. A value gets an entry the second time it is seen, so unique ids
+/// take no space. Only hashes are kept, so a long value costs no extra memory.
 #[derive(Default)]
 pub(crate) struct Dictionary {
     numbers: HashMap<u64, u32>,
     seen_once: HashSet<u64>,
-    /// The entries that the file does not have yet.
+    /// The entries that have not been written to the file yet.
     unwritten: Vec<Json>,
 }
 
@@ -36,7 +36,7 @@ impl Dictionary {
         self.shorten(hash(&list), || list)
     }
 
-    /// A list of keys and one of values, or its number.
+    /// A pair of a key list and a value list, or its number.
     pub(crate) fn table<K: AsRef<str>>(&mut self, entries: &[(K, String)]) -> Json {
         let keys = self.texts(entries.iter().map(|(key, _)| key.as_ref()));
         let values: Json = entries.iter().map(|(_, value)| self.text(value)).collect();
@@ -44,7 +44,7 @@ impl Dictionary {
         self.shorten(hash(&table), || table)
     }
 
-    /// These must come before any record that was encoded since the last call.
+    /// Writes the new entries. They must precede any record that was encoded since the last call.
     pub(crate) fn write_definitions(&mut self, piece: &mut Piece) {
         if !self.unwritten.is_empty() {
             piece.push(&Record::Definitions(std::mem::take(&mut self.unwritten)));

@@ -1,4 +1,4 @@
-//! Which traces the page must have in full.
+//! Decides which traces the page must include in full.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -6,20 +6,20 @@ use std::collections::{BinaryHeap, HashMap};
 use latency::Request;
 use spanloom_plugin::{StatusCode, Trace};
 
-/// How many of the slowest requests are in full: of all, and by each measure of each model.
+/// How many of the slowest requests are included in full: overall, and for each measure of each model.
 const SLOWEST: usize = 100;
 const SLOWEST_OF_MODEL: usize = 10;
 const MAX_MODELS: usize = 64;
 const RECORD_MARGIN: f64 = 1.05;
 
-/// From the least to the most.
+/// A trace's claim to be included in full, in ascending order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Importance {
     Ordinary,
     Failed,
-    /// It is among the slowest so far.
+    /// Among the slowest so far.
     Slow,
-    /// It is longer than any before it by a margin, so there can be only few of its kind.
+    /// Longer than every earlier trace by a margin, so there can be only a few of these.
     Slowest,
     Nan,
 }
@@ -27,10 +27,10 @@ pub(crate) enum Importance {
 /// The longest times so far, in nanoseconds.
 #[derive(Default)]
 pub(crate) struct Slowest {
-    /// The seconds of the last trace that was [`Importance::Slowest`].
+    /// The duration in seconds of the last trace that was [`Importance::Slowest`].
     record: f64,
     of_all: Longest,
-    /// The whole time, the first token and the time per token.
+    /// For each model: the duration, the time to first token and the time per token.
     of_models: HashMap<String, [Longest; 3]>,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct Slowest {
 struct Longest(BinaryHeap<Reverse<u64>>);
 
 impl Importance {
-    /// A trace that has failed and is slow counts as whichever has room.
+    /// A trace that is both failed and slow counts as `Failed` while that has room, and otherwise as `Slow`.
     pub(crate) fn of(trace: Trace<'_>, by_time: Self, has_room_for_failed: bool) -> Self {
         let has_failed = trace.spans().any(|span| span.status() == StatusCode::Error);
         match by_time {
@@ -50,7 +50,7 @@ impl Importance {
     }
 }
 
-/// An infinity counts too.
+/// Whether the trace has a NaN or an infinity.
 pub(crate) fn has_nan(trace: Trace<'_>) -> bool {
     let verdicts = [
         "tensor.first_non_finite.kind",
@@ -70,7 +70,7 @@ pub(crate) fn longest(requests: &[Request]) -> f64 {
 }
 
 impl Slowest {
-    /// Takes note of a trace's requests, and says how much it matters for their times.
+    /// Records a trace's requests, and returns its importance by latency alone.
     pub(crate) fn judge(&mut self, requests: &[Request]) -> Importance {
         let slow_ones = requests
             .iter()
@@ -89,7 +89,7 @@ impl Slowest {
     fn admits(&mut self, request: &Request) -> bool {
         let mut is_slow = self.of_all.admits(request.duration, SLOWEST);
         let model = request.model.as_ref().unwrap_or(&request.name);
-        // A name that has only failed may be any client's invention.
+        // Only a success adds a model, since a client can make up the model name of a failed request.
         if request.error.is_none()
             && self.of_models.len() < MAX_MODELS
             && !self.of_models.contains_key(model)

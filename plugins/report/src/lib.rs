@@ -1,8 +1,8 @@
 //! One HTML page with the traces and the findings in it.
 //!
-//! The document's prefix is the page, built from `page/`. After it comes one JSON array of the
-//! [`Record`]s that `page/src/records.ts` reads. A file only grows, so a later record replaces an earlier
-//! one where there can be only one, as with a model's findings.
+//! The document's prefix is the page, built from `page/`. It is followed by one JSON array of the [`Record`]s
+//! that `page/src/records.ts` reads. The file is append-only, so a single-valued record, such as a model's
+//! findings, is updated by writing it again.
 
 mod budget;
 mod dictionary;
@@ -30,7 +30,7 @@ const PAGE: &str = include_str!("../page/src/page.html");
 
 const DATA_PLACE: &str = "{{data}}";
 const CONNECT_PLACE: &str = "{{connect-src}}";
-/// A model's findings are written again once its requests have grown by one in this many.
+/// A model's findings are rewritten when its request count has grown by more than `1 / REFRESH_DIVISOR`.
 const REFRESH_DIVISOR: u64 = 16;
 
 #[derive(Default, Deserialize)]
@@ -46,11 +46,11 @@ struct Report {
 #[serde(rename_all = "lowercase")]
 enum Recent {
     Still,
-    /// The page asks its own address for newer traces.
+    /// The page polls its own address for newer traces.
     Live,
 }
 
-/// All that depends on what the file has so far.
+/// The state that depends on what has been written to the file so far.
 struct State {
     dictionary: Dictionary,
     budget: Budget,
@@ -58,7 +58,7 @@ struct State {
     analysis: Analysis,
     /// For each model, how many requests it had when its findings were last written.
     explained: Vec<u64>,
-    /// Those that have a record.
+    /// The number of traces that have a record.
     traces: u64,
     last_start_micros: i64,
     left_out: u64,
@@ -111,7 +111,7 @@ impl Format for Report {
                 due = Some((model, count));
             }
         }
-        // One model a call keeps the call short. The page of recent traces is finished at once.
+        // Explain one model per call, to keep calls short. The page of recent traces needs only `finish`.
         if let Some((model, count)) =
             due.filter(|_| is_file && state.budget.has_room_for_findings())
         {

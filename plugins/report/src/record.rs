@@ -10,7 +10,7 @@ pub(crate) const SEPARATOR: &str = ",\n";
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Record<'a> {
-    /// The dictionary, the numbers of traces and the clock begin anew.
+    /// Resets the dictionary, the trace numbering and the clock.
     Start,
     /// The next entries of the dictionary.
     #[serde(rename = "d")]
@@ -22,16 +22,16 @@ pub(crate) enum Record<'a> {
     #[serde(rename = "s")]
     Spans(u64, &'a RawValue),
     Findings(Explanation),
-    /// How many traces the host has had besides its recent ones.
+    /// How many traces the host has seen besides the recent ones.
     Forgotten(i64),
-    /// Since the start.
+    /// What has been left out since `Start`.
     LeftOut {
         requests: u64,
         models: Option<String>,
     },
 }
 
-/// What one call writes.
+/// The records that one hook call writes.
 #[derive(Default)]
 pub(crate) struct Piece(String);
 
@@ -53,7 +53,7 @@ impl Piece {
     }
 }
 
-/// The JSON stands in a `<script>` element, which only a `<` can end.
+/// Escapes `<`, since the JSON is embedded in a `<script>` element and only a `<` can end that.
 pub(crate) fn escaped(json: String) -> String {
     if json.contains('<') {
         json.replace('<', "\\u003c")

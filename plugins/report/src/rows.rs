@@ -1,4 +1,4 @@
-//! What the page has of every trace: its id, and a row for each request.
+//! The summary that the page has for every trace: its id, and a row for each request.
 
 use latency::{Request, Tool, Turn};
 use serde_json::{Value as Json, json};
@@ -15,9 +15,9 @@ const ENCLOSING: u8 = 8;
 pub(crate) struct Head {
     /// The Unix time in nanoseconds from which the trace's times count.
     pub(crate) origin: u64,
-    /// The same, from the origin of the trace before it in the file.
+    /// The origin as an offset from that of the previous trace in the file.
     pub(crate) micros_after_last: i64,
-    /// The file has one such trace in this many.
+    /// The sampling stride: the file has one such trace in this many.
     pub(crate) stride: u64,
 }
 
@@ -86,7 +86,7 @@ fn row(request: &Request, origin: u64, has_nan: bool, dictionary: &mut Dictionar
     row.into()
 }
 
-/// Only the conversation's id, unless there is more.
+/// Encodes a turn. If it has no tools and no cache miss, this is only the conversation id.
 fn encode_turn(turn: &Turn, dictionary: &mut Dictionary) -> Json {
     let conversation = dictionary.text(&turn.conversation);
     if turn.tools.is_empty() && turn.missed == [None; 2] {
@@ -113,7 +113,7 @@ fn micros(seconds: f64) -> u64 {
     (seconds * 1e6).round() as u64
 }
 
-/// A whole number has no fraction, and any other at most 12 decimal places.
+/// Writes a whole number as an integer, and rounds any other to 12 decimal places.
 fn number(value: Option<f64>) -> Json {
     match value {
         Some(whole) if whole.fract() == 0.0 => (whole as i64).into(),

@@ -17,7 +17,7 @@ pub(crate) fn encode(trace: Trace<'_>, origin: u64, dictionary: &mut Dictionary)
         .wrapping_sub(origin)
         .wrapping_sub(trace.root().start());
     let snapshot = trace.snapshot(&EVERYTHING);
-    // Span by span, since a tree of values takes many times the memory of its text.
+    // Serialise one span at a time, since a JSON tree takes many times the memory of its text.
     let spans: Vec<_> = (snapshot.spans())
         .map(|span| encode_span(span, offset, dictionary).to_string())
         .collect();

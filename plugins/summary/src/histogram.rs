@@ -1,10 +1,11 @@
-//! Durations in buckets that are at most 1/64 of their value wide: under 4,000 for any `u64`.
+//! A histogram of durations. A bucket's width is at most 1/64 of its value, so under 4,000 cover all of
+//! `u64`.
 
 use std::collections::BTreeMap;
 
 const PRECISION_BITS: u32 = 6;
 
-/// For each bucket that has any, how many durations and the longest of them.
+/// For each non-empty bucket, the number of durations and the longest one.
 #[derive(Default)]
 pub(crate) struct Histogram(BTreeMap<u16, (u64, u64)>);
 
@@ -21,7 +22,7 @@ impl Histogram {
         self.0.values().map(|&(count, _)| count).sum()
     }
 
-    /// A duration that occurred, at most 1.6% above the one at this rank.
+    /// An observed duration that is at most 1.6% above the true quantile.
     pub(crate) fn quantile(&self, share: f64) -> u64 {
         let (rank, mut seen) = ((self.count() as f64 * share).ceil() as u64, 0);
         let bucket = self.0.values().find(|(count, _)| {

@@ -16,7 +16,7 @@ use spanloom_plugin::{
 
 use crate::histogram::Histogram;
 
-/// Names come from clients. Those that come after this many share one row.
+/// Names come from clients, so all names beyond this many share one row.
 const MAX_ROWS: usize = 500;
 const MAX_NAME_CHARS: usize = 60;
 const OTHER: &str = "(other)";
@@ -28,10 +28,10 @@ struct Summary {
     slowest: u8,
     #[serde(skip)]
     traces: u64,
-    /// Those that were chosen from more.
+    /// The number of traces that were sampled from a larger set.
     #[serde(skip)]
     sampled: u64,
-    /// Traces that went to instances which have failed since.
+    /// The number of traces that were counted by instances which later failed.
     #[serde(skip)]
     forgotten: i64,
     #[serde(skip)]
@@ -100,7 +100,7 @@ impl Format for Summary {
         }
         self.sampled += u64::from(root.attributes().get("spanloom.sampling.reason").is_some());
         let mut models: Vec<_> = snapshot.spans().map(versioned_model).collect();
-        // A front end's span is about the first model under it, and any other about its parent's.
+        // The root takes the first model in the trace, and any other span without a model takes its parent's.
         models[0] = models.iter().flatten().next().cloned();
         let (mut start, mut end) = (u64::MAX, 0);
         for span in snapshot.spans() {
@@ -212,7 +212,7 @@ impl Format for Summary {
 
 impl Summary {
     fn count(&mut self, span: SpanView<'_>, model: &str, tokens: [Option<u64>; 2]) {
-        // Computing is a span of its own, and waiting for it is not.
+        // Compute time has its own span but queue time does not, so add a row for it.
         if let Some(seconds) = span.attributes().double(key!("triton.duration.queue")) {
             self.row(model, "queue").times.add((seconds * 1e9) as u64);
         }
@@ -245,7 +245,7 @@ fn is_repeat(span: SpanView<'_>) -> bool {
     span.facts().get(key!("request.is_repeat")).is_some()
 }
 
-/// Those of the input and of the output, unless they count on another span.
+/// The input and output tokens, unless they are counted on another span.
 fn tokens(span: SpanView<'_>) -> [Option<u64>; 2] {
     let counts = span.facts().get(key!("usage.is_repeat")).is_none();
     let keys = [
@@ -264,7 +264,7 @@ fn tokens(span: SpanView<'_>) -> [Option<u64>; 2] {
     })
 }
 
-/// As in `resnet v2`.
+/// The model's name with its version, as in `resnet v2`.
 fn versioned_model(span: SpanView<'_>) -> Option<String> {
     let model = short(model(span)?);
     let number = (span.facts().int(key!("inference.version")))

@@ -1,9 +1,9 @@
-//! A tar that is written a file at a time, and whose end the host keeps in place.
+//! A tar archive that is written one file at a time. The host keeps the end marker at the end of the output.
 
 use std::io::{self, Write};
 
 const BLOCK_BYTES: u64 = 512;
-/// With a number before it and an ending, this fits in a header's 100 bytes.
+/// With a numeric prefix and an extension, a name this long fits in a tar header's 100 bytes.
 const MAX_NAME_CHARS: usize = 64;
 
 pub(crate) const END: [u8; 2 * BLOCK_BYTES as usize] = [0; _];
@@ -41,7 +41,7 @@ impl<W: Write> Archive<W> {
     }
 }
 
-/// A client's name as a part of a file's. It has no dot and no separator of any system.
+/// Makes a client-supplied name safe in a file name. The result has no dots and no path separators.
 pub(crate) fn safe_name(name: &str) -> String {
     let safe = |letter: char| match letter.is_ascii_alphanumeric() || letter == '-' {
         true => letter,

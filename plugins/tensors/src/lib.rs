@@ -52,7 +52,7 @@ impl Format for Tensors {
         let mut archive = Archive::new(out, trace.unix_nanos(root.start()) / 1_000_000_000);
         for (span, tensors) in &steps {
             let step = &names[&span.index()];
-            // A distributed trace may pass here more than once, so its id alone would not do.
+            // A distributed trace may pass through this host more than once, so its id alone is not unique.
             let folder = format!("{}-{:016x}/{step}", trace.id(), root.id());
             let mut record = Record::new(*span, step, callers.above(*span));
             for tensor in tensors {

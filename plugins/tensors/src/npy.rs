@@ -4,19 +4,19 @@ use spanloom_plugin::Tensor;
 
 const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
 const ALIGNMENT: usize = 64;
-/// NumPy before 2.0 loads no more.
+/// NumPy before 2.0 cannot load more dimensions.
 const MAX_DIMENSIONS: usize = 32;
 
 /// The array that a tensor's bytes are stored as.
 pub(crate) struct Layout {
     descriptor: &'static str,
     shape: Vec<i64>,
-    /// What the array is, if that is not the tensor's own type and shape.
+    /// `bits` or `bytes`, if the array does not have the tensor's own type and shape.
     pub(crate) stand_in: Option<&'static str>,
 }
 
 impl Layout {
-    /// Nothing, for a tensor without data.
+    /// Returns `None` for a tensor without data.
     pub(crate) fn of(tensor: &Tensor<'_>) -> Option<Self> {
         let is_sound = tensor.problem.is_none();
         if !is_sound && tensor.size == 0 {
@@ -47,7 +47,7 @@ impl Layout {
     }
 }
 
-/// NumPy holds `BYTES` only as objects, whose files run code when they are loaded.
+/// NumPy's descriptor for a type. `BYTES` has none: it would need objects, whose files run code when loaded.
 fn descriptor(dtype: &str) -> Option<&'static str> {
     Some(match dtype {
         "BOOL" => "|b1",

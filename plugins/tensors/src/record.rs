@@ -75,7 +75,7 @@ impl Record {
 
 impl TensorRecord {
     pub(crate) fn new(tensor: &Tensor<'_>, span: Span<'_>) -> Self {
-        // Triton's trace file has six digits of each.
+        // Triton's trace file rounds each float to six digits.
         let is_rounded = ["FP16", "BF16", "FP32", "FP64"].contains(&&*tensor.dtype)
             && span.facts().text("inference.source").as_deref() == Some("triton_file");
         Self {

@@ -18,7 +18,7 @@ static SELECTION: Selection = Selection::new(
 .every_span()
 .events(&[]);
 
-/// The name of its model, if it is a model's span from another process.
+/// The model's name, if this is a model span from another process.
 pub(crate) fn model(span: SpanView<'_>) -> Option<&str> {
     span.attributes()
         .text(key!("triton.model_name"))
@@ -51,7 +51,7 @@ pub(crate) fn complete_all(
         let activities = Activities(span, compute_spans.get(&span.index()).copied());
         spans::set_durations(activities, batch);
         metrics::measure_phases(activities, batch);
-        // The host's filters know no convention's names, so they are given facts.
+        // The host's filters know no convention's names, so copy these values to facts.
         batch.set_fact(span.index(), key!("request.model"), name);
         if let Some(id) = span.attributes().get(key!("triton.request_id")) {
             batch.set_fact(span.index(), key!("request.id"), id);
@@ -59,7 +59,7 @@ pub(crate) fn complete_all(
     }
 }
 
-/// For a front end's span, the index of a proxy's span of the same request.
+/// If this is a front-end span under a proxy's span for the same request, the index of the proxy's span.
 fn proxy_of(span: SpanView<'_>) -> Option<u32> {
     let parent = span.ancestor()?;
     (span.name() == FRONT_END && parent.name() == FRONT_END).then(|| parent.index())

@@ -1,4 +1,4 @@
-//! A tensor's elements as the text of `data`, read and written in pieces of a fixed size.
+//! Writes a tensor's elements as the text of the `data` field, in fixed-size pieces.
 
 use std::io::{self, Write};
 
@@ -9,7 +9,7 @@ use spanloom_plugin::{Output, Tensor};
 /// A multiple of every element's size, and of base64's three bytes.
 const PIECE: u64 = 24 * 2048;
 
-/// Writes the inside of a JSON string, and returns the `encoding` that a reader must be told of.
+/// Writes the contents of a JSON string. Returns the `encoding` field, if a reader needs one.
 pub(crate) fn write(tensor: &Tensor<'_>, out: &mut Output<'_>) -> io::Result<Option<&'static str>> {
     let mut digits = itoa::Buffer::new();
     macro_rules! integers {
@@ -63,7 +63,7 @@ fn single(number: f32, text: &mut String) {
     );
 }
 
-/// `shortest` reads back as the same number. The spelling is C++'s: `3`, `-0`, `nan`, `inf`.
+/// Writes a float as C++ spells it: `3`, `-0`, `nan`, `inf`. `shortest` is its shortest round-trip form.
 fn float(shortest: &str, negative: bool, text: &mut String) {
     text.push_str(match shortest {
         "NaN" if negative => "-nan",
@@ -72,7 +72,7 @@ fn float(shortest: &str, negative: bool, text: &mut String) {
     });
 }
 
-/// The whole elements that there are, whatever the shape says.
+/// Writes every complete element in the data, regardless of the shape.
 fn numbers<const N: usize>(
     tensor: &Tensor<'_>,
     out: &mut Output<'_>,
@@ -106,7 +106,7 @@ fn strings(tensor: &Tensor<'_>, out: &mut Output<'_>) -> io::Result<Option<&'sta
             return Ok(0);
         };
         let valid = text_start(bytes).len();
-        // A piece may end inside a character, and the next one then begins with it.
+        // A piece may end inside a character, and the next piece then starts with that character.
         is_text &= valid == bytes.len() || (!is_last && bytes.len() - valid < 4);
         Ok(if is_text { valid } else { bytes.len() })
     })?;
@@ -135,12 +135,12 @@ fn text_start(bytes: &[u8]) -> &str {
 
 enum Step<'a> {
     Begin,
-    /// Some of an element, and whether it is the rest of it. The visitor says how much it took.
+    /// Part of an element, and whether it is the last part. The visitor returns how many bytes it consumed.
     Piece(&'a [u8], bool),
     End,
 }
 
-/// Visits the elements of a `BYTES` tensor, up to one that is cut short.
+/// Visits the elements of a `BYTES` tensor, and stops at a truncated one.
 fn walk(
     tensor: &Tensor<'_>,
     mut visit: impl FnMut(Step<'_>) -> io::Result<usize>,
@@ -173,7 +173,7 @@ fn walk(
     Ok(())
 }
 
-/// Saves a call to the host for each short element.
+/// A read buffer that avoids a host call for each short element.
 struct Window<'a> {
     tensor: &'a Tensor<'a>,
     start: u64,
@@ -181,7 +181,7 @@ struct Window<'a> {
 }
 
 impl Window<'_> {
-    /// `offset` never goes back.
+    /// `offset` must never decrease between calls.
     fn get(&mut self, offset: u64, length: u64) -> &[u8] {
         if offset + length > self.start + self.bytes.len() as u64 {
             self.start = offset;

@@ -1,20 +1,20 @@
-//! The ids of one output. Each source counts from 1, and Triton's tools need every id to be unique.
+//! Keeps the ids in one output unique, as Triton's tools require, although each source counts from 1.
 
 use std::collections::BTreeMap;
 
-/// Substitutes count up from here, where no source gets to.
+/// Substitute ids count up from here, which no source reaches.
 const FIRST_SUBSTITUTE: i64 = 1_000_000_000_001;
-/// Beyond this, the lowest gap counts as used.
+/// Beyond this many ranges, the lowest two are merged, and the gap between them counts as used.
 const MAX_RANGES: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Ids {
-    /// The first and the last of each run of ids that have been written.
+    /// Maps the first id of each run of used ids to the last.
     used: BTreeMap<i64, i64>,
 }
 
 impl Ids {
-    /// `wanted`, unless it has been written before.
+    /// Returns `wanted`, or a substitute if that is missing, out of range or already used.
     pub(crate) fn take(&mut self, wanted: Option<i64>) -> i64 {
         let is_free = |&id: &i64| self.run_with(id).is_none();
         let id = wanted

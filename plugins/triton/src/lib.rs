@@ -103,7 +103,7 @@ fn is_request(span: SpanView<'_>) -> bool {
     span.facts().has_prefix("inference.")
 }
 
-/// For each span of the snapshot, the number of the request that made it.
+/// For each span of the snapshot, the number of its parent request.
 fn parent_numbers(snapshot: &Snapshot<'_>) -> Vec<Option<i64>> {
     let mut of_nearest_request: Vec<Option<i64>> = Vec::new();
     let parent = |span: SpanView<'_>| {

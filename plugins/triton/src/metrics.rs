@@ -12,7 +12,7 @@ const BUCKETS: &[f64] = &[
 ];
 const LABELS: &[&str] = &["triton.model_name", "triton.model_version"];
 
-/// The values of `error.type` with which a server may refuse a model or a version that it lacks.
+/// The `error.type` values that a server may return for an unknown model or version.
 const REFUSALS: [&str; 6] = ["400", "401", "403", "404", "NOT_FOUND", "UNAVAILABLE"];
 const MAX_SERVED_MODELS: usize = 4096;
 
@@ -24,7 +24,7 @@ const fn request_duration(labels: &'static [&'static str]) -> Instrument {
 
 static REQUEST: Instrument =
     request_duration(&["triton.model_name", "triton.model_version", "error.type"]);
-/// Any client can make up a model's name, and each would take a series.
+/// Has no model labels: a client can make up model names, and each would create a series.
 static REFUSED_REQUEST: Instrument = request_duration(&["error.type"]);
 static QUEUE: Instrument = Instrument::histogram("triton.queue.duration", "s", BUCKETS)
     .description("The time that a request waits for a model.")

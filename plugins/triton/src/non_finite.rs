@@ -1,4 +1,4 @@
-//! Finds the step that first made a NaN, or if none did, an infinity.
+//! Finds the step that first produced a NaN or, if none did, an infinity.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use spanloom_plugin::{Entry, Inherited, Span, SpanView, Tensor, TraceMut, Value,
 const OUTPUT: &str = "backend_output";
 const PARTS_APART: Duration = Duration::from_secs(30 * 60);
 
-/// What a verdict is about. An infinity is often meant, as in a mask, so a NaN outranks it.
+/// The kind of value to look for. An infinity is often intended, as in a mask, so a NaN takes precedence.
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
     Nan,
@@ -19,13 +19,13 @@ enum Fault {
 struct Step<'a> {
     span: Span<'a>,
     fault: Fault,
-    /// An ensemble does not, and only passes on what one of its steps made.
+    /// Whether the step computes. An ensemble does not: it only forwards its steps' outputs.
     computes: bool,
     inputs: Vec<Tensor<'a>>,
     outputs: Vec<Tensor<'a>>,
 }
 
-/// Writes the verdict on the first span, and Triton's too if there are `requests` of models.
+/// Writes `tensor.first_non_finite.*` on the root, and `triton.first_non_finite.*` if there are `requests`.
 pub(crate) fn mark<'a>(
     trace: TraceMut<'_>,
     requests: impl Iterator<Item = SpanView<'a>>,
@@ -45,7 +45,7 @@ pub(crate) fn mark<'a>(
     let given = inputs
         .filter(|(step, input)| has_nan && step.is_clean(input) == Some(false))
         .min_by_key(|(_, input)| input.time);
-    // A step that gives a NaN to one beneath it has made that NaN.
+    // If a step passes a NaN to one of its descendants, blame the outer step.
     let is_under = |inner: &Step<'_>, outer: &Step<'_>| {
         inner
             .span
@@ -74,7 +74,7 @@ pub(crate) fn mark<'a>(
         }
         .into(),
     ];
-    // In a later part of a long trace, the same NaN only comes by again.
+    // A later part of a long trace only sees the same NaN again, so keep the earliest verdict.
     if trace.partial().is_some() {
         let id = trace.id();
         let key = format!("{:x} {:x} {has_nan}", id.high, id.low);
@@ -96,7 +96,7 @@ pub(crate) fn mark<'a>(
     }
 }
 
-/// Of the innermost steps for which `bad_output` finds one, the earliest.
+/// The earliest of the innermost steps for which `bad_output` returns a tensor, with that tensor.
 fn first_source<'s, 'a>(
     steps: &'s [Step<'a>],
     bad_output: fn(&'s Step<'a>) -> Option<&'s Tensor<'a>>,
@@ -115,7 +115,7 @@ fn mark_request(trace: TraceMut<'_>, steps: &[Step<'_>]) {
         return;
     };
 
-    // It may have come from a step under that one whose data is missing.
+    // The value may have come from a descendant of `source` whose tensor data is missing.
     let mut under =
         Inherited::new(|span: Span<'_>| (span.index() == source.span.index()).then_some(()));
     let mut suspects: Vec<_> = (steps.iter())
@@ -123,7 +123,7 @@ fn mark_request(trace: TraceMut<'_>, steps: &[Step<'_>]) {
         .collect();
     let root = trace.root().attributes();
     if suspects.is_empty() {
-        // In Triton's file, that is an ensemble whose steps are missing.
+        // In Triton's trace file, a source that does not compute is an ensemble whose steps are missing.
         if !source.computes && source.span.facts().get("inference.source").is_some() {
             return;
         }
@@ -151,11 +151,11 @@ fn mark_request(trace: TraceMut<'_>, steps: &[Step<'_>]) {
     }
 }
 
-/// The indices of all spans above these.
+/// The indices of all ancestors of these steps.
 fn callers_of<'s, 'a: 's>(steps: impl Iterator<Item = &'s Step<'a>>) -> BTreeSet<u32> {
     let mut callers = BTreeSet::new();
     for step in steps {
-        // Above a caller that is known, all are.
+        // Stop at the first known caller, since its ancestors are already in the set.
         _ = step
             .span
             .ancestors()
@@ -191,7 +191,7 @@ impl<'a> Step<'a> {
             .filter(|_| !self.inputs.iter().any(|input| has_fault(&input)))
     }
 
-    /// The same, if every input is known to be free of it.
+    /// Like `made`, but only if every input is known to be clean.
     fn bad_output(&self) -> Option<&Tensor<'a>> {
         self.made().filter(|_| self.are_known_clean(&self.inputs))
     }

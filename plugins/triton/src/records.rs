@@ -28,10 +28,10 @@ static SELECTION: Selection = Selection::new(
 /// Triton's number for "no version was named". Its tools need the key.
 const NO_VERSION: i64 = -1;
 
-/// What Triton gives one id, and the spans whose records go under it.
+/// One request, which Triton gives one id, and the spans whose records are written under that id.
 struct Request<'a> {
     span: SpanView<'a>,
-    /// The position of the request above it.
+    /// The position of the parent request.
     caller: Option<usize>,
     members: Vec<SpanView<'a>>,
 }
@@ -85,7 +85,7 @@ pub(crate) fn write(trace: Trace<'_>, ids: &mut Ids, out: &mut Output<'_>) -> Re
     Ok(())
 }
 
-/// Spans from Triton's own OTLP export have the attribute, and no facts.
+/// The attribute, or else the fact. Spans from Triton's own OTLP export have attributes but no facts.
 fn known<'a>(span: SpanView<'a>, attribute: &str, fact: &str) -> Option<ValueRef<'a>> {
     (span.attributes().get(attribute)).or_else(|| span.facts().get(fact))
 }
@@ -94,8 +94,8 @@ fn is_triton(span: SpanView<'_>) -> bool {
     is_request(span) || span.attributes().get("triton.model_name").is_some()
 }
 
-/// Each span belongs to the nearest request above it, and a front end to the first one. A trace
-/// without any, such as an LLM's, is one request.
+/// Groups spans by request. Each belongs to the nearest request above it, and front-end spans to the first
+/// request. A trace with no Triton request, such as an LLM's, is one request.
 fn requests<'a>(snapshot: &'a Snapshot<'_>, root: SpanView<'a>) -> Vec<Request<'a>> {
     let (mut requests, mut owners, mut front_end) = (Vec::new(), BTreeMap::new(), Vec::new());
     for span in snapshot.spans() {
@@ -161,7 +161,7 @@ fn header(span: SpanView<'_>, model: &str, parent: Option<i64>, out: &mut Output
     Ok(write!(out, "}}")?)
 }
 
-/// In the order of their times.
+/// The request's records, in time order.
 fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
     let mut records = Vec::new();
     for &span in &request.members {
@@ -177,7 +177,7 @@ fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
             && span.parent_index().is_some()
             && !events.iter().any(|(name, _)| name.ends_with("_START"))
         {
-            // The other way round from a custom activity: a span is a pair of timestamps.
+            // Write a span as a pair of timestamps, the reverse of turning a custom activity into a span.
             let name = span.name();
             events.extend([
                 (format!("{name}_START").into(), span.start()),
@@ -200,7 +200,7 @@ fn records<'a>(request: &Request<'a>) -> Vec<(u64, Record<'a>)> {
     records
 }
 
-/// What is known of a request that recorded no activities.
+/// Timestamps derived from the span and its facts, for a request that recorded no activities.
 fn request_times(span: SpanView<'_>) -> Vec<(Cow<'static, str>, u64)> {
     let facts = span.facts();
     let instant = |key: &str| u64::try_from(facts.int(key)?).ok();

@@ -1,4 +1,4 @@
-//! A model's span: its attributes, and the spans that its activities make.
+//! Writes a model span's attributes, and turns its activities into child spans.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ const NOT_SPANS: [&str; 6] = [
     "GRPC_SEND",
 ];
 
-/// A span to be, and the indices of the events that move to it.
+/// A child span to create, and the indices of the events that move to it.
 struct Part {
     name: String,
     start: u64,
@@ -27,7 +27,7 @@ struct Part {
 pub(crate) struct Activities<'a>(pub(crate) SpanView<'a>, pub(crate) Option<SpanView<'a>>);
 
 impl Activities<'_> {
-    /// From one activity to another, if there are both in that order.
+    /// The seconds from one activity to another, if both exist in that order.
     pub(crate) fn seconds_between(self, from: &str, to: &str) -> Option<f64> {
         let events = || {
             self.0
@@ -101,7 +101,7 @@ pub(crate) fn add_activities(trace: TraceMut<'_>, request: SpanView<'_>, batch: 
     let mut parts = parts(&Vec::from_iter(
         events.iter().map(|event| (event.name, event.time)),
     ));
-    // Outer spans first, so that each finds the one that it lies in.
+    // Sort outer spans first, so that each span's parent is created before it.
     parts.sort_by_key(|part| (part.start, std::cmp::Reverse(part.end)));
     let (mut around, mut moved) = (Vec::<(u64, SpanMut<'_>)>::new(), Vec::new());
     for part in parts {
@@ -129,7 +129,7 @@ pub(crate) fn add_activities(trace: TraceMut<'_>, request: SpanView<'_>, batch: 
         .for_each(|index| span.remove_event(index));
 }
 
-/// Pairs each `X_END` with the last open `X_START`. What has no partner stays where it is.
+/// Pairs each `X_END` with the last open `X_START`. Unpaired events stay on the model's span.
 fn parts(events: &[(&str, u64)]) -> Vec<Part> {
     let mut order: Vec<_> = (0..events.len()).collect();
     order.sort_by_key(|&index| events[index].1);

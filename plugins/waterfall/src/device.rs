@@ -1,4 +1,4 @@
-//! A span that a GPU has timed is drawn when the device ran it.
+//! Draws a GPU-timed span at the time that the device ran it.
 
 use std::ops::Range;
 

@@ -4,7 +4,7 @@ use spanloom_plugin::{Span, Table, Tensor, Value};
 
 use crate::text::{Style, duration};
 
-/// A streaming model may respond with thousands.
+/// A streaming model may return thousands of tensors.
 const MAX_TENSORS: usize = 12;
 
 pub(crate) fn version(span: Span<'_>) -> Option<String> {
@@ -64,10 +64,10 @@ pub(crate) fn first_non_finite(span: Span<'_>) -> Option<String> {
     ))
 }
 
-/// What is said of a tensor, whether it was recorded or came as an event in OTLP.
+/// A tensor's summary, whether the tensor was recorded here or came as an OTLP event.
 struct Shown {
     title: String,
-    /// The least, the greatest and the mean.
+    /// The minimum, the maximum and the mean.
     range: [Option<f64>; 3],
     nans: u64,
     infinities: u64,

@@ -1,4 +1,4 @@
-//! One tree a request, with time bars, for a person at a terminal.
+//! Draws one tree for each request, with time bars, for a terminal.
 
 mod device;
 mod diffusion;
@@ -107,8 +107,8 @@ impl Axis {
         ((share * self.columns as f64).round() as usize).min(self.columns)
     }
 
-    /// The time before the first token is drawn lighter than the rest, and in it the engine's work darker
-    /// than the wait for that.
+    /// Draws a span's bar in three shades: light for the wait, medium for the prefill, and solid after the
+    /// first token.
     fn bar(&self, span: Span<'_>, time: Range<u64>) -> String {
         let start = self.column(time.start).min(self.columns - 1);
         let end = self.column(time.end).max(start + 1);

@@ -6,7 +6,7 @@ use crate::text::{Style, duration};
 use crate::{device, diffusion, inference};
 
 const IN_FLIGHT: &str = "request.others_in_flight";
-/// The prefixes of the attributes under `spanloom.` that do not say that something is missing.
+/// The prefixes of the `spanloom.` attributes that are not warnings about missing data.
 const NO_WARNINGS: [&str; 4] = [
     device::TIME,
     device::DELAY,
@@ -98,12 +98,12 @@ fn route(span: Span<'_>) -> Option<String> {
     })
 }
 
-/// Left out when the span's name says it already.
+/// The model, unless the span's name already shows it.
 fn model(span: Span<'_>) -> Option<String> {
     let model = known(span, "llm.response.model", "gen_ai.response.model")
         .or_else(|| known(span, "llm.request.model", "gen_ai.request.model"))?;
     let model = model.as_text()?;
-    // A long name is truncated to fit its column.
+    // A long span name is truncated to fit its column, which would hide the model.
     let name = span.name();
     (!name.ends_with(model) || name.len() > 40).then(|| format!("model {model}"))
 }
@@ -128,7 +128,7 @@ fn latency(span: Span<'_>) -> Option<String> {
     Some(format!("first token {}", duration(first_token(span)?)))
 }
 
-/// Tokens after the first, over the time after the first.
+/// The decode speed: the tokens after the first, divided by the time after the first.
 fn speed(span: Span<'_>) -> Option<String> {
     let (tokens, seconds) = (
         output_tokens(span)? - 1,
@@ -138,7 +138,7 @@ fn speed(span: Span<'_>) -> Option<String> {
     (tokens > 0 && seconds > 1e-3).then(|| format!("{:.1} tok/s", tokens as f64 / seconds))
 }
 
-/// Where the time went, if the engine has said so, and the load that the request met.
+/// The request's phases, if the engine reported them, and the load when it began.
 fn phases(span: Span<'_>) -> Option<String> {
     let mut phases = latency::phases(span.seconds(), |key| span.attributes().double(key));
     if phases.iter().all(|phase| phase.name != latency::WAIT) {

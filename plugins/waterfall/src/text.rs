@@ -16,7 +16,7 @@ pub(crate) enum Style {
     Error,
 }
 
-/// Colours text, if the reader wants colours.
+/// Colours text, if the output supports colours.
 #[derive(Clone, Copy)]
 pub(crate) struct Paint(pub(crate) bool);
 
@@ -44,7 +44,7 @@ pub(crate) fn width(text: &str) -> usize {
     text.chars().filter_map(UnicodeWidthChar::width).sum()
 }
 
-/// The longest start of `text` that fits in `columns`.
+/// The longest prefix of `text` that fits in `columns`.
 fn head(text: &str, columns: usize) -> &str {
     let mut used = 0;
     let end = text.char_indices().find(|&(_, c)| {

@@ -7,13 +7,13 @@ const MAX_DEPTH: usize = 8;
 
 pub(crate) struct Row<'a> {
     pub(crate) span: Span<'a>,
-    /// What stands before the span's name.
+    /// The tree lines before the span's name.
     pub(crate) branch: String,
-    /// What stands before each of its notes.
+    /// The tree lines before each of the span's notes.
     pub(crate) margin: String,
 }
 
-/// Depth first, siblings by their start.
+/// The rows in depth-first order, with siblings sorted by start.
 pub(crate) fn rows(trace: Trace<'_>) -> Vec<Row<'_>> {
     let mut spans: Vec<_> = trace.spans().collect();
     spans.sort_by_cached_key(Span::start);
