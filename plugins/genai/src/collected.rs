@@ -47,6 +47,9 @@ pub(crate) fn update_all<'a>(
                 is_part: part != Part::First,
                 ..describe(span, &attributes, engine.is_some())
             };
+            // These engines have a span for each choice, with only that choice's output tokens.
+            call.choices
+                .take_if(|_| matches!(engine, Some("vllm" | "sglang")));
         } else if is_collected(was) {
             // The span comes from another host, which exported its facts too.
             call.author = Author::OtherTracer;

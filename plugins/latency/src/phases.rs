@@ -42,6 +42,14 @@ pub fn first_token(duration: f64, attribute: impl Fn(&'static str) -> Option<f64
         .map(|seconds| seconds.clamp(0.0, duration))
 }
 
+/// Seconds for each token after the first. `tokens` is the total of all `choices`, which are decoded side
+/// by side in `decode_seconds`.
+pub fn per_token(decode_seconds: f64, tokens: f64, choices: Option<f64>) -> Option<f64> {
+    let later_tokens = tokens / choices.unwrap_or(1.0).max(1.0) - 1.0;
+    // Under a millisecond of decoding means that the response came in one piece.
+    (later_tokens >= 1.0 && decode_seconds > 1e-3).then(|| decode_seconds / later_tokens)
+}
+
 /// The phases of a span that took `duration`. They add up to no more than that.
 pub fn phases(duration: f64, attribute: impl Fn(&'static str) -> Option<f64>) -> Vec<Phase> {
     let Some(first_token) = first_token(duration, &attribute) else {

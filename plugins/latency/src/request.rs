@@ -21,6 +21,7 @@ static SELECTION: Selection = Selection::new(
         "image.request.model",
         "inference.model",
         "inherited.",
+        "llm.request.choices",
         "llm.request.model",
         "request.is_repeat",
         "usage.is_repeat",
@@ -214,9 +215,10 @@ fn describe(trace: Trace<'_>, all: &[SpanView<'_>]) -> Request {
     let phases = phases::phases(duration, number);
     let output_tokens = total("gen_ai.usage.output_tokens");
     let derived_per_token = || {
-        let later_tokens = output_tokens.filter(|&tokens| tokens >= 2.0)? - 1.0;
-        // Under a millisecond of decoding means that the response came in one piece.
-        Some(Some(duration - first_token?).filter(|&seconds| seconds > 1e-3)? / later_tokens)
+        let choices = own
+            .iter()
+            .find_map(|span| span.facts().double("llm.request.choices"));
+        phases::per_token(duration - first_token?, output_tokens?, choices)
     };
     let attributes = attributes::of(&related);
     Request {
@@ -335,6 +337,17 @@ mod tests {
     use spanloom_plugin::testing::TestTrace;
 
     use super::*;
+
+    #[test]
+    fn the_time_per_token_is_that_of_one_choice() {
+        let trace = TestTrace::new("chat m");
+        trace.root().set_fact("llm.request.choices", 2);
+        trace.root().set_attribute("gen_ai.usage.output_tokens", 10);
+        trace
+            .root()
+            .set_attribute("gen_ai.latency.time_to_first_token", 0.5);
+        assert_eq!(requests(*trace.trace())[0].per_token, Some(0.125));
+    }
 
     #[test]
     fn an_agents_run_keeps_its_time_and_its_failure_beside_its_calls() {

@@ -128,14 +128,14 @@ fn latency(span: Span<'_>) -> Option<String> {
     Some(format!("first token {}", duration(first_token(span)?)))
 }
 
-/// The decode speed: the tokens after the first, divided by the time after the first.
+/// The decode speed of one choice.
 fn speed(span: Span<'_>) -> Option<String> {
-    let (tokens, seconds) = (
-        output_tokens(span)? - 1,
+    let seconds = latency::per_token(
         span.seconds() - first_token(span)?,
-    );
-    // Under a millisecond the response came in one piece, and the quotient means nothing.
-    (tokens > 0 && seconds > 1e-3).then(|| format!("{:.1} tok/s", tokens as f64 / seconds))
+        output_tokens(span)? as f64,
+        span.facts().double("llm.request.choices"),
+    )?;
+    Some(format!("{:.1} tok/s", 1.0 / seconds))
 }
 
 /// The request's phases, if the engine reported them, and the load when it began.

@@ -202,7 +202,7 @@ async fn billed(parts: &[&[Value]]) -> Value {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sglangs_two_choices_are_one_request_with_one_prompt() {
-    let rig = rig(&[("queue.workers", "4")]);
+    let rig = rig(&[("queue.workers", "4"), ("metrics.enabled", "true")]);
     let mut converter = spanloom::convert::Converter::new(&rig.host);
     converter
         .read(
@@ -212,6 +212,26 @@ async fn sglangs_two_choices_are_one_request_with_one_prompt() {
         .unwrap();
     converter.finish().unwrap();
     let mut lines = lines(&rig, 20);
+
+    // Each span has the tokens of its own choice, so they are not divided by the number of choices.
+    let per_token = |line: &Value| {
+        let decoding = line["duration"].as_f64()? - line["time_to_first_token"].as_f64()?;
+        let tokens = line["output_tokens"]
+            .as_f64()
+            .filter(|&tokens| tokens >= 2.0)?;
+        (line["repeat"].is_null() && line["error"].is_null()).then(|| decoding / (tokens - 1.0))
+    };
+    let expected: f64 = lines.iter().filter_map(per_token).sum();
+    let page = rig.host.prometheus_metrics();
+    let measured: f64 = (page.lines())
+        .filter(|line| line.starts_with("gen_ai_server_time_per_output_token_seconds_sum"))
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        .sum();
+    assert!(
+        expected > 0.0 && (measured - expected).abs() < 1e-6,
+        "{measured} is not {expected}"
+    );
+
     lines.retain(|line| line["trace_id"] == format!("{:032}", 3));
     let sum = |key| {
         lines
