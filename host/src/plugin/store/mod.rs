@@ -18,7 +18,7 @@ const MAX_VALUE_BYTES: usize = 64 << 10;
 
 pub(crate) struct Store {
     table: Mutex<Table>,
-    /// Of the keys' digests. It is secret, since clients choose many of the keys.
+    /// Seeds the hash of each key. It is secret, since clients choose many of the keys.
     seed: u64,
     created: Instant,
     /// Entries that were forgotten early, for want of room.
@@ -92,7 +92,8 @@ impl Changes {
             change.get_or_insert((value.into(), lifetime));
             return Ok(is_absent);
         }
-        let (mut table, now) = (store.table.lock(), store.now());
+        let mut table = store.table.lock();
+        let now = store.now();
         let is_absent = table.get(key, now).is_none();
         if is_absent {
             self.inserted
@@ -110,7 +111,8 @@ impl Changes {
         if self.pending.is_empty() && self.inserted.is_empty() {
             return;
         }
-        let (mut table, now) = (store.table.lock(), store.now());
+        let mut table = store.table.lock();
+        let now = store.now();
         if has_succeeded {
             for (key, change) in self.pending {
                 match change {
@@ -120,7 +122,7 @@ impl Changes {
             }
         } else {
             for (key, write) in self.inserted {
-                table.undo(key, write);
+                table.remove_if_current(key, write);
             }
         }
         store.evicted.add(table.trim(max_bytes, now));

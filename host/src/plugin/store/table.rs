@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 /// What an entry takes in the map and in its queue, beside its value. Both have room to spare.
-pub(super) const ENTRY_BYTES: usize = 256;
+const ENTRY_BYTES: usize = 256;
 
 /// A keyed hash that stands for a key, so that entries are small and a key is hashed once.
 pub(super) type Digest = u128;
@@ -22,12 +22,11 @@ pub(super) struct Table {
     /// The writes in their order, by the binary logarithm of their lifetimes. A write stays here after
     /// its entry was replaced or removed, until it reaches the front or such writes are the majority.
     queues: BTreeMap<Option<u32>, VecDeque<(Digest, Lifespan)>>,
-    queued: usize,
     bytes: usize,
     last_write: Time,
 }
 
-/// No two writes have the same `start`, so it also identifies one.
+/// When an entry was written and when it expires. Each write has its own `start`, so this also identifies it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Lifespan {
     start: Time,
@@ -35,7 +34,7 @@ pub(super) struct Lifespan {
 }
 
 impl Lifespan {
-    /// How much of it has passed. It is at least 1 once the entry has expired.
+    /// The fraction of the lifespan that has passed, or infinity once the entry has expired.
     fn share_used(self, now: Time) -> f64 {
         if now >= self.end {
             return f64::INFINITY;
@@ -68,7 +67,6 @@ impl Table {
         }
         let queue = self.queues.entry(lifetime.as_secs().checked_ilog2());
         queue.or_default().push_back((key, lifespan));
-        self.queued += 1;
         lifespan
     }
 
@@ -79,7 +77,7 @@ impl Table {
     }
 
     /// Removes the entry that this write made, and says whether it was still there.
-    pub(super) fn undo(&mut self, key: Digest, write: Lifespan) -> bool {
+    pub(super) fn remove_if_current(&mut self, key: Digest, write: Lifespan) -> bool {
         let is_current = is_current(&self.entries, key, write);
         if is_current {
             self.remove(key);
@@ -105,10 +103,10 @@ impl Table {
             else {
                 break;
             };
-            self.queued -= 1;
-            evicted += u64::from(self.undo(key, write) && now < write.end);
+            evicted += u64::from(self.remove_if_current(key, write) && now < write.end);
         }
-        if self.queued > 2 * self.entries.len() {
+        let queued: usize = self.queues.values().map(VecDeque::len).sum();
+        if queued > 2 * self.entries.len() {
             self.drop_stale_writes();
         }
         evicted
@@ -119,7 +117,6 @@ impl Table {
             queue.retain(|&(key, write)| is_current(&self.entries, key, write));
             queue.shrink_to(2 * queue.len());
         }
-        self.queued = self.entries.len();
     }
 }
 
