@@ -263,7 +263,7 @@ fn mcp_has_its_metric_and_a_stream_that_only_listens_is_not_in_it() {
 }
 
 #[test]
-fn a_conversation_of_200_turns_takes_a_ten_thousandth_of_the_store_and_the_oldest_are_forgotten() {
+fn the_store_holds_15000_conversations_of_200_turns_and_then_evicts() {
     let rig = Rig::new(&[("plugins.agents.max_memory", "2MiB")]);
     let evicted = || net::samples(&rig.host.prometheus_metrics())[r#"spanloom_plugin_store_evicted_total{plugin="agents"}"#];
     let request = messages(399).to_string();
@@ -283,9 +283,9 @@ fn a_conversation_of_200_turns_takes_a_ten_thousandth_of_the_store_and_the_oldes
         rig.spans();
     };
     // The default is 32 times this size.
-    converse(0..10_000 / 32 + 1);
+    converse(0..15_000 / 32 + 1);
     assert_eq!(evicted(), 0);
-    converse(1000..1400);
+    converse(1000..1500);
     assert!(evicted() > 0);
 }
 

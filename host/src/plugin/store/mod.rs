@@ -1,5 +1,6 @@
 //! The table that all instances of one plugin share, and one call's changes to it.
 
+mod entry;
 mod table;
 
 use std::hash::{BuildHasher, RandomState};
@@ -7,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use wasmtime::{Result, ensure};
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use self::table::{Digest, Lifespan, Table, Time, Value};
+use self::entry::{Entry, Time};
+use self::table::{Digest, Table};
 use crate::support::counter::Counter;
 use crate::support::sync::Mutex;
 
@@ -21,7 +23,7 @@ pub(crate) struct Store {
     /// Seeds the hash of each key. It is secret, since clients choose many of the keys.
     seed: u64,
     created: Instant,
-    /// Entries that were forgotten early, for want of room.
+    /// Entries that were evicted before they expired.
     pub(crate) evicted: Counter,
 }
 
@@ -29,10 +31,10 @@ pub(crate) struct Store {
 #[derive(Default)]
 pub(super) struct Changes {
     /// `None` removes the key.
-    pending: FxHashMap<Digest, Option<(Value, Duration)>>,
+    pending: FxHashMap<Digest, Option<(Vec<u8>, Duration)>>,
     /// Keys added by `insert`. Its result is needed immediately, so it writes to the shared table at once
     /// and is rolled back if the call fails.
-    inserted: Vec<(Digest, Lifespan)>,
+    inserted: Vec<(Digest, Entry)>,
 }
 
 impl Default for Store {
@@ -48,11 +50,11 @@ impl Default for Store {
 
 impl Store {
     fn digest(&self, key: &[u8]) -> Digest {
-        xxh3_128_with_seed(key, self.seed)
+        xxh3_64_with_seed(key, self.seed)
     }
 
     fn now(&self) -> Time {
-        self.created.elapsed().as_nanos() as Time
+        self.created.elapsed().as_millis() as Time
     }
 }
 
@@ -60,8 +62,8 @@ impl Changes {
     pub(super) fn get(&self, store: &Store, key: &[u8]) -> Option<Vec<u8>> {
         let key = store.digest(key);
         match self.pending.get(&key) {
-            Some(change) => change.as_ref().map(|(value, _)| value.to_vec()),
-            None => (store.table.lock().get(key, store.now())).map(|value| value.to_vec()),
+            Some(change) => change.as_ref().map(|(value, _)| value.clone()),
+            None => (store.table.lock().get(key, store.now())).map(|entry| entry.value().to_vec()),
         }
     }
 
@@ -74,7 +76,7 @@ impl Changes {
     ) -> Result<()> {
         check_sizes(key, &value)?;
         self.pending
-            .insert(store.digest(key), Some((value.into(), lifetime)));
+            .insert(store.digest(key), Some((value, lifetime)));
         Ok(())
     }
 
@@ -89,15 +91,16 @@ impl Changes {
         let key = store.digest(key);
         if let Some(change) = self.pending.get_mut(&key) {
             let is_absent = change.is_none();
-            change.get_or_insert((value.into(), lifetime));
+            change.get_or_insert((value, lifetime));
             return Ok(is_absent);
         }
         let mut table = store.table.lock();
         let now = store.now();
         let is_absent = table.get(key, now).is_none();
         if is_absent {
-            self.inserted
-                .push((key, table.set(key, value.into(), lifetime, now)));
+            let entry = Entry::new(value, lifetime, now);
+            table.set(key, entry.clone());
+            self.inserted.push((key, entry));
         }
         Ok(is_absent)
     }
@@ -116,13 +119,16 @@ impl Changes {
         if has_succeeded {
             for (key, change) in self.pending {
                 match change {
-                    Some((value, lifetime)) => _ = table.set(key, value, lifetime, now),
+                    Some((value, lifetime)) => table.set(key, Entry::new(value, lifetime, now)),
                     None => table.remove(key),
                 }
             }
         } else {
-            for (key, write) in self.inserted {
-                table.remove_if_current(key, write);
+            for (key, entry) in self.inserted {
+                // Another call may have replaced it.
+                if table.get(key, now) == Some(&entry) {
+                    table.remove(key);
+                }
             }
         }
         store.evicted.add(table.trim(max_bytes, now));

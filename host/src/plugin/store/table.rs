@@ -1,178 +1,180 @@
-//! A map whose entries expire, and give way when it is full.
-
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
+//! A map whose entries expire, and are evicted when it is full.
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-/// What an entry takes in the map and in its queue, beside its value. Both have room to spare.
-const ENTRY_BYTES: usize = 256;
+use super::entry::{Entry, Time};
 
-/// A keyed hash that stands for a key, so that entries are small and a key is hashed once.
-pub(super) type Digest = u128;
-/// Most values are a few bytes, and need no allocation.
-pub(super) type Value = SmallVec<[u8; 16]>;
-/// Nanoseconds since the store was made.
-pub(super) type Time = u64;
+/// Growing or sweeping one shard holds up the plugin's other instances far less than a whole table would.
+const SHARDS: usize = 16;
+/// The number of entries that a full shard looks at to decide which are the oldest.
+const SAMPLE: usize = 512;
+/// A full shard evicts one in this many entries.
+const EVICTED_FRACTION: usize = 8;
+const MIN_SWEPT_BYTES: usize = 16 << 10;
+
+/// A keyed hash that stands for a key. Among a million entries, one lookup in 10^13 finds another key's.
+pub(super) type Digest = u64;
 
 #[derive(Default)]
 pub(super) struct Table {
-    entries: FxHashMap<Digest, (Value, Lifespan)>,
-    /// The writes in their order, by the binary logarithm of their lifetimes. A write stays here after
-    /// its entry was replaced or removed, until it reaches the front or such writes are the majority.
-    queues: BTreeMap<Option<u32>, VecDeque<(Digest, Lifespan)>>,
+    shards: [Shard; SHARDS],
+}
+
+#[derive(Default)]
+struct Shard {
+    entries: FxHashMap<Digest, Entry>,
     bytes: usize,
-    last_write: Time,
-}
-
-/// When an entry was written and when it expires. Each write has its own `start`, so this also identifies it.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Lifespan {
-    start: Time,
-    end: Time,
-}
-
-impl Lifespan {
-    /// The fraction of the lifespan that has passed, or infinity once the entry has expired.
-    fn share_used(self, now: Time) -> f64 {
-        if now >= self.end {
-            return f64::INFINITY;
-        }
-        now.saturating_sub(self.start) as f64 / (self.end - self.start) as f64
-    }
+    /// The size after expired entries were last removed. They are removed again when it has doubled.
+    swept_bytes: usize,
 }
 
 impl Table {
-    pub(super) fn get(&self, key: Digest, now: Time) -> Option<&Value> {
-        let (value, lifespan) = self.entries.get(&key)?;
-        (now < lifespan.end).then_some(value)
+    pub(super) fn get(&self, key: Digest, now: Time) -> Option<&Entry> {
+        let entry = self.shards[shard_of(key)].entries.get(&key);
+        entry.filter(|entry| entry.is_live(now))
     }
 
-    pub(super) fn set(
-        &mut self,
-        key: Digest,
-        value: Value,
-        lifetime: Duration,
-        now: Time,
-    ) -> Lifespan {
-        self.last_write = now.max(self.last_write + 1);
-        let lifespan = Lifespan {
-            start: self.last_write,
-            end: now.saturating_add(lifetime.as_nanos() as u64),
-        };
-        self.bytes += ENTRY_BYTES + value.len();
-        if let Some((replaced, _)) = self.entries.insert(key, (value, lifespan)) {
-            self.bytes -= ENTRY_BYTES + replaced.len();
-        }
-        let queue = self.queues.entry(lifetime.as_secs().checked_ilog2());
-        queue.or_default().push_back((key, lifespan));
-        lifespan
+    pub(super) fn set(&mut self, key: Digest, entry: Entry) {
+        let shard = &mut self.shards[shard_of(key)];
+        shard.bytes += entry.bytes();
+        shard.bytes -= shard
+            .entries
+            .insert(key, entry)
+            .map_or(0, |old| old.bytes());
     }
 
     pub(super) fn remove(&mut self, key: Digest) {
-        if let Some((value, _)) = self.entries.remove(&key) {
-            self.bytes -= ENTRY_BYTES + value.len();
-        }
+        let shard = &mut self.shards[shard_of(key)];
+        shard.bytes -= shard.entries.remove(&key).map_or(0, |old| old.bytes());
     }
 
-    /// Removes the entry that this write made, and says whether it was still there.
-    pub(super) fn remove_if_current(&mut self, key: Digest, write: Lifespan) -> bool {
-        let is_current = is_current(&self.entries, key, write);
-        if is_current {
-            self.remove(key);
-        }
-        is_current
-    }
-
-    /// Removes expired entries, and evicts others until the table fits in `max_bytes`. Returns the number
-    /// evicted.
-    ///
-    /// The entry that has used most of its lifetime goes first. If it were the one closest to expiry, a
-    /// table full of long-lived entries would evict each short-lived one as soon as it was written.
+    /// Evicts entries until the table fits in `max_bytes`, and returns their number.
     pub(super) fn trim(&mut self, max_bytes: usize, now: Time) -> u64 {
-        let mut evicted = 0;
-        loop {
-            let is_full = self.bytes > max_bytes;
-            let fronts = (self.queues.values_mut())
-                .filter_map(|queue| Some((queue.front()?.1.share_used(now), queue)));
-            let oldest = fronts.max_by(|a, b| a.0.total_cmp(&b.0));
-            let Some((key, write)) = oldest
-                .filter(|(share_used, _)| is_full || *share_used >= 1.0)
-                .and_then(|(_, queue)| queue.pop_front())
-            else {
-                break;
-            };
-            evicted += u64::from(self.remove_if_current(key, write) && now < write.end);
-        }
-        let queued: usize = self.queues.values().map(VecDeque::len).sum();
-        if queued > 2 * self.entries.len() {
-            self.drop_stale_writes();
-        }
-        evicted
-    }
-
-    fn drop_stale_writes(&mut self) {
-        for queue in self.queues.values_mut() {
-            queue.retain(|&(key, write)| is_current(&self.entries, key, write));
-            queue.shrink_to(2 * queue.len());
-        }
+        let trim = |shard: &mut Shard| shard.trim(max_bytes / SHARDS, now);
+        self.shards.iter_mut().map(trim).sum()
     }
 }
 
-fn is_current(
-    entries: &FxHashMap<Digest, (Value, Lifespan)>,
-    key: Digest,
-    write: Lifespan,
-) -> bool {
-    entries.get(&key).is_some_and(|(_, own)| *own == write)
+impl Shard {
+    fn trim(&mut self, max_bytes: usize, now: Time) -> u64 {
+        if self.bytes <= (2 * self.swept_bytes).max(MIN_SWEPT_BYTES).min(max_bytes) {
+            return 0;
+        }
+        self.retain(|_, entry| entry.is_live(now));
+        let live = self.entries.len();
+        // Leave some room, or a nearly full shard would be swept after every write.
+        while self.bytes > max_bytes - max_bytes / (2 * EVICTED_FRACTION) {
+            self.evict_oldest(now);
+        }
+        self.entries.shrink_to_fit();
+        self.swept_bytes = self.bytes;
+        (live - self.entries.len()) as u64
+    }
+
+    /// Evicts the entries that have used most of their lifetimes. If it took those closest to expiry, a
+    /// table full of long-lived entries would evict each short-lived one as soon as it was written.
+    fn evict_oldest(&mut self, now: Time) {
+        // Floats that are not negative are ordered like their bits. The key breaks ties.
+        let rank = |key: Digest, entry: &Entry| (entry.share_used(now).to_bits(), key);
+        // The map's order has nothing to do with age, so its first entries are a random sample.
+        let sample = self.entries.iter().take(SAMPLE);
+        let mut ranks = Vec::from_iter(sample.map(|(&key, entry)| rank(key, entry)));
+        let kept = ranks.len() - ranks.len().div_ceil(EVICTED_FRACTION);
+        let first_evicted = *ranks.select_nth_unstable(kept).1;
+        self.retain(|key, entry| rank(key, entry) < first_evicted);
+    }
+
+    fn retain(&mut self, keeps: impl Fn(Digest, &Entry) -> bool) {
+        let removed = self.entries.extract_if(|&key, entry| !keeps(key, entry));
+        self.bytes -= removed.map(|(_, entry)| entry.bytes()).sum::<usize>();
+    }
+}
+
+fn shard_of(key: Digest) -> usize {
+    key as usize % SHARDS
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use xxhash_rust::xxh3::xxh3_64;
+
     use super::*;
 
-    const SECOND: Time = 1_000_000_000;
-    const MINUTE: Duration = Duration::from_secs(60);
+    const SECOND: Time = 1000;
+    const MINUTE: Time = 60 * SECOND;
 
-    #[test]
-    fn what_has_expired_is_gone_and_what_has_used_most_of_its_lifetime_makes_room() {
-        let mut table = Table::default();
-        for (key, minutes) in [(0, 1), (1, 30), (2, 3), (3, 10)] {
-            table.set(key, Value::new(), minutes * MINUTE, 0);
-        }
-        let now = 61 * SECOND;
-        assert_eq!(table.get(0, now), None);
-        assert_eq!(table.trim(2 * ENTRY_BYTES, now), 1);
-        let left = [0, 1, 2, 3].map(|key| table.get(key, now).is_some());
-        assert_eq!(
-            (left, table.bytes),
-            ([false, true, false, true], 2 * ENTRY_BYTES)
-        );
+    fn key(number: u64) -> Digest {
+        xxh3_64(&number.to_le_bytes())
+    }
+
+    fn entry(lifetime: Time, now: Time) -> Entry {
+        Entry::new(Vec::new(), Duration::from_millis(lifetime), now)
+    }
+
+    fn bytes(table: &Table) -> usize {
+        table.shards.iter().map(|shard| shard.bytes).sum()
     }
 
     #[test]
-    fn a_table_full_of_long_lived_entries_still_keeps_new_short_lived_ones() {
+    fn expired_entries_free_their_memory_long_before_the_table_is_full() {
         let mut table = Table::default();
-        for second in 0..2000 {
-            let (now, key) = (second * SECOND, Digest::from(second));
-            table.set(2 * key, Value::new(), 60 * MINUTE, now);
-            table.set(2 * key + 1, Value::new(), 10 * MINUTE, now);
-            table.trim(700 * ENTRY_BYTES, now);
-            let earlier = key.saturating_sub(90);
-            assert!(table.get(2 * earlier + 1, now).is_some(), "at {second} s");
+        for now in 0..100 * SECOND {
+            table.set(key(now), entry(SECOND, now));
+            assert_eq!(table.trim(64 << 20, now), 0);
         }
+        assert!(bytes(&table) <= SHARDS * MIN_SWEPT_BYTES);
+    }
+
+    #[test]
+    fn a_full_table_shortens_all_lifetimes_in_the_same_proportion() {
+        // Each second has one entry of each lifetime, and there is room for half of all that are live.
+        let lifetimes = [100 * MINUTE, 600 * MINUTE];
+        let max_bytes = 700 * 60 / 2 * entry(0, 0).bytes();
+        let (mut table, mut evicted) = (Table::default(), 0);
+        for second in 0..50_000 {
+            let now = second * SECOND;
+            for (kind, lifetime) in (0..).zip(lifetimes) {
+                table.set(key(2 * second + kind), entry(lifetime, now));
+                let written = second.saturating_sub(lifetime / 3 / SECOND);
+                assert!(table.get(key(2 * written + kind), now).is_some());
+            }
+            evicted += table.trim(max_bytes, now);
+            assert!(bytes(&table) <= max_bytes);
+        }
+        assert!(evicted > 50_000, "{evicted}");
+    }
+
+    #[test]
+    fn the_default_limit_holds_over_a_million_small_entries_in_about_that_much_memory() {
+        let (mut table, max_bytes) = (Table::default(), 64 << 20);
+        for number in 0..1_250_000 {
+            table.set(key(number), entry(MINUTE, 0));
+        }
+        assert_eq!(table.trim(max_bytes, 0), 0);
+        let room: usize = (table.shards.iter().map(|shard| shard.entries.capacity())).sum();
+        let allocated = room / 7 * 8 * (size_of::<(Digest, Entry)>() + 1);
+        assert!(allocated < max_bytes / 10 * 11, "{allocated}");
+    }
+
+    #[test]
+    fn entries_of_one_age_are_not_all_evicted_at_once() {
+        let mut table = Table::default();
+        for number in 0..16_000 {
+            table.set(key(number), entry(MINUTE, 0));
+        }
+        let evicted = table.trim(bytes(&table), 0);
+        assert!((1..4000).contains(&evicted), "{evicted}");
     }
 
     #[test]
     fn writing_one_key_again_and_again_takes_no_more_memory_and_evicts_nothing() {
         let mut table = Table::default();
-        table.set(0, Value::new(), MINUTE, 0);
         for now in 0..1000 {
-            table.set(1, Value::new(), MINUTE, now);
-            assert_eq!(table.trim(2 * ENTRY_BYTES, now), 0);
-            assert!(table.queues.values().map(VecDeque::len).sum::<usize>() <= 4);
+            table.set(1, entry(MINUTE, now));
+            assert_eq!(table.trim(4096, now), 0);
         }
-        assert!(table.get(0, 1000).is_some());
+        assert_eq!(bytes(&table), entry(0, 0).bytes());
     }
 }
