@@ -27,6 +27,15 @@ pub(crate) enum Part {
     Preparation,
 }
 
+/// The first span of a request. It is stored in 13 bytes, since values of up to 14 take the least room.
+#[derive(Clone, Copy)]
+struct Claim {
+    start: u64,
+    /// The low half of its id, which is enough to tell it from the request's other spans.
+    span: u32,
+    is_prefill: bool,
+}
+
 /// Classifies each span of `snapshot`.
 pub(crate) fn of_all(trace: Trace<'_>, snapshot: &Snapshot<'_>) -> Vec<Part> {
     let is_decoding =
@@ -82,28 +91,45 @@ fn claim(trace: Trace<'_>, span: SpanView<'_>, id: &str, prompt: i64) -> Part {
         &id.as_bytes()[..id.len().min(MAX_ID_BYTES)],
     ]
     .concat();
-    let (start, span_id) = (trace.unix_nanos(span.start()), span.id());
-    let own = [start, span_id, asks_for_one_token(span).into()]
-        .map(u64::to_le_bytes)
-        .concat();
-    if store::insert(&key, &own, LIFETIME) {
+    let own = Claim {
+        start: trace.unix_nanos(span.start()),
+        span: span.id() as u32,
+        is_prefill: asks_for_one_token(span),
+    };
+    if store::insert(&key, own.to_bytes(), LIFETIME) {
         return Part::First;
     }
-    if let Some(stored) = store::get(&key)
-        && let &[first_start, first_span, was_prefill] = stored.as_chunks().0
-    {
-        let [first_start, first_span, was_prefill] =
-            [first_start, first_span, was_prefill].map(u64::from_le_bytes);
-        let apart = first_start.abs_diff(start);
-        let follows_prefill =
-            was_prefill == 1 && !asks_for_one_token(span) && apart < HANDOVER_NANOS;
-        if first_span != span_id && (apart < CHOICE_NANOS || follows_prefill) {
+    if let Some(first) = store::get(&key).and_then(|stored| Claim::from_bytes(&stored)) {
+        let apart = first.start.abs_diff(own.start);
+        let follows_prefill = first.is_prefill && !own.is_prefill && apart < HANDOVER_NANOS;
+        if first.span != own.span && (apart < CHOICE_NANOS || follows_prefill) {
             return Part::Further;
         }
     }
     // Treat this as a new request, since a client can choose an id and reuse it.
-    store::set(&key, &own, LIFETIME);
+    store::set(&key, own.to_bytes(), LIFETIME);
     Part::First
+}
+
+impl Claim {
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (start, rest) = bytes.split_first_chunk()?;
+        let (span, rest) = rest.split_first_chunk()?;
+        Some(Self {
+            start: u64::from_le_bytes(*start),
+            span: u32::from_le_bytes(*span),
+            is_prefill: rest == [1],
+        })
+    }
+
+    fn to_bytes(self) -> Vec<u8> {
+        [
+            &self.start.to_le_bytes()[..],
+            &self.span.to_le_bytes(),
+            &[self.is_prefill.into()],
+        ]
+        .concat()
+    }
 }
 
 fn request_id(span: SpanView<'_>) -> Option<&str> {
