@@ -102,7 +102,7 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
     ];
     let rig = forger(&[]);
     let edits = prop::collection::vec((index(2), edit), 0..10);
-    let result = seeded(300).run(&edits, |edits| {
+    let result = seeded(150).run(&edits, |edits| {
         let text = |at| json!({"Text": range(at)});
         let packed = edits.iter().map(|&(span, ref edit)| match *edit {
             Edit::Set(key, value) => set(span, text(key), text(value)),
@@ -110,14 +110,25 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
             Edit::Remove(key) => json!({"Remove": [{"Attributes": span}, text(key)]}),
             Edit::Rename(name) => json!({"SetName": [span, range(name)]}),
         });
-        let order = json!({"edits": Value::from_iter(packed), "text": TEXT});
-        match expected(&edits) {
-            Some(expected) => {
-                let [first, second] = carry_out(&rig, &order);
-                prop_assert!(first["spanloom.failed_plugins"].is_null());
-                prop_assert_eq!((second.name, second.attributes), expected);
+        let word = |(low, high): (u32, u32)| u64::from(high) << 32 | u64::from(low);
+        let flat = edits.iter().flat_map(|&(span, ref edit)| match *edit {
+            Edit::Set(key, value) => [word((0, span)), word(key), 0, word(value)],
+            Edit::SetDeclared(id) => [word((0, span)), word((id, u32::MAX)), 1, 1],
+            Edit::Remove(key) => [word((2, span)), word(key), 0, 0],
+            Edit::Rename(name) => [word((3, span)), 0, 0, word(name)],
+        });
+        for order in [
+            json!({"edits": Value::from_iter(packed), "text": TEXT}),
+            json!({"words": Value::from_iter(flat), "text": TEXT}),
+        ] {
+            match expected(&edits) {
+                Some(expected) => {
+                    let [first, second] = carry_out(&rig, &order);
+                    prop_assert!(first["spanloom.failed_plugins"].is_null());
+                    prop_assert_eq!((second.name, second.attributes), expected);
+                }
+                None => prop_assert!(fails(&rig, &order)),
             }
-            None => prop_assert!(fails(&rig, &order)),
         }
         Ok(())
     });
@@ -125,6 +136,29 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
     let plugins = rig.host.stats().plugins;
     let stats = plugins.iter().find(|one| one.name == "forger").unwrap();
     assert!((50..250).contains(&stats.failures), "{stats:?}");
+}
+
+#[test]
+fn any_words_are_edits_or_fail_the_call() {
+    let rig = forger(&[]);
+    let half = || prop_oneof![8 => Just(0), 6 => 0..8u32, 1 => Just(u32::MAX), 1 => any::<u32>()];
+    let word = (half(), half()).prop_map(|(low, high)| u64::from(high) << 32 | u64::from(low));
+    let words = prop_oneof![6 => prop::collection::vec(word.clone(), 4), 1 => prop::collection::vec(word, 1..9)];
+    let result = seeded(200).run(&words, |words| {
+        let order = json!({"words": words, "text": TEXT, "values": [{"Ints": [1]}]});
+        let is_unknown = words.len() % 4 != 0 || words[0] as u32 > 6 || words[0] >> 32 > 1;
+        prop_assert!(fails(&rig, &order) || !is_unknown);
+        Ok(())
+    });
+    result.unwrap();
+    let stats = rig.host.stats();
+    let forger = stats
+        .plugins
+        .iter()
+        .find(|one| one.name == "forger")
+        .unwrap();
+    assert!((50..195).contains(&forger.failures), "{forger:?}");
+    assert_eq!(stats.panics, 0);
 }
 
 #[test]
@@ -198,12 +232,15 @@ fn each_limit_is_where_the_wit_says() {
 }
 
 #[test]
-fn a_call_that_edits_nothing_pays_for_its_text_all_the_same() {
+fn a_call_that_edits_nothing_pays_for_its_text_and_values_all_the_same() {
     let rig = forger(&[("plugins.forger.max_transfer", "1MiB")]);
     assert!(fails(
         &rig,
         &json!({"text": "x".repeat(1000), "repeat": 2000})
     ));
+    let values = json!([{"Text": "x".repeat(1000)}]);
+    assert!(!fails(&rig, &json!({"values": values, "repeat": 500})));
+    assert!(fails(&rig, &json!({"values": values, "repeat": 2000})));
 }
 
 #[test]

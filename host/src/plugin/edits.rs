@@ -8,8 +8,9 @@ use super::bindings::packed::{Edit, PackedEntry, PackedKey, PackedValue, TextRan
 use super::bindings::types::{self, Place};
 use super::declared::Declared;
 use super::editor::Editor;
+use super::flat;
 use super::sandbox::Sandbox;
-use crate::model::{Key, Value};
+use crate::model::{Key, OVERHEAD, OwnedValue, Value};
 
 type This = Resource<host::Edits>;
 
@@ -19,6 +20,29 @@ impl Sandbox {
             call: &mut self.call,
             context: &self.context,
         }
+    }
+
+    fn apply_all(&mut self, edits: impl Iterator<Item = Result<Edit>>, text: &str) -> Result<()> {
+        let spent_before = self.call.spent();
+        let mut editor = Editor {
+            call: &mut self.call,
+            context: &self.context,
+        };
+        let unpacker = Unpacker {
+            text,
+            declared: &self.declared,
+        };
+        for edit in edits {
+            unpacker.apply(edit?, &mut editor)?;
+        }
+        self.pay_at_least(text.len(), spent_before)
+    }
+
+    /// Each edit is charged for the text and the value that it refers to. This charges for those that no
+    /// edit refers to.
+    fn pay_at_least(&mut self, bytes: usize, spent_before: usize) -> Result<()> {
+        let paid = self.call.spent() - spent_before;
+        self.call.spend(bytes.saturating_sub(paid))
     }
 }
 
@@ -90,21 +114,20 @@ impl HostEdits for Sandbox {
     }
 
     fn apply(&mut self, _: This, edits: Vec<Edit>, text: String) -> Result<()> {
+        self.apply_all(edits.into_iter().map(Ok), &text)
+    }
+
+    fn apply_flat(
+        &mut self,
+        _: This,
+        words: Vec<u64>,
+        text: String,
+        values: Vec<types::Value>,
+    ) -> Result<()> {
         let spent_before = self.call.spent();
-        let mut editor = Editor {
-            call: &mut self.call,
-            context: &self.context,
-        };
-        let unpacker = Unpacker {
-            text: &text,
-            declared: &self.declared,
-        };
-        for edit in edits {
-            unpacker.apply(edit, &mut editor)?;
-        }
-        // Each edit was charged for the text that it refers to. Charge for the unreferenced text too.
-        let paid = self.call.spent() - spent_before;
-        self.call.spend(text.len().saturating_sub(paid))
+        self.apply_all(flat::edits(&words, &values)?, &text)?;
+        let weight = |value: types::Value| OVERHEAD + OwnedValue::from(value).weight();
+        self.pay_at_least(values.into_iter().map(weight).sum(), spent_before)
     }
 
     fn drop(&mut self, _: This) -> Result<()> {
@@ -119,6 +142,7 @@ struct Unpacker<'a> {
 }
 
 impl<'a> Unpacker<'a> {
+    #[inline]
     fn apply(&self, edit: Edit, editor: &mut Editor<'_>) -> Result<()> {
         match edit {
             Edit::Set((place, entry)) => self.set(place, entry, editor),

@@ -26,6 +26,7 @@ mod reads;
 mod wasi;
 
 mod engine;
+mod flat;
 
 mod code;
 

@@ -214,6 +214,10 @@ impl HostTrace for Sandbox {
         self.reply(snapshot, weight)
     }
 
+    fn flat_snapshot(&mut self, this: This, selection: u32) -> Result<packed::FlatSnapshot> {
+        self.snapshot(this, selection).map(super::flat::flatten)
+    }
+
     fn drop(&mut self, _: This) -> Result<()> {
         Ok(())
     }

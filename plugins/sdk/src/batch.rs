@@ -1,14 +1,14 @@
 //! Editing a trace in one call.
 
-use crate::bindings::spanloom::plugin::packed::{
-    Edit, PackedEntry, PackedKey, PackedValue, TextRange,
-};
-use crate::bindings::spanloom::plugin::types::Place;
+use crate::bindings::spanloom::plugin::packed::FlatEdit;
+use crate::flat::{self, Heap};
 use crate::{Instrument, Key, SpanKind, StatusCode, TraceMut, Value, ValueRef, raw};
 
 /// A batch is sent when it reaches either limit, which keeps it well under the host's limit for one call.
 const MAX_EDITS: usize = 1024;
 const MAX_BYTES: usize = 64 << 10;
+/// The value of an edit that has none.
+const NOTHING: ValueRef<'_> = ValueRef::Int(0);
 
 /// Collects edits and sends them to the host in one call, in order. See [`Snapshot`](crate::Snapshot).
 ///
@@ -16,9 +16,9 @@ const MAX_BYTES: usize = 64 << 10;
 /// are identified by index.
 pub struct Batch<'a> {
     raw: &'a raw::Edits,
-    edits: Vec<Edit>,
-    text: String,
-    /// The total size of the byte and list values in `edits`.
+    edits: Vec<[u64; 4]>,
+    heap: Heap,
+    /// The total size of the byte and list values in `heap`.
     unpacked_bytes: usize,
 }
 
@@ -28,7 +28,10 @@ impl<'a> TraceMut<'a> {
         Batch {
             raw: self.edits,
             edits: Vec::with_capacity(32),
-            text: String::with_capacity(256),
+            heap: Heap {
+                text: String::with_capacity(256),
+                values: Vec::new(),
+            },
             unpacked_bytes: 0,
         }
     }
@@ -43,7 +46,13 @@ impl Batch<'_> {
         key: impl Into<Key<'k>>,
         value: impl Into<ValueRef<'v>>,
     ) {
-        self.set(Place::Attributes(span), key.into(), value.into(), false);
+        self.set(
+            FlatEdit::SetAttribute,
+            span,
+            key.into(),
+            value.into(),
+            false,
+        );
     }
 
     /// Adds or replaces an attribute, and marks it as content if `sensitive` is set.
@@ -55,7 +64,13 @@ impl Batch<'_> {
         value: impl Into<ValueRef<'v>>,
         sensitive: bool,
     ) {
-        self.set(Place::Attributes(span), key.into(), value.into(), sensitive);
+        self.set(
+            FlatEdit::SetAttribute,
+            span,
+            key.into(),
+            value.into(),
+            sensitive,
+        );
     }
 
     /// Adds or replaces a fact, for the plugins and formatters after this one.
@@ -65,90 +80,77 @@ impl Batch<'_> {
         key: impl Into<Key<'k>>,
         value: impl Into<ValueRef<'v>>,
     ) {
-        self.set(Place::Facts(span), key.into(), value.into(), false);
+        self.set(FlatEdit::SetFact, span, key.into(), value.into(), false);
     }
 
     /// Removes an attribute, even one that is hidden from this plugin.
     pub fn remove_attribute<'k>(&mut self, span: u32, key: impl Into<Key<'k>>) {
-        let key = self.key(key.into());
-        self.push(Edit::Remove((Place::Attributes(span), key)));
+        let key = self.heap.add_key(key.into());
+        self.push(FlatEdit::RemoveAttribute, span, key, NOTHING, false);
     }
 
     /// Renames a span.
     pub fn set_name(&mut self, span: u32, name: &str) {
-        let name = self.text(name);
-        self.push(Edit::SetName((span, name)));
+        self.push(FlatEdit::SetName, span, 0, name.into(), false);
     }
 
     /// Changes a span's kind.
     pub fn set_kind(&mut self, span: u32, kind: SpanKind) {
-        self.push(Edit::SetKind((span, kind)));
+        self.push(FlatEdit::SetKind, span, kind as u64, NOTHING, false);
     }
 
     /// Changes a span's status.
     pub fn set_status(&mut self, span: u32, code: StatusCode, message: &str) {
-        let message = self.text(message);
-        self.push(Edit::SetStatus((span, code, message)));
+        self.push(
+            FlatEdit::SetStatus,
+            span,
+            code as u64,
+            message.into(),
+            false,
+        );
     }
 
     /// See [`SpanMut::measure`](crate::SpanMut::measure).
     pub fn measure(&mut self, span: u32, instrument: &Instrument, value: f64) {
         if let Some(id) = instrument.id() {
-            self.push(Edit::Measure((span, id, value)));
+            self.push(FlatEdit::Measure, span, id.into(), value.into(), false);
         }
     }
 
     /// Sends the pending edits, so that later reads see them and later edits apply after them.
     pub fn flush(&mut self) {
         if !self.edits.is_empty() {
-            self.raw.apply(&self.edits, &self.text);
+            let Heap { text, values } = &mut self.heap;
+            self.raw.apply_flat(self.edits.as_flattened(), text, values);
             self.edits.clear();
-            self.text.clear();
+            text.clear();
+            values.clear();
             self.unpacked_bytes = 0;
         }
     }
 
-    fn set(&mut self, place: Place, key: Key<'_>, value: ValueRef<'_>, sensitive: bool) {
-        let key = self.key(key);
-        let value = match value {
-            ValueRef::Text(text) => PackedValue::Text(self.text(text)),
-            ValueRef::Boolean(boolean) => PackedValue::Boolean(boolean),
-            ValueRef::Int(number) => PackedValue::Int(number),
-            ValueRef::Double(number) => PackedValue::Double(number),
-            ValueRef::Compound(value) => {
-                self.unpacked_bytes += size(value);
-                PackedValue::Unpacked(value.clone())
-            }
-        };
-        self.push(Edit::Set((
-            place,
-            PackedEntry {
-                key,
-                value,
-                sensitive,
-            },
-        )));
+    #[inline]
+    fn set(
+        &mut self,
+        edit: FlatEdit,
+        span: u32,
+        key: Key<'_>,
+        value: ValueRef<'_>,
+        sensitive: bool,
+    ) {
+        let key = self.heap.add_key(key);
+        self.push(edit, span, key, value, sensitive);
     }
 
-    #[inline]
-    fn key(&mut self, key: Key<'_>) -> PackedKey {
-        match key.id {
-            Some(id) => PackedKey::Declared(id),
-            None => PackedKey::Text(self.text(key.text)),
+    fn push(&mut self, edit: FlatEdit, span: u32, key: u64, value: ValueRef<'_>, sensitive: bool) {
+        if let ValueRef::Compound(value) = value {
+            self.unpacked_bytes += size(value);
         }
-    }
-
-    fn text(&mut self, text: &str) -> TextRange {
-        let start = self.text.len() as u32;
-        self.text.push_str(text);
-        let end = self.text.len() as u32;
-        TextRange { start, end }
-    }
-
-    #[inline]
-    fn push(&mut self, edit: Edit) {
-        self.edits.push(edit);
-        if self.edits.len() >= MAX_EDITS || self.text.len() + self.unpacked_bytes >= MAX_BYTES {
+        let [key, flags, value] = self.heap.add_entry(key, value, sensitive);
+        self.edits
+            .push([flat::join(edit as u32, span), key, flags, value]);
+        let bytes = self.heap.text.len() + self.unpacked_bytes;
+        if self.edits.len() >= MAX_EDITS || bytes >= MAX_BYTES {
             self.flush();
         }
     }

@@ -40,6 +40,7 @@ pub mod api;
 mod batch;
 mod bindings;
 mod edit;
+mod flat;
 #[doc(hidden)]
 pub mod glue;
 mod hooks;

@@ -1,8 +1,6 @@
 //! Reading a trace in one call. The views here borrow from the snapshot, and allocate nothing.
 
-use crate::bindings::spanloom::plugin::packed::{
-    self, ListRange, PackedKey, PackedValue, TextRange,
-};
+use crate::flat::{self, ABSENT, FlatEntry, FlatSpan, Heap, span, split};
 use crate::{Key, Selection, Span, SpanKind, StatusCode, Trace, ValueRef};
 
 /// A copy of the selected part of a trace. Edits that are made later do not show in it.
@@ -34,22 +32,26 @@ use crate::{Key, Selection, Span, SpanKind, StatusCode, Trace, ValueRef};
 /// ```
 pub struct Snapshot<'t> {
     trace: Trace<'t>,
-    packed: packed::Snapshot,
+    words: Vec<u64>,
+    /// Where the entries and the events begin in `words`.
+    entries: usize,
+    events: usize,
+    heap: Heap,
 }
 
 /// One span of a [`Snapshot`].
 #[derive(Clone, Copy)]
 pub struct SpanView<'a> {
     snapshot: &'a Snapshot<'a>,
-    packed: &'a packed::PackedSpan,
+    words: &'a FlatSpan,
     position: usize,
 }
 
 /// The selected attributes or facts of a span or an event in a [`Snapshot`].
 #[derive(Clone, Copy)]
 pub struct TableView<'a> {
-    text: &'a str,
-    entries: &'a [packed::PackedEntry],
+    heap: &'a Heap,
+    entries: &'a [FlatEntry],
 }
 
 /// A key and its value, in a [`Snapshot`].
@@ -81,51 +83,54 @@ pub struct EventView<'a> {
 impl<'t> Trace<'t> {
     /// Copies part of the trace in one call, which costs far less than reading it key by key.
     pub fn snapshot(&self, selection: &Selection) -> Snapshot<'t> {
+        let flat = self.raw.flat_snapshot(selection.id());
+        let entries = flat.spans as usize * size_of::<FlatSpan>() / 8;
         Snapshot {
             trace: *self,
-            packed: self.raw.snapshot(selection.id()),
+            words: flat.words,
+            entries,
+            events: entries + flat.entries as usize * size_of::<FlatEntry>() / 8,
+            heap: Heap {
+                text: flat.text,
+                values: flat.values.unwrap_or_default(),
+            },
         }
     }
 }
 
 impl Snapshot<'_> {
     /// The selected spans, ancestors before their descendants.
+    #[inline]
     pub fn spans(&self) -> impl ExactSizeIterator<Item = SpanView<'_>> + Clone {
-        (0..self.packed.spans.len()).map(|position| self.span(position))
-    }
-
-    #[inline]
-    fn span(&self, position: usize) -> SpanView<'_> {
-        SpanView {
+        let spans = self.words[..self.entries].as_chunks().0;
+        spans.iter().enumerate().map(|(position, words)| SpanView {
             snapshot: self,
-            packed: &self.packed.spans[position],
+            words,
             position,
-        }
+        })
+    }
+
+    /// The records in `range` of the list that begins at `first_word`.
+    #[inline]
+    fn records(&self, first_word: usize, range: u64) -> &[[u64; 3]] {
+        let (start, end) = split(range);
+        let words = first_word + 3 * start as usize..first_word + 3 * end as usize;
+        self.words[words].as_chunks().0
     }
 
     #[inline]
-    fn table(&self, range: ListRange) -> TableView<'_> {
+    fn table(&self, range: u64) -> TableView<'_> {
         TableView {
-            text: &self.packed.text,
-            entries: items(&self.packed.entries, range),
+            heap: &self.heap,
+            entries: self.records(self.entries, range),
         }
     }
-}
-
-#[inline]
-fn items<T>(list: &[T], range: ListRange) -> &[T] {
-    &list[range.start as usize..range.end as usize]
-}
-
-#[inline]
-fn text(text: &str, range: TextRange) -> &str {
-    &text[range.start as usize..range.end as usize]
 }
 
 impl<'a> SpanView<'a> {
     /// The span's index in the trace, which identifies it to a [`Batch`](crate::Batch).
     pub fn index(self) -> u32 {
-        self.packed.index
+        split(self.words[span::INDEX_AND_ANCESTOR]).0
     }
 
     /// The span's position in the snapshot. Use it to index your own per-span list.
@@ -135,22 +140,29 @@ impl<'a> SpanView<'a> {
 
     /// Its span id.
     pub fn id(self) -> u64 {
-        self.packed.info.id
+        self.words[span::ID]
     }
 
     /// Its parent's span id, whether or not the parent is in this trace.
     pub fn parent_id(self) -> Option<u64> {
-        self.packed.info.parent_id
+        Some(self.words[span::PARENT_ID]).filter(|&id| id != 0)
     }
 
     /// The index of its parent, if that is in this trace.
     pub fn parent_index(self) -> Option<u32> {
-        self.packed.info.parent
+        Some(self.words[span::PARENT] as u32).filter(|&index| index != ABSENT)
     }
 
     /// The nearest ancestor in the snapshot. If the snapshot includes every span, this is the parent.
     pub fn ancestor(self) -> Option<SpanView<'a>> {
-        Some(self.snapshot.span(self.packed.ancestor? as usize))
+        let (_, position) = split(self.words[span::INDEX_AND_ANCESTOR]);
+        let spans = self.snapshot.words[..self.snapshot.entries].as_chunks().0;
+        Some(SpanView {
+            // No span is at the position that stands for none.
+            words: spans.get(position as usize)?,
+            position: position as usize,
+            ..self
+        })
     }
 
     /// The live span in the host, for data that a snapshot omits, such as tensors and the resource.
@@ -160,27 +172,27 @@ impl<'a> SpanView<'a> {
 
     /// Its name.
     pub fn name(self) -> &'a str {
-        text(&self.snapshot.packed.text, self.packed.name)
+        self.snapshot.heap.text(self.words[span::NAME])
     }
 
     /// Its kind.
     pub fn kind(self) -> SpanKind {
-        self.packed.info.kind
+        flat::KINDS[split(self.words[span::KIND_AND_STATUS]).0 as usize]
     }
 
     /// Whether it failed.
     pub fn status(self) -> StatusCode {
-        self.packed.info.status
+        flat::CODES[split(self.words[span::KIND_AND_STATUS]).1 as usize]
     }
 
     /// When it started.
     pub fn start(self) -> u64 {
-        self.packed.info.start
+        self.words[span::START]
     }
 
     /// When it ended.
     pub fn end(self) -> u64 {
-        self.packed.info.end
+        self.words[span::END]
     }
 
     /// How many seconds it took.
@@ -191,24 +203,24 @@ impl<'a> SpanView<'a> {
     /// Its selected facts.
     #[inline]
     pub fn facts(self) -> TableView<'a> {
-        self.snapshot.table(self.packed.facts)
+        self.snapshot.table(self.words[span::FACTS])
     }
 
     /// Its selected attributes.
     #[inline]
     pub fn attributes(self) -> TableView<'a> {
-        self.snapshot.table(self.packed.attributes)
+        self.snapshot.table(self.words[span::ATTRIBUTES])
     }
 
     /// Its events in the order of recording, if events are selected.
     pub fn events(self) -> impl Iterator<Item = EventView<'a>> + Clone {
-        let all = self.snapshot.packed.events.as_deref().unwrap_or_default();
-        let events = items(all, self.packed.events).iter().zip(0..);
-        events.map(move |(event, index)| EventView {
+        let snapshot = self.snapshot;
+        let events = snapshot.records(snapshot.events, self.words[span::EVENTS]);
+        (events.iter().zip(0..)).map(move |(&[name, time, attributes], index)| EventView {
             index,
-            name: text(&self.snapshot.packed.text, event.name),
-            time: event.time,
-            attributes: self.snapshot.table(event.attributes),
+            name: snapshot.heap.text(name),
+            time,
+            attributes: snapshot.table(attributes),
         })
     }
 }
@@ -244,9 +256,9 @@ impl<'a> TableView<'a> {
     #[inline]
     pub fn iter(self) -> impl ExactSizeIterator<Item = EntryView<'a>> + Clone {
         self.entries.iter().map(move |entry| EntryView {
-            key: self.key(entry),
-            value: self.value(entry),
-            sensitive: entry.sensitive,
+            key: self.heap.key(entry),
+            value: self.heap.value(entry),
+            sensitive: flat::is_sensitive(entry),
         })
     }
 
@@ -255,8 +267,8 @@ impl<'a> TableView<'a> {
     pub fn under(self, prefix: &str) -> impl Iterator<Item = (&'a str, ValueRef<'a>)> + Clone {
         (self.entries.iter()).filter_map(move |entry| {
             Some((
-                self.key(entry).text.strip_prefix(prefix)?,
-                self.value(entry),
+                self.heap.key(entry).text.strip_prefix(prefix)?,
+                self.heap.value(entry),
             ))
         })
     }
@@ -268,34 +280,7 @@ impl<'a> TableView<'a> {
     }
 
     fn find(self, key: Key<'_>) -> Option<ValueRef<'a>> {
-        let found = self.entries.iter().find(|entry| match (entry.key, key.id) {
-            (PackedKey::Declared(id), Some(wanted)) => id == wanted,
-            (PackedKey::Declared(id), None) => Key::of_id(id).text == key.text,
-            // Compare lengths first, which rules out most keys without reading the text.
-            (PackedKey::Text(range), _) => {
-                (range.end - range.start) as usize == key.text.len()
-                    && text(self.text, range) == key.text
-            }
-        });
-        found.map(|entry| self.value(entry))
-    }
-
-    #[inline]
-    fn key(self, entry: &packed::PackedEntry) -> Key<'a> {
-        match entry.key {
-            PackedKey::Declared(id) => Key::of_id(id),
-            PackedKey::Text(range) => text(self.text, range).into(),
-        }
-    }
-
-    #[inline]
-    fn value(self, entry: &'a packed::PackedEntry) -> ValueRef<'a> {
-        match &entry.value {
-            PackedValue::Text(range) => ValueRef::Text(text(self.text, *range)),
-            PackedValue::Boolean(boolean) => ValueRef::Boolean(*boolean),
-            PackedValue::Int(number) => ValueRef::Int(*number),
-            PackedValue::Double(number) => ValueRef::Double(*number),
-            PackedValue::Unpacked(value) => value.into(),
-        }
+        let found = (self.entries.iter()).find(|entry| self.heap.has_key(entry, key))?;
+        Some(self.heap.value(found))
     }
 }

@@ -43,6 +43,9 @@ struct Order {
     selections: Vec<packed::Selection>,
     snapshots: Vec<u32>,
     edits: Vec<packed::Edit>,
+    /// Edits for `apply-flat`, which are sent instead of `edits`.
+    words: Vec<u64>,
+    values: Vec<Value>,
     text: String,
     /// How many more times the edits are sent.
     repeat: u32,
@@ -92,7 +95,11 @@ impl enrichment::Guest for Forger {
             trace.snapshot(selection);
         }
         for _ in 0..=order.repeat {
-            edits.apply(&order.edits, &order.text);
+            if order.words.is_empty() && order.values.is_empty() {
+                edits.apply(&order.edits, &order.text);
+            } else {
+                edits.apply_flat(&order.words, &order.text, &order.values);
+            }
         }
         if let Some(raw) = order.raw {
             let memory: Vec<u64> = aligned(&raw.memory);

@@ -16,7 +16,7 @@ macro_rules! files {
 
 const SDK: &[(&str, &str)] = files!("scaffold/sdk/" => "sdk/src/":
     "api/exchange.rs" "api/json.rs" "api/mod.rs" "api/reading.rs" "store.rs" "testing/store.rs"
-    "batch.rs" "bindings.rs" "edit.rs" "glue.rs" "hooks.rs" "inherited.rs" "instrument.rs" "key.rs"
+    "batch.rs" "bindings.rs" "edit.rs" "flat.rs" "glue.rs" "hooks.rs" "inherited.rs" "instrument.rs" "key.rs"
     "lib.rs" "log.rs" "output.rs" "read.rs" "selection.rs" "snapshot.rs" "testing/mod.rs" "testing/packed.rs"
     "testing/raw.rs" "text.rs" "value.rs" "value_ref.rs");
 const PYTHON_SDK: &[(&str, &str)] = files!("scaffold/python/spanloom_plugin/" => "spanloom_plugin/":

@@ -4,11 +4,9 @@ use std::sync::{Mutex, PoisonError};
 
 use super::raw::Trace;
 use crate::Entry;
-use crate::bindings::spanloom::plugin::packed::{
-    Edit, ListRange, PackedEntry, PackedEvent, PackedKey, PackedSpan, PackedValue, Selection,
-    Snapshot, TextRange,
-};
+use crate::bindings::spanloom::plugin::packed::{FlatEdit, FlatSnapshot, Selection};
 use crate::bindings::spanloom::plugin::types::{Place, Value};
+use crate::flat::{self, ABSENT, FlatEntry, FlatSpan, Heap, join, split};
 
 static SELECTIONS: Mutex<Vec<Selection>> = Mutex::new(Vec::new());
 
@@ -23,128 +21,121 @@ pub(crate) fn declare_selection(selection: &Selection) -> u32 {
     selections.len() as u32 - 1
 }
 
-impl Trace {
-    pub(crate) fn snapshot(&self, id: u32) -> Snapshot {
-        let selection =
-            SELECTIONS.lock().unwrap_or_else(PoisonError::into_inner)[id as usize].clone();
-        let mut out = Snapshot {
-            spans: Vec::new(),
-            entries: Vec::new(),
-            events: None,
-            text: String::new(),
-        };
-        let mut events = Vec::new();
-        let mut nearest = Vec::new();
-        for index in 0..self.span_count() {
-            let info = self.span(index);
-            let ancestor = info.parent.and_then(|parent| nearest[parent as usize]);
-            let facts = self.pack(Place::Facts(index), &selection.facts, &mut out);
-            let attributes = self.pack(Place::Attributes(index), &selection.attributes, &mut out);
-            if facts.start == attributes.end && !selection.every_span {
-                nearest.push(ancestor);
-                continue;
+#[derive(Default)]
+struct Packer {
+    spans: Vec<FlatSpan>,
+    entries: Vec<FlatEntry>,
+    events: Vec<[u64; 3]>,
+    heap: Heap,
+}
+
+impl Packer {
+    /// Adds the selected entries of a table, and returns their range.
+    fn table(&mut self, trace: &Trace, place: Place, prefixes: &[String]) -> u64 {
+        let start = self.entries.len() as u32;
+        for entry in trace.entries(place, "") {
+            if prefixes.iter().any(|prefix| entry.key.starts_with(prefix)) {
+                let key = self.heap.add_text(&entry.key);
+                let value = (&entry.value).into();
+                (self.entries).push(self.heap.add_entry(key, value, entry.sensitive));
             }
-            let start = events.len() as u32;
-            for (event, number) in self
-                .events(index)
-                .iter()
-                .zip(0..)
-                .filter(|_| selection.events)
-            {
-                let place = Place::Event((index, number));
-                events.push(PackedEvent {
-                    name: store(&event.name, &mut out),
-                    time: event.time,
-                    attributes: self.pack(place, &selection.event_attributes, &mut out),
-                });
-            }
-            let events = ListRange {
-                start,
-                end: events.len() as u32,
-            };
-            let name = store(&self.span_name(index), &mut out);
-            nearest.push(Some(out.spans.len() as u32));
-            out.spans.push(PackedSpan {
-                index,
-                info,
-                ancestor,
-                name,
-                facts,
-                attributes,
-                events,
-            });
         }
-        out.events = selection.events.then_some(events);
-        out
+        join(start, self.entries.len() as u32)
     }
 
-    fn pack(&self, place: Place, prefixes: &[String], out: &mut Snapshot) -> ListRange {
-        let start = out.entries.len() as u32;
-        for Entry {
-            key,
-            value,
-            sensitive,
-        } in self.entries(place, "")
-        {
-            if prefixes.iter().any(|prefix| key.starts_with(prefix)) {
-                let key = PackedKey::Text(store(&key, out));
-                let value = PackedValue::Unpacked(value);
-                out.entries.push(PackedEntry {
-                    key,
-                    value,
-                    sensitive,
-                });
-            }
+    fn events(&mut self, trace: &Trace, span: u32, selection: &Selection) -> u64 {
+        let start = self.events.len() as u32;
+        for (event, number) in (trace.events(span).iter().zip(0..)).filter(|_| selection.events) {
+            let place = Place::Event((span, number));
+            let attributes = self.table(trace, place, &selection.event_attributes);
+            (self.events).push([self.heap.add_text(&event.name), event.time, attributes]);
         }
-        ListRange {
-            start,
-            end: out.entries.len() as u32,
-        }
-    }
-
-    pub(crate) fn apply(&self, edits: &[Edit], text: &str) {
-        let text = |range: TextRange| &text[range.start as usize..range.end as usize];
-        let key = |key| match key {
-            PackedKey::Text(range) => text(range),
-            PackedKey::Declared(_) => unreachable!("no key is declared natively"),
-        };
-        for edit in edits.iter().cloned() {
-            match edit {
-                Edit::Set((place, entry)) => {
-                    let value = match entry.value {
-                        PackedValue::Text(range) => text(range).into(),
-                        PackedValue::Boolean(boolean) => Value::Boolean(boolean),
-                        PackedValue::Int(number) => Value::Int(number),
-                        PackedValue::Double(number) => Value::Double(number),
-                        PackedValue::Unpacked(value) => value,
-                    };
-                    let (key, sensitive) = (key(entry.key).into(), entry.sensitive);
-                    self.set(
-                        place,
-                        &[Entry {
-                            key,
-                            value,
-                            sensitive,
-                        }],
-                    );
-                }
-                Edit::Remove((place, name)) => self.remove(place, key(name)),
-                Edit::SetName((span, name)) => self.set_name(span, text(name)),
-                Edit::Measure((span, id, value)) => self.measure(span, id, value),
-                Edit::SetKind((span, kind)) => self.set_kind(span, kind),
-                Edit::SetStatus((span, code, message)) => {
-                    self.set_status(span, code, text(message))
-                }
-            }
-        }
+        join(start, self.events.len() as u32)
     }
 }
 
-fn store(text: &str, out: &mut Snapshot) -> TextRange {
-    let start = out.text.len() as u32;
-    out.text.push_str(text);
-    TextRange {
-        start,
-        end: out.text.len() as u32,
+impl Trace {
+    pub(crate) fn flat_snapshot(&self, id: u32) -> FlatSnapshot {
+        let selection =
+            SELECTIONS.lock().unwrap_or_else(PoisonError::into_inner)[id as usize].clone();
+        let mut packer = Packer::default();
+        let mut nearest = Vec::new();
+        for index in 0..self.span_count() {
+            let info = self.span(index);
+            let ancestor = info
+                .parent
+                .map_or(ABSENT, |parent| nearest[parent as usize]);
+            let facts = packer.table(self, Place::Facts(index), &selection.facts);
+            let attributes = packer.table(self, Place::Attributes(index), &selection.attributes);
+            if split(facts).0 == split(attributes).1 && !selection.every_span {
+                nearest.push(ancestor);
+                continue;
+            }
+            nearest.push(packer.spans.len() as u32);
+            let span = [
+                join(index, ancestor),
+                join(info.kind as u32, info.status as u32),
+                info.parent.unwrap_or(ABSENT).into(),
+                info.id,
+                info.parent_id.unwrap_or(0),
+                info.start,
+                info.end,
+                packer.heap.add_text(&self.span_name(index)),
+                facts,
+                attributes,
+                packer.events(self, index, &selection),
+            ];
+            packer.spans.push(span);
+        }
+        FlatSnapshot {
+            words: [
+                packer.spans.as_flattened(),
+                packer.entries.as_flattened(),
+                packer.events.as_flattened(),
+            ]
+            .concat(),
+            spans: packer.spans.len() as u32,
+            entries: packer.entries.len() as u32,
+            text: packer.heap.text,
+            values: Some(packer.heap.values),
+        }
+    }
+
+    pub(crate) fn apply_flat(&self, words: &[u64], text: &str, values: &[Value]) {
+        use FlatEdit::{
+            Measure, RemoveAttribute, SetAttribute, SetFact, SetKind, SetName, SetStatus,
+        };
+
+        let edits = [
+            SetAttribute,
+            SetFact,
+            RemoveAttribute,
+            SetName,
+            SetKind,
+            SetStatus,
+            Measure,
+        ];
+        let heap = Heap {
+            text: text.into(),
+            values: values.into(),
+        };
+        for &[head, key, flags, value] in words.as_chunks().0 {
+            let (edit, span) = split(head);
+            let flat = &[key, flags, value];
+            let entry = || Entry {
+                key: heap.key(flat).as_str().into(),
+                value: heap.value(flat).into(),
+                sensitive: flat::is_sensitive(flat),
+            };
+            match edits[edit as usize] {
+                SetAttribute => self.set(Place::Attributes(span), &[entry()]),
+                SetFact => self.set(Place::Facts(span), &[entry()]),
+                RemoveAttribute => self.remove(Place::Attributes(span), heap.key(flat).as_str()),
+                SetName => self.set_name(span, heap.text(value)),
+                SetKind => self.set_kind(span, flat::KINDS[key as usize]),
+                SetStatus => self.set_status(span, flat::CODES[key as usize], heap.text(value)),
+                Measure => self.measure(span, key as u32, f64::from_bits(value)),
+            }
+        }
     }
 }
