@@ -1,18 +1,18 @@
 //! Workers: from the queue, through the plugins, to every output.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Pipeline;
 use super::router::Router;
 use super::sample_marks;
 use super::work_queue::{Progress, WorkQueue};
+use crate::Error;
 use crate::metrics::LabelValues;
 use crate::model::{SPLIT, SpanRef, Trace};
 use crate::plugin::Chain;
 use crate::record::{Job, SlotPool};
 use crate::support::thread;
-use crate::{Error, Timestamp};
 
 /// How often a worker yields its core. A batch of traces takes milliseconds, and a request thread that
 /// wakes on the same core would otherwise wait for the whole batch.
@@ -95,7 +95,7 @@ impl<'a> Worker<'a> {
         };
         // Hold the next job too, so that its memory is prefetched while the plugins run.
         let mut next = None;
-        let mut slice_began = Timestamp::now();
+        let mut slice_began = Instant::now();
         while let Some(job) = next
             .take()
             .or_else(|| intake.queue.pop(None).inspect(note_taken))
@@ -125,13 +125,13 @@ impl<'a> Worker<'a> {
             // Return the memory of the trace's tensors and origins to their budgets.
             trace.clear();
             progress.done.increment();
-            if Timestamp::now().since(slice_began) > TIME_SLICE {
+            if slice_began.elapsed() > TIME_SLICE {
                 if (1..intake.queue.capacity() / YIELDING_BACKLOG_DIVISOR)
                     .contains(&intake.queue.len())
                 {
                     std::thread::yield_now();
                 }
-                slice_began = Timestamp::now();
+                slice_began = Instant::now();
             }
         }
     }
