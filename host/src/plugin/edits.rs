@@ -22,7 +22,14 @@ impl Sandbox {
         }
     }
 
-    fn apply_all(&mut self, edits: impl Iterator<Item = Result<Edit>>, text: &str) -> Result<()> {
+    /// Runs `edit`, and charges for `bytes` if the edits cost less. Each edit pays for the text and the value
+    /// that it refers to, but there may be more that no edit refers to.
+    fn unpack(
+        &mut self,
+        text: &str,
+        bytes: usize,
+        edit: impl FnOnce(&Unpacker<'_>, &mut Editor<'_>) -> Result<()>,
+    ) -> Result<()> {
         let spent_before = self.call.spent();
         let mut editor = Editor {
             call: &mut self.call,
@@ -32,15 +39,7 @@ impl Sandbox {
             text,
             declared: &self.declared,
         };
-        for edit in edits {
-            unpacker.apply(edit?, &mut editor)?;
-        }
-        self.pay_at_least(text.len(), spent_before)
-    }
-
-    /// Each edit is charged for the text and the value that it refers to. This charges for those that no
-    /// edit refers to.
-    fn pay_at_least(&mut self, bytes: usize, spent_before: usize) -> Result<()> {
+        edit(&unpacker, &mut editor)?;
         let paid = self.call.spent() - spent_before;
         self.call.spend(bytes.saturating_sub(paid))
     }
@@ -114,7 +113,9 @@ impl HostEdits for Sandbox {
     }
 
     fn apply(&mut self, _: This, edits: Vec<Edit>, text: String) -> Result<()> {
-        self.apply_all(edits.into_iter().map(Ok), &text)
+        self.unpack(&text, text.len(), |unpacker, editor| {
+            (edits.into_iter()).try_for_each(|edit| unpacker.apply(edit, editor))
+        })
     }
 
     fn apply_flat(
@@ -124,10 +125,11 @@ impl HostEdits for Sandbox {
         text: String,
         values: Vec<types::Value>,
     ) -> Result<()> {
-        let spent_before = self.call.spent();
-        self.apply_all(flat::edits(&words, &values)?, &text)?;
-        let weight = |value: types::Value| OVERHEAD + OwnedValue::from(value).weight();
-        self.pay_at_least(values.into_iter().map(weight).sum(), spent_before)
+        let weight = |value: &types::Value| OVERHEAD + OwnedValue::from(value.clone()).weight();
+        let bytes = text.len() + values.iter().map(weight).sum::<usize>();
+        self.unpack(&text, bytes, |unpacker, editor| {
+            flat::apply(&words, &values, unpacker, editor)
+        })
     }
 
     fn drop(&mut self, _: This) -> Result<()> {
@@ -136,13 +138,12 @@ impl HostEdits for Sandbox {
 }
 
 /// Resolves the text ranges and declared ids in packed edits.
-struct Unpacker<'a> {
+pub(super) struct Unpacker<'a> {
     text: &'a str,
-    declared: &'a Declared,
+    pub(super) declared: &'a Declared,
 }
 
 impl<'a> Unpacker<'a> {
-    #[inline]
     fn apply(&self, edit: Edit, editor: &mut Editor<'_>) -> Result<()> {
         match edit {
             Edit::Set((place, entry)) => self.set(place, entry, editor),
@@ -172,14 +173,16 @@ impl<'a> Unpacker<'a> {
         editor.set(place, key, value, value.weight(), entry.sensitive)
     }
 
-    fn key(&self, key: PackedKey) -> Result<Key<'a>> {
+    #[inline]
+    pub(super) fn key(&self, key: PackedKey) -> Result<Key<'a>> {
         match key {
             PackedKey::Declared(id) => self.declared.key(id),
             PackedKey::Text(range) => self.text(range).map(Key::new),
         }
     }
 
-    fn text(&self, TextRange { start, end }: TextRange) -> Result<&'a str> {
+    #[inline]
+    pub(super) fn text(&self, TextRange { start, end }: TextRange) -> Result<&'a str> {
         self.text.get(start as usize..end as usize).ok_or_else(|| {
             let length = self.text.len();
             format_err!("its edit names the text {start}..{end}, which is not whole characters of its {length} bytes")

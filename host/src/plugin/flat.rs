@@ -1,11 +1,14 @@
-//! Converts snapshots to the words of `packed.flat-snapshot`, and the words of `edits.apply-flat` to edits.
+//! Writes the words of `packed.flat-snapshot`, and carries out those of `edits.apply-flat`.
 
 use wasmtime::{Result, bail, ensure, format_err};
 
 use super::bindings::packed::{
-    Edit, FlatSnapshot, ListRange, PackedEntry, PackedKey, PackedValue, Snapshot, TextRange,
+    FlatSnapshot, ListRange, PackedKey, PackedValue, Snapshot, TextRange,
 };
-use super::bindings::types::{Place, SpanKind, StatusCode, Value};
+use super::bindings::types::{self, Place, SpanKind, StatusCode};
+use super::editor::Editor;
+use super::edits::Unpacker;
+use crate::model::Value;
 
 const ABSENT: u32 = u32::MAX;
 const SPAN_WORDS: usize = 11;
@@ -64,57 +67,62 @@ pub(super) fn flatten(snapshot: Snapshot) -> FlatSnapshot {
     }
 }
 
-pub(super) fn edits(words: &[u64], values: &[Value]) -> Result<impl Iterator<Item = Result<Edit>>> {
+pub(super) fn apply(
+    words: &[u64],
+    values: &[types::Value],
+    unpacker: &Unpacker<'_>,
+    editor: &mut Editor<'_>,
+) -> Result<()> {
+    use SpanKind::{Client, Consumer, Internal, Producer, Server};
+
     let (edits, rest) = words.as_chunks();
     ensure!(
         rest.is_empty(),
         "its edits have {} words, and each edit needs 4",
         words.len()
     );
-    Ok(edits.iter().map(|&words| edit(words, values)))
-}
-
-#[inline]
-fn edit([head, key, flags, value]: [u64; 4], values: &[Value]) -> Result<Edit> {
-    use SpanKind::{Client, Consumer, Internal, Producer, Server};
-
-    let (operation, span) = split(head);
-    let set = |place| Ok(Edit::Set((place, entry([key, flags, value], values)?)));
-    match operation {
-        0 => set(Place::Attributes(span)),
-        1 => set(Place::Facts(span)),
-        2 => Ok(Edit::Remove((Place::Attributes(span), packed_key(key)))),
-        3 => Ok(Edit::SetName((span, text_range(value)))),
-        4 => {
-            let kinds = [Internal, Server, Client, Producer, Consumer];
-            Ok(Edit::SetKind((span, nth("span kind", key, &kinds)?)))
+    for &[head, key, flags, value] in edits {
+        let (operation, span) = split(head);
+        let text = || unpacker.text(text_range(value));
+        match operation {
+            0 | 1 => {
+                let place = [Place::Attributes(span), Place::Facts(span)][operation as usize];
+                let (key, (case, sensitive)) = (unpacker.key(packed_key(key))?, split(flags));
+                let value = match case {
+                    0 => Value::Text(text()?),
+                    1 => Value::Bool(value != 0),
+                    2 => Value::Int(value.cast_signed()),
+                    3 => Value::Double(f64::from_bits(value)),
+                    4 => {
+                        let value = nth("value", value, values)?;
+                        editor.set_unpacked(place, key, value, sensitive != 0)?;
+                        continue;
+                    }
+                    _ => bail!("its edit has a value of case {case}, and there are 5 cases"),
+                };
+                editor.set(place, key, value, value.weight(), sensitive != 0)?;
+            }
+            2 => {
+                let key = unpacker.key(packed_key(key))?;
+                editor.remove(Place::Attributes(span), key.as_str())?;
+            }
+            3 => editor.set_name(span, text()?)?,
+            4 => {
+                let kinds = [Internal, Server, Client, Producer, Consumer];
+                editor.set_kind(span, nth("span kind", key, &kinds)?)?;
+            }
+            5 => {
+                let codes = [StatusCode::Unset, StatusCode::Ok, StatusCode::Error];
+                editor.set_status(span, nth("status code", key, &codes)?, text()?)?;
+            }
+            6 => {
+                let instrument = unpacker.declared.instrument(split(key).0)?;
+                editor.measure(span, instrument, f64::from_bits(value))?;
+            }
+            _ => bail!("it made an edit of kind {operation}, and there are 7 kinds"),
         }
-        5 => {
-            let codes = [StatusCode::Unset, StatusCode::Ok, StatusCode::Error];
-            let code = nth("status code", key, &codes)?;
-            Ok(Edit::SetStatus((span, code, text_range(value))))
-        }
-        6 => Ok(Edit::Measure((span, split(key).0, f64::from_bits(value)))),
-        _ => bail!("it made an edit of kind {operation}, and there are 7 kinds"),
     }
-}
-
-#[inline]
-fn entry([key, flags, value]: [u64; 3], values: &[Value]) -> Result<PackedEntry> {
-    let (case, sensitive) = split(flags);
-    let value = match case {
-        0 => PackedValue::Text(text_range(value)),
-        1 => PackedValue::Boolean(value != 0),
-        2 => PackedValue::Int(value.cast_signed()),
-        3 => PackedValue::Double(f64::from_bits(value)),
-        4 => PackedValue::Unpacked(nth("value", value, values)?),
-        _ => bail!("its edit has a value of case {case}, and there are 5 cases"),
-    };
-    Ok(PackedEntry {
-        key: packed_key(key),
-        value,
-        sensitive: sensitive != 0,
-    })
+    Ok(())
 }
 
 fn nth<T: Clone>(what: &str, index: u64, items: &[T]) -> Result<T> {

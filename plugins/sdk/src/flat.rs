@@ -36,6 +36,39 @@ pub(crate) struct Heap {
     pub(crate) values: Vec<Value>,
 }
 
+/// A Bloom filter of a table's keys. Most lookups are of absent keys, and it answers them without a scan.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KeyFilter {
+    /// A bit for the id of each declared key, and one for the length of each other key, modulo 64.
+    ids: u64,
+    lengths: u64,
+}
+
+impl KeyFilter {
+    #[inline]
+    pub(crate) fn of(entries: &[FlatEntry]) -> Self {
+        let mut filter = Self::default();
+        for &[key, ..] in entries {
+            match split(key) {
+                (id, ABSENT) => filter.ids |= bit(id),
+                (start, end) => filter.lengths |= bit(end - start),
+            }
+        }
+        filter
+    }
+
+    #[inline]
+    pub(crate) fn may_have(self, key: Key<'_>) -> bool {
+        let ids = key.id.map_or(u64::MAX, bit);
+        (self.ids & ids) | (self.lengths & bit(key.text.len() as u32)) != 0
+    }
+}
+
+#[inline]
+fn bit(number: u32) -> u64 {
+    1 << (number % u64::BITS)
+}
+
 impl Heap {
     #[inline]
     pub(crate) fn text(&self, range: u64) -> &str {

@@ -1,6 +1,6 @@
 //! Reading a trace in one call. The views here borrow from the snapshot, and allocate nothing.
 
-use crate::flat::{self, ABSENT, FlatEntry, FlatSpan, Heap, span, split};
+use crate::flat::{self, ABSENT, FlatEntry, FlatSpan, Heap, KeyFilter, span, split};
 use crate::{Key, Selection, Span, SpanKind, StatusCode, Trace, ValueRef};
 
 /// A copy of the selected part of a trace. Edits that are made later do not show in it.
@@ -37,6 +37,8 @@ pub struct Snapshot<'t> {
     entries: usize,
     events: usize,
     heap: Heap,
+    /// Of each span's facts and attributes.
+    filters: Vec<[KeyFilter; 2]>,
 }
 
 /// One span of a [`Snapshot`].
@@ -52,6 +54,7 @@ pub struct SpanView<'a> {
 pub struct TableView<'a> {
     heap: &'a Heap,
     entries: &'a [FlatEntry],
+    filter: KeyFilter,
 }
 
 /// A key and its value, in a [`Snapshot`].
@@ -85,7 +88,7 @@ impl<'t> Trace<'t> {
     pub fn snapshot(&self, selection: &Selection) -> Snapshot<'t> {
         let flat = self.raw.flat_snapshot(selection.id());
         let entries = flat.spans as usize * size_of::<FlatSpan>() / 8;
-        Snapshot {
+        let mut snapshot = Snapshot {
             trace: *self,
             words: flat.words,
             entries,
@@ -94,7 +97,14 @@ impl<'t> Trace<'t> {
                 text: flat.text,
                 values: flat.values.unwrap_or_default(),
             },
-        }
+            filters: Vec::new(),
+        };
+        let filters = |span: SpanView<'_>| {
+            [span::FACTS, span::ATTRIBUTES]
+                .map(|table| KeyFilter::of(snapshot.entries(span.words[table])))
+        };
+        snapshot.filters = snapshot.spans().map(filters).collect();
+        snapshot
     }
 }
 
@@ -119,10 +129,16 @@ impl Snapshot<'_> {
     }
 
     #[inline]
-    fn table(&self, range: u64) -> TableView<'_> {
+    fn entries(&self, range: u64) -> &[FlatEntry] {
+        self.records(self.entries, range)
+    }
+
+    #[inline]
+    fn table(&self, range: u64, filter: KeyFilter) -> TableView<'_> {
         TableView {
             heap: &self.heap,
-            entries: self.records(self.entries, range),
+            entries: self.entries(range),
+            filter,
         }
     }
 }
@@ -203,13 +219,15 @@ impl<'a> SpanView<'a> {
     /// Its selected facts.
     #[inline]
     pub fn facts(self) -> TableView<'a> {
-        self.snapshot.table(self.words[span::FACTS])
+        let [filter, _] = self.snapshot.filters[self.position];
+        self.snapshot.table(self.words[span::FACTS], filter)
     }
 
     /// Its selected attributes.
     #[inline]
     pub fn attributes(self) -> TableView<'a> {
-        self.snapshot.table(self.words[span::ATTRIBUTES])
+        let [_, filter] = self.snapshot.filters[self.position];
+        self.snapshot.table(self.words[span::ATTRIBUTES], filter)
     }
 
     /// Its events in the order of recording, if events are selected.
@@ -220,7 +238,7 @@ impl<'a> SpanView<'a> {
             index,
             name: snapshot.heap.text(name),
             time,
-            attributes: snapshot.table(attributes),
+            attributes: snapshot.table(attributes, KeyFilter::of(snapshot.entries(attributes))),
         })
     }
 }
@@ -229,25 +247,30 @@ impl<'a> TableView<'a> {
     /// The value of `key`, if it is set, is selected, and this plugin may see it.
     #[inline]
     pub fn get<'k>(self, key: impl Into<Key<'k>>) -> Option<ValueRef<'a>> {
-        self.find(key.into())
+        let key = key.into();
+        self.filter.may_have(key).then(|| self.find(key))?
     }
 
     /// The value of `key`, if it is text.
+    #[inline]
     pub fn text<'k>(self, key: impl Into<Key<'k>>) -> Option<&'a str> {
         self.get(key)?.as_text()
     }
 
     /// The value of `key`, if it is an integer.
+    #[inline]
     pub fn int<'k>(self, key: impl Into<Key<'k>>) -> Option<i64> {
         self.get(key)?.as_int()
     }
 
     /// The value of `key`, if it is a double or an integer.
+    #[inline]
     pub fn double<'k>(self, key: impl Into<Key<'k>>) -> Option<f64> {
         self.get(key)?.as_double()
     }
 
     /// The value of `key`, if it is a boolean.
+    #[inline]
     pub fn boolean<'k>(self, key: impl Into<Key<'k>>) -> Option<bool> {
         self.get(key)?.as_boolean()
     }
