@@ -201,6 +201,15 @@ def test_pytorch_and_cupy_are_read_on_their_current_stream(rig, driver, current,
     assert producer.asked == [-1]
 
 
+def test_a_host_prepares_the_devices_that_pytorch_already_uses(start, driver, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    rig = start(TENSORS)
+    producer = Producer(driver.upload(np.array([7], np.int32), 0, device=1), device=1)
+    rig.host.request("r").tensor("t", producer)
+    driver.run()
+    assert [event["tensor.max"] for event in events(rig)] == [7]
+
+
 def test_a_default_stream_is_that_of_the_tensors_device(rig, driver):
     producer = Producer(driver.upload(np.array([7], np.int32), 0, device=1), device=1)
     rig.host.request("r").tensor("t", producer)

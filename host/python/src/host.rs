@@ -17,6 +17,7 @@ use crate::exchange::Exchange;
 use crate::gpu::Gpu;
 use crate::panics::{as_error, contained};
 use crate::span::{Span, Start};
+use crate::stream::Framework;
 use crate::waiting::interruptible;
 use crate::{context, current, error, stats, termination};
 
@@ -75,13 +76,22 @@ impl Host {
             None => Listener::build(builder),
         };
         let (host, admin) = interruptible(py, start)?.map_err(error)?;
-        Ok(Self {
+        let this = Self {
             tracer: host.tracer(),
             layer: TraceLayer::new(&host),
             admin,
             gpu: Gpu::default(),
             host,
-        })
+        };
+        // A request never waits for this, so without it the first requests' tensors would go unread.
+        let level = this.host.trace_settings(None).level;
+        if level.contains(spanloom::Level::TENSORS)
+            && let Ok(Some(_)) = Framework::in_use(py)
+            && let Ok(gpu) = this.gpu()
+        {
+            interruptible(py, move || gpu.prepare_active())?;
+        }
+        Ok(this)
     }
 
     #[pyo3(signature = (name, *, parent = None, model = None, kind = None, start_time = None, attributes = None, new_trace = None))]

@@ -49,6 +49,7 @@ interpose! {
         let error = api::server_new(server, options);
         if error.is_null() {
             servers.push(*server);
+            contain(prepare_gpus);
         } else if servers.is_empty() {
             contain(shut_down);
         }
@@ -108,6 +109,15 @@ fn start() -> Result<(), spanloom::Error> {
     // SAFETY: the function lives as long as this library, and does not unwind.
     REGISTERED.call_once(|| _ = unsafe { libc::atexit(at_exit) });
     Ok(())
+}
+
+/// A request never waits for this, so without it the first requests' tensors would go unread.
+fn prepare_gpus() {
+    if let Some(running) = &*running()
+        && running.may_record_tensors()
+    {
+        running.gpu.prepare_active();
+    }
 }
 
 fn unknown_api() -> Option<String> {

@@ -201,3 +201,10 @@ fn a_blocking_capture_has_read_the_memory_when_it_returns_or_gives_up() {
         bench.finish();
     }
 }
+
+#[test]
+fn gpu_prepare_active_prepares_only_the_device_that_is_in_use() {
+    let bench = Bench::unprepared(&[]);
+    bench.gpu.prepare_active();
+    assert_eq!(bench.fake.pinned_bytes(), PINNED);
+}

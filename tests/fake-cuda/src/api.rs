@@ -48,6 +48,9 @@ driver! {
     cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) {
         *value = if attribute == MULTIPROCESSOR_COUNT { 2 } else { 1 }
     }
+    cuDevicePrimaryCtxGetState(device: u32, _flags: *mut u32, is_active: *mut i32) {
+        *is_active = (s.retains[device as usize] > 0).into()
+    }
     cuDevicePrimaryCtxRetain(context: *mut usize, device: u32) {
         s.retains[device as usize] += 1;
         *context = PRIMARY + device as usize

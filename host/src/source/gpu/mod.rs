@@ -135,6 +135,20 @@ impl GpuCapture {
         })
     }
 
+    /// [Prepares](Self::prepare) each device on which the process already has a primary context. It
+    /// initialises CUDA, but creates no context. Without a driver it does nothing, and a device that
+    /// fails is logged.
+    pub fn prepare_active(&self) {
+        let Ok(driver) = driver::Driver::load() else {
+            return;
+        };
+        for device in driver.active_devices().unwrap_or_default() {
+            if let Err(error) = self.prepare(device) {
+                log::warn!("{error}");
+            }
+        }
+    }
+
     /// Adds a tensor to `span`, at level `TENSORS`, with the values that it has at this point of
     /// its stream. One that is too large to copy still gets its statistics.
     ///

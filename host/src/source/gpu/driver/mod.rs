@@ -80,6 +80,22 @@ impl Driver {
         call!(self, cuThreadExchangeStreamCaptureMode(&mut mode)).map(|()| mode)
     }
 
+    /// The ordinals of the devices on which this process has a primary context.
+    pub(super) fn active_devices(self) -> Result<Vec<u32>, Failure> {
+        let (mut count, mut active) = (0, Vec::new());
+        call!(self, cuDeviceGetCount(&mut count))?;
+        for ordinal in 0..count {
+            let (mut device, mut is_active) = (0, 0);
+            call!(self, cuDeviceGet(&mut device, ordinal))?;
+            call!(
+                self,
+                cuDevicePrimaryCtxGetState(device, &mut 0, &mut is_active)
+            )?;
+            active.extend((is_active != 0).then_some(ordinal.unsigned_abs()));
+        }
+        Ok(active)
+    }
+
     pub(super) fn retain_primary(self, ordinal: u32) -> Result<(CUdevice, Context), Failure> {
         let mut device = 0;
         call!(
