@@ -124,19 +124,22 @@ fn gpu_error_codes_of_a_newer_driver_are_errors_like_any_other() {
 
 #[test]
 fn gpu_work_that_does_not_finish_is_set_aside_until_it_does() {
-    let bench = Bench::new(&[("gpu.copy_timeout", "20ms")]);
+    let bench = Bench::new(&[
+        ("gpu.copy_timeout", "20ms"),
+        ("record.max_trace_size", "8MiB"),
+    ]);
     let span = bench.request();
-    for _ in 0..256 {
+    for _ in 0..2048 {
         bench.capture(&span, DataType::Bytes, &[1], bench.upload(&[0; 4]));
     }
     span.end();
     assert_eq!(bench.problems()[0], "timeout");
     bench.capture_bytes(1);
     assert_eq!(bench.problems(), json!(["pool_exhausted"]));
-    assert_eq!(bench.gpu.stats().set_aside, 256);
+    assert_eq!(bench.gpu.stats().set_aside, 2048);
     bench.fake.run_all();
     eventually("the buffers come back", || bench.gpu.stats().set_aside == 0);
-    let missed = [("pool_exhausted", 1), ("timeout", 256)];
+    let missed = [("pool_exhausted", 1), ("timeout", 2048)];
     assert_eq!(bench.gpu.stats().missed, missed.into());
     bench.finish();
 }

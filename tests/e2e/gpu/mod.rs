@@ -29,7 +29,7 @@ use crate::triton::tensors::tracing_tensors;
 
 const OUTPUT: TensorRole = TensorRole::BackendOutput;
 /// The default `gpu.pool_size` of these tests, and the kernels' results.
-const PINNED: u64 = (4 << 20) + 10_240;
+const PINNED: u64 = (4 << 20) + 81_920;
 const UNKNOWN_ERROR: i32 = 999;
 
 struct Bench {

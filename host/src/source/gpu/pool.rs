@@ -6,8 +6,9 @@ use super::driver::{Driver, Event, Failure, Pinned};
 use super::kernels::Summary;
 use crate::support::sync::Mutex;
 
-/// The most tensors in flight in one context.
-pub(super) const SLOTS: usize = 256;
+/// The most tensors in flight in one context. A program may queue a whole forward pass before the device
+/// runs any of it, and `spanloom.torch` reads about 14 tensors for each layer of a transformer.
+pub(super) const SLOTS: usize = 2048;
 const ALIGNMENT: usize = 256;
 /// The memory begins with a summary for each slot. The buffers follow.
 const SUMMARIES_BYTES: usize = (SLOTS * size_of::<Summary>()).next_multiple_of(ALIGNMENT);
