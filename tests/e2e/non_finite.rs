@@ -78,6 +78,31 @@ fn a_nan_outranks_the_infinity_of_a_mask() {
 }
 
 #[test]
+fn the_verdict_says_when_an_earlier_tensor_was_not_read() {
+    let rig = tracing_tensors(&[]);
+    let unread = |span: &SpanHandle, dtype| {
+        span.add_tensor_in_pieces(TensorRole::BackendOutput, "y", dtype, &[1], 4, |_| false);
+    };
+    let request = rig.host.tracer().request("request").start();
+    unread(&request.child("tokenize").start(), DataType::Int32);
+    unread(&request.child("embed").start(), DataType::Fp32);
+    tensor(
+        &request.child("scale").start(),
+        TensorRole::BackendOutput,
+        "y",
+        &[f32::NAN],
+    );
+    unread(&request.child("sample").start(), DataType::Fp32);
+    request.end();
+    assert_eq!(
+        verdict(&rig),
+        json!({"kind": "nan", "span": "scale", "tensor": "y", "role": "output", "unread_before": 1})
+    );
+    let line = "first NaN: output y of scale, or an earlier tensor that was not read (1)";
+    assert!(rig.file("waterfall").contains(line));
+}
+
+#[test]
 fn keep_nan_passes_over_infinities() {
     let rig = tracing_tensors(&[("sampling.rate", "0"), ("sampling.keep.nan", "true")]);
     run(&rig, 0.0, &[("top_k", MASKED)], false);

@@ -61,6 +61,9 @@ pub(crate) fn mark<'a>(
     let Some((step, tensor)) = first else {
         return;
     };
+    let earlier = (trace.spans().flat_map(|span| span.tensors()))
+        .filter(|earlier| earlier.time <= tensor.time && earlier.problem.is_some());
+    let mut unread = earlier.filter(|one| step.is_clean(one).is_none()).count() as i64;
     let name = step.span.facts().text("inference.model");
     let mut verdict = [
         if has_nan { "nan" } else { "infinity" }.into(),
@@ -80,11 +83,14 @@ pub(crate) fn mark<'a>(
         let key = format!("{:x} {:x} {has_nan}", id.high, id.low);
         store::insert(
             &key,
-            serde_json::to_vec(&verdict).unwrap_or_default(),
+            serde_json::to_vec(&(&verdict, unread)).unwrap_or_default(),
             PARTS_APART,
         );
         let earliest = store::get(&key).and_then(|stored| serde_json::from_slice(&stored).ok());
-        verdict = earliest.unwrap_or(verdict);
+        (verdict, unread) = earliest.unwrap_or((verdict, unread));
+    }
+    if unread > 0 {
+        (trace.root()).set_attribute("tensor.first_non_finite.unread_before", unread);
     }
     for (key, value) in ["kind", "span", "span_id", "tensor", "role"]
         .into_iter()

@@ -56,8 +56,13 @@ pub(crate) fn first_non_finite(span: Span<'_>) -> Option<String> {
     } else {
         "infinity"
     };
+    let doubt = (span
+        .attributes()
+        .int("tensor.first_non_finite.unread_before"))
+    .map(|count| format!(", or an earlier tensor that was not read ({count})"))
+    .unwrap_or_default();
     Some(format!(
-        "first {kind}: {} {} of {}",
+        "first {kind}: {} {} of {}{doubt}",
         part("role")?,
         part("tensor")?,
         part("span")?

@@ -181,6 +181,7 @@ function FirstNan({ spans }: { spans: Span[] }): JSX.Element | null {
   const tensor = verdict("tensor") ?? part("diffusion.first_nan.tensor");
   if (tensor === undefined) return null;
   const span = spans.find((span) => span.id === verdict("span_id"));
+  const unread = verdict("unread_before");
   const step = part("diffusion.first_nan.step");
   const stage = `${part("diffusion.first_nan.stage")}${step ? `, step ${step}` : ""}`;
   return (
@@ -192,7 +193,7 @@ function FirstNan({ spans }: { spans: Span[] }): JSX.Element | null {
       ) : (
         (verdict("span") ?? stage)
       )}
-      .
+      {unread && `, or in an earlier tensor that was not read (${unread})`}.
     </p>
   );
 }
