@@ -18,7 +18,7 @@ const REQUESTS: usize = 60;
 const SPANS: usize = REQUESTS * SPANS_PER_REQUEST;
 const PAUSE: Duration = Duration::from_millis(25);
 /// The collectors take turns, and the first round is not counted.
-const ROUNDS: usize = 4;
+const ROUNDS: usize = 10;
 
 pub(crate) fn run() {
     let receivers = [(); 4].map(|()| Process::server());
