@@ -48,6 +48,16 @@ fn fails(rig: &Rig, order: &Value) -> bool {
     true
 }
 
+fn failures(rig: &Rig) -> u64 {
+    let plugins = rig.host.stats().plugins;
+    let forger = plugins.iter().find(|one| one.name == "forger").unwrap();
+    forger.failures
+}
+
+fn word((low, high): (u32, u32)) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
 fn set(span: u32, key: Value, value: Value) -> Value {
     json!({"Set": [{"Attributes": span}, {"key": key, "value": value, "sensitive": false}]})
 }
@@ -102,7 +112,7 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
     ];
     let rig = forger(&[]);
     let edits = prop::collection::vec((index(2), edit), 0..10);
-    let result = seeded(150).run(&edits, |edits| {
+    let result = seeded(300).run(&edits, |edits| {
         let text = |at| json!({"Text": range(at)});
         let packed = edits.iter().map(|&(span, ref edit)| match *edit {
             Edit::Set(key, value) => set(span, text(key), text(value)),
@@ -110,7 +120,6 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
             Edit::Remove(key) => json!({"Remove": [{"Attributes": span}, text(key)]}),
             Edit::Rename(name) => json!({"SetName": [span, range(name)]}),
         });
-        let word = |(low, high): (u32, u32)| u64::from(high) << 32 | u64::from(low);
         let flat = edits.iter().flat_map(|&(span, ref edit)| match *edit {
             Edit::Set(key, value) => [word((0, span)), word(key), 0, word(value)],
             Edit::SetDeclared(id) => [word((0, span)), word((id, u32::MAX)), 1, 1],
@@ -133,17 +142,17 @@ fn edits_apply_in_order_unless_one_names_what_is_not_there() {
         Ok(())
     });
     result.unwrap();
-    let plugins = rig.host.stats().plugins;
-    let stats = plugins.iter().find(|one| one.name == "forger").unwrap();
-    assert!((50..250).contains(&stats.failures), "{stats:?}");
+    // Each wrong order fails once in each form.
+    let failures = failures(&rig);
+    assert!((100..500).contains(&failures), "{failures}");
 }
 
 #[test]
 fn any_words_are_edits_or_fail_the_call() {
     let rig = forger(&[]);
     let half = || prop_oneof![8 => Just(0), 6 => 0..8u32, 1 => Just(u32::MAX), 1 => any::<u32>()];
-    let word = (half(), half()).prop_map(|(low, high)| u64::from(high) << 32 | u64::from(low));
-    let words = prop_oneof![6 => prop::collection::vec(word.clone(), 4), 1 => prop::collection::vec(word, 1..9)];
+    let any_word = (half(), half()).prop_map(word);
+    let words = prop_oneof![6 => prop::collection::vec(any_word.clone(), 4), 1 => prop::collection::vec(any_word, 1..9)];
     let result = seeded(200).run(&words, |words| {
         let order = json!({"words": words, "text": TEXT, "values": [{"Ints": [1]}]});
         let is_unknown = words.len() % 4 != 0 || words[0] as u32 > 6 || words[0] >> 32 > 1;
@@ -151,14 +160,9 @@ fn any_words_are_edits_or_fail_the_call() {
         Ok(())
     });
     result.unwrap();
-    let stats = rig.host.stats();
-    let forger = stats
-        .plugins
-        .iter()
-        .find(|one| one.name == "forger")
-        .unwrap();
-    assert!((50..195).contains(&forger.failures), "{forger:?}");
-    assert_eq!(stats.panics, 0);
+    let failures = failures(&rig);
+    assert!((50..195).contains(&failures), "{failures}");
+    assert_eq!(rig.host.stats().panics, 0);
 }
 
 #[test]
