@@ -174,7 +174,7 @@ impl<'a> SpanView<'a> {
         let (_, position) = split(self.words[span::INDEX_AND_ANCESTOR]);
         let spans = self.snapshot.words[..self.snapshot.entries].as_chunks().0;
         Some(SpanView {
-            // No span is at the position that stands for none.
+            // Without an ancestor the position is `ABSENT`, which is out of range.
             words: spans.get(position as usize)?,
             position: position as usize,
             ..self

@@ -1,5 +1,5 @@
-//! A value with its lifespan, in 24 bytes. `genai` keeps an entry for every call of the last minutes, so their
-//! size decides the rate of calls that it can follow.
+//! A stored value with its lifespan, in 24 bytes. `genai` stores an entry for every recent call, so the size of
+//! an entry limits the request rate at which it can still detect duplicates.
 
 use std::time::Duration;
 
