@@ -7,7 +7,7 @@ use super::bindings::packed::{
 };
 use super::bindings::types::{self, Place, SpanKind, StatusCode};
 use super::editor::Editor;
-use super::edits::Unpacker;
+use super::unpacker::Unpacker;
 use crate::model::Value;
 
 const ABSENT: u32 = u32::MAX;

@@ -20,13 +20,16 @@ mod editor;
 mod sandbox;
 mod snapshot;
 
+mod unpacker;
+
+mod flat;
+
 mod edits;
 mod needs;
 mod reads;
 mod wasi;
 
 mod engine;
-mod flat;
 
 mod code;
 
